@@ -1,0 +1,59 @@
+"""GPU linear algebra, graph embeddings and torch training on Apache Flink tables.
+
+Public names load on first use, so importing the package starts neither a JVM nor CUDA.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("datasets", "embeddings", "graph", "linalg", "recommend")
+_NAMES_BY_MODULE = {
+    "errors": (
+        "DataError",
+        "DeviceError",
+        "FlinkGpuError",
+        "FunctionError",
+        "GangError",
+        "JobError",
+        "NumericalError",
+        "OutOfMemoryError",
+        "SetupError",
+        "StorageError",
+        "UsageError",
+        "WorkerError",
+    ),
+    "operators.environment": ("attach", "environment"),
+    "operators.explain": ("explain",),
+    "operators.files": (
+        "read_csv",
+        "read_edges",
+        "read_matrix_market",
+        "read_parquet",
+        "read_vectors",
+        "write_parquet",
+    ),
+    "operators.interchange": ("from_arrow", "from_numpy", "to_arrow", "to_numpy"),
+    "operators.mapping": ("flat_map_batches", "map_batches"),
+    "operators.persistence": ("persist", "persisted", "unpersist"),
+    "operators.scalar": ("udf",),
+    "operators.sweeping": ("sweep",),
+    "operators.training": ("train",),
+    "runtime.discovery": ("devices",),
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+__all__ = sorted([*_SUBMODULES, *_MODULE_OF])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _MODULE_OF:
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

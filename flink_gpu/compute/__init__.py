@@ -1,0 +1,1 @@
+"""The algorithms, on tensors and a group of ranks."""

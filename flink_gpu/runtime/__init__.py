@@ -1,0 +1,1 @@
+"""Devices, memory, batches, the block store and collectives."""

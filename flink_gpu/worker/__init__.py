@@ -1,0 +1,1 @@
+"""The device worker and its pool: protocol, ring and sessions."""
