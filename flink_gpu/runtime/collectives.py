@@ -9,6 +9,8 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from flink_gpu.runtime.peers import Peers
+
 T = TypeVar("T")
 Reduction = Literal["sum", "min", "max"]
 
@@ -20,7 +22,10 @@ class Group:
     staged on `wire`, the device that the backend communicates from, and come back where they were.
     """
 
-    def __init__(self, backend: Any = None, wire: torch.device | None = None) -> None:
+    def __init__(
+        self, backend: Any = None, wire: torch.device | None = None, peers: Peers | None = None
+    ) -> None:
+        self.peers = peers or Peers()
         self._backend = backend
         self._wire = wire or torch.device("cpu")
         self.rank: int = 0 if backend is None else backend.rank()
@@ -69,6 +74,14 @@ class Group:
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1))
+
+    def count_collectives(self) -> int:
+        """How many collectives this rank has begun, those made directly through torch included."""
+        return 0 if self._backend is None else int(self._backend._get_sequence_number_for_group())
+
+    def close(self) -> None:
+        """Let go of the backend, whose connections close with its last reference."""
+        self._backend = None
 
     def _stage(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._wire).contiguous()
