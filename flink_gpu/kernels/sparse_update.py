@@ -1,0 +1,166 @@
+"""Optimizers that update only the rows of a table that a step touched.
+
+On a GPU the update is native/sparse_update.cu. The torch code here is its reference, its fallback and
+the CPU path. Neither waits for the GPU, so both can be captured in a CUDA graph.
+
+Shapes: M listed positions, U rows to update, D columns.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import Protocol
+
+import torch
+
+from flink_gpu.errors import UsageError
+from flink_gpu.kernels import nvrtc
+
+RULES = ("adagrad", "rowwise_adagrad", "adam", "sgd")
+_BETAS = (0.9, 0.999)
+_WARP = 32
+
+_log = logging.getLogger(__name__)
+
+
+class Launcher(Protocol):
+    def launch(self, kernel: str, threads: int, *arguments: nvrtc.Argument) -> None: ...
+
+
+class SparseOptimizer:
+    """Updates a contiguous float32 `table` in place.
+
+    The rules match torch.optim's Adagrad, SparseAdam and SGD. Row-wise Adagrad keeps one accumulator a
+    row, the running sum of its mean squared gradient. `state` holds every tensor that a checkpoint
+    needs; restore it with `copy_`. `fallback` says why a GPU runs the torch code, and is otherwise None.
+    """
+
+    def __init__(
+        self,
+        table: torch.Tensor,
+        rule: str = "adagrad",
+        learning_rate: float = 0.1,
+        *,
+        epsilon: float | None = None,
+        native: bool = True,
+    ) -> None:
+        if rule not in RULES:
+            raise UsageError(f"Unknown optimizer {rule!r}. Choose one of: {', '.join(RULES)}.")
+        assert table.dim() == 2 and table.dtype == torch.float32 and table.is_contiguous()
+        self.table = table
+        self.rule = rule
+        self.learning_rate = float(learning_rate)
+        self.epsilon = float(epsilon if epsilon is not None else 1e-8 if rule == "adam" else 1e-10)
+        self.state: dict[str, torch.Tensor] = {}
+        if rule != "sgd":
+            width = 1 if rule == "rowwise_adagrad" else table.shape[1]
+            self.state["squares"] = table.new_zeros(len(table), width)
+        if rule == "adam":
+            self.state["means"] = torch.zeros_like(table)
+            self.state["steps"] = table.new_zeros((), dtype=torch.int64)
+        self._owners = table.new_empty(len(table), dtype=torch.int32)
+        self._kernels: Launcher | None = None
+        self.fallback: str | None = None
+        if native and table.is_cuda:
+            self._kernels, self.fallback = _checked_kernels(table.device)
+
+    def step(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> None:
+        """Apply one step. The gradients of a repeated id are summed first; `gradients_MD` may be overwritten.
+
+        `ids_M` is int64, and every id must be a row of the table.
+        """
+        if self._kernels is not None:
+            self.step_natively(self._kernels, ids_M, gradients_MD)
+        elif gradients_MD.numel():
+            self._apply(*self._merge(ids_M, gradients_MD))
+
+    def step_natively(self, kernels: Launcher, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> None:
+        """`step`, through the given build of native/sparse_update.cu."""
+        count, width = len(ids_M), self.table.shape[1]
+        assert ids_M.dtype == torch.int64 and gradients_MD.dtype == torch.float32
+        assert gradients_MD.shape == (count, width)
+        if not gradients_MD.numel():
+            return
+        listed = (ids_M.contiguous(), self._owners, count, width, gradients_MD.contiguous())
+        rule_arguments: list[nvrtc.Argument] = [self.table, self.learning_rate]
+        if self.rule != "sgd":
+            rule_arguments += [self.epsilon, self.state["squares"]]
+        if self.rule == "adam":
+            rule_arguments += [self.state["means"], self.state["steps"].add_(1), *_BETAS]
+        kernels.launch("elect_owners", count, *listed[:3])
+        kernels.launch("merge_gradients", count * _WARP, *listed)
+        kernels.launch(f"apply_{self.rule}", count * _WARP, *listed, *rule_arguments)
+
+    def _merge(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if ids_M.is_cuda:
+            return merge_in_fixed_shape(ids_M, gradients_MD, self._owners)
+        ids_U, places_M = ids_M.unique(return_inverse=True)
+        summed_UD = gradients_MD.new_zeros(len(ids_U), gradients_MD.shape[1])
+        return ids_U, summed_UD.index_add_(0, places_M, gradients_MD)
+
+    def _apply(self, ids_U: torch.Tensor, gradients_UD: torch.Tensor) -> None:
+        rows_UD = self.table.index_select(0, ids_U)
+        if self.rule == "sgd":
+            self.table.index_copy_(0, ids_U, rows_UD.sub_(gradients_UD, alpha=self.learning_rate))
+            return
+        squares_UD = self.state["squares"].index_select(0, ids_U)
+        direction_UD = gradients_UD
+        if self.rule == "adagrad":
+            squares_UD.addcmul_(gradients_UD, gradients_UD)
+        elif self.rule == "rowwise_adagrad":
+            squares_UD += gradients_UD.square().mean(1, keepdim=True)
+        else:
+            beta1, beta2 = _BETAS
+            squares_UD.mul_(beta2).addcmul_(gradients_UD, gradients_UD, value=1 - beta2)
+            direction_UD = self.state["means"].index_select(0, ids_U).lerp_(gradients_UD, 1 - beta1)
+            self.state["means"].index_copy_(0, ids_U, direction_UD)
+            steps = self.state["steps"].add_(1).double()
+            direction_UD *= (1 - beta2**steps).sqrt() / (1 - beta1**steps)
+        self.state["squares"].index_copy_(0, ids_U, squares_UD)
+        rows_UD.addcdiv_(direction_UD, squares_UD.sqrt_().add_(self.epsilon), value=-self.learning_rate)
+        self.table.index_copy_(0, ids_U, rows_UD)
+
+
+def merge_in_fixed_shape(
+    ids_M: torch.Tensor, gradients_MD: torch.Tensor, owners: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give every position its id's summed gradient, since `unique` would wait for the GPU.
+
+    Repeated ids then write equal rows. `owners` is int32 scratch space with an entry for each row.
+    """
+    owners.index_copy_(0, ids_M, torch.arange(len(ids_M), dtype=torch.int32, device=ids_M.device))
+    owners_M = owners.index_select(0, ids_M)
+    summed_MD = torch.zeros_like(gradients_MD).index_add_(0, owners_M, gradients_MD)
+    return ids_M, summed_MD.index_select(0, owners_M)
+
+
+def disagreement(kernels: Launcher, device: torch.device) -> str | None:
+    """Run every rule natively and in torch on a small table, and name the first that differs."""
+    generator = torch.Generator().manual_seed(0)
+    for rule in RULES:
+        start = torch.randn(9, 37, generator=generator).to(device)
+        native, reference = (SparseOptimizer(start.clone(), rule, native=False) for _ in range(2))
+        for _ in range(2):
+            ids_M = torch.randint(9, (13,), generator=generator).to(device)
+            gradients_MD = torch.randn(13, 37, generator=generator).to(device)
+            native.step_natively(kernels, ids_M, gradients_MD.clone())
+            reference.step(ids_M, gradients_MD)
+        if not torch.allclose(native.table, reference.table, atol=1e-4):
+            return f"the native {rule} update disagrees with torch"
+    return None
+
+
+@functools.cache
+def _checked_kernels(device: torch.device) -> tuple[Launcher | None, str | None]:
+    try:
+        kernels = nvrtc.load("sparse_update.cu", device)
+        reason = disagreement(kernels, device)
+        if reason is None:
+            return kernels, None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A missing or mismatched NVRTC fails in many ways.
+        reason = f"the native update cannot be built ({error})"
+    _log.warning("Sparse updates on %s run in torch: %s", device, reason)
+    return None, reason
