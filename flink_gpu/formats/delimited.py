@@ -30,6 +30,7 @@ from flink_gpu.formats.values import (
     find_decimal,
     parse_type,
     sql_name,
+    warn_of_stray_text,
     without_missing,
 )
 
@@ -208,6 +209,8 @@ def _infer_types(
         for name in undecided:
             texts = without_missing(rows.column(source.positions[name]), scan.other_nulls)
             guesses[name].see(texts, source.decimal)
+            if not guesses[name].candidates:
+                warn_of_stray_text(rows, texts, source.decimal, f"column {name!r}")
         seen += rows.records.nbytes
         spent = budget is not None and seen >= budget
         undecided = [n for n in undecided if guesses[n].candidates and not (spent and guesses[n].has_values)]

@@ -17,7 +17,7 @@ from flink_gpu.formats.layout import (
     Row,
     TextOptions,
     find_layout,
-    first_records,
+    first_lines,
     header_by_types,
     is_text,
     mismatch,
@@ -91,7 +91,8 @@ class EdgeScan(Scan):
         texts, type_ = rows.column(source.positions[role]), self.schema.field(role).type
         if role in ROLES[:3]:
             if (row := pc.index(texts, "").as_py()) >= 0:
-                raise rows.error(row, f"the {role} is empty: {shorten(rows.records[row].as_py())}.")
+                fix = " If it is a title, pass skip_rows=." if not (row or rows.split.start) else ""
+                raise rows.error(row, f"the {role} is empty: {shorten(rows.records[row].as_py())}.{fix}")
             return texts
         try:
             return convert(without_missing(texts), type_, source.decimal, inferred=False)
@@ -181,7 +182,7 @@ def _plan(
 ) -> tuple[Layout, _Source] | None:
     whole = whole_file(file, options.encoding)
     lines = Dialect("", comments=options.comments, first_line=options.skip_rows)
-    first = first_records(whole, lines)
+    first = first_lines(whole, options)
     if not first:
         return None
     if adjacency:
@@ -244,9 +245,14 @@ def _is_header(row: Row, below: Sequence[Row]) -> bool | None:
     values = {cell for other in below for cell in other}
     if not all(map(is_text, cells)):
         return False
+    stems = [re.sub(r"\d+$|(?<=[_ ])[A-Za-z]$", "", cell) for cell in cells[:2]]
+    if len(cells) > 1 and stems[0] == stems[1] and cells[0] != cells[1]:
+        # `protein1 protein2` is a header unless other nodes are named that way too.
+        paired = cells[0][-1] + cells[1][-1] in ("12", "ab", "AB") and len(stems[0]) > 1
+        return bool(below) and paired and not any(value.startswith(stems[0]) for value in values)
     named = [cell for cell in cells if _role(cell)]
     # Single letters are also what people call nodes: `a b` is an edge, though `u v` and `h r t` are not.
-    spelled = [cell for cell in named if len(cell) > 1]
+    spelled = [cell for cell in named if sum(map(str.isalnum, cell)) > 1]
     letters = "".join(cells).lower() in ("uv", "uvw", "hrt", "htr", "spo")
     ends = {"head", "tail"} <= set(map(_role, named))
     if ends and (len(spelled) > 1 or letters):
@@ -303,7 +309,8 @@ def _guess_roles(layout: Layout) -> Roles:
             roles = [{"head": "tail", "tail": "head"}.get(role or "", role) for role in roles]
         by_kind = {"date": "timestamp", "epoch": "timestamp", "real": "weight", "integer": "weight"}
         roles += [named[i] or by_kind.get(kinds[i], "unknown") for i in range(3, len(kinds))]
-        if len(roles) == width and _are_roles(roles):
+        agrees = all(name in (role, None, "head", "tail") for name, role in zip(named, roles, strict=False))
+        if len(roles) == width and _are_roles(roles) and agrees:
             return roles
     rest = [None] * min(width - 3, 5)
     raise sample.error(

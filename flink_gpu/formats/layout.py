@@ -15,9 +15,11 @@ from flink_gpu.formats.lines import TextSplit, cut, whole_file
 from flink_gpu.formats.records import (
     MARKS,
     NUMBER,
+    REMARK,
     WHITESPACE,
     Dialect,
     Rows,
+    ambiguous_comment,
     read_rows,
     shorten,
 )
@@ -111,12 +113,22 @@ def first_records(whole: TextSplit, dialect: Dialect) -> list[tuple[int, str]]:
     return records[:_HEAD_ROWS]
 
 
+def first_lines(whole: TextSplit, options: TextOptions) -> list[tuple[int, str]]:
+    """The first lines with content, before the delimiter is known."""
+    lines = first_records(whole, Dialect("", comments=options.comments, first_line=options.skip_rows))
+    if not lines and options.comments is None:  # `#a,#b` throughout is more likely data than nothing
+        for line, text in first_records(whole, Dialect("", comments="", first_line=options.skip_rows)):
+            if not REMARK.match(text):
+                raise ambiguous_comment(whole, line, text)
+    return lines
+
+
 def find_layout(
     file: File, options: TextOptions, is_header: HeaderTest, *, prose: bool = False
 ) -> Layout | None:
     """The file's layout, or None for a file with no content. With `prose`, one column may hold spaces."""
     whole = whole_file(file, options.encoding)
-    lines = first_records(whole, Dialect("", comments=options.comments, first_line=options.skip_rows))
+    lines = first_lines(whole, options)
     if not lines:
         return None
     start, delimiter = options.skip_rows, options.delimiter
@@ -185,6 +197,10 @@ def _used(row: Row) -> int:
     return next((i + 1 for i in reversed(range(len(row))) if row[i]), 0)
 
 
+def _as_wide(row: Row, others: list[Row]) -> list[Row]:
+    return [other for other in others if len(other) >= _used(row)]
+
+
 def _find_header(rows: list[Row], header: bool | None, is_header: HeaderTest) -> int | None:
     """The header's index, -1 for none, or None if in doubt. Rows are titles only above a header."""
     if header is False:
@@ -197,13 +213,14 @@ def _find_header(rows: list[Row], header: bool | None, is_header: HeaderTest) ->
         padded = _used(row) <= 2 and _used(row) < min(
             _used(rows[-1]), max(map(_used, rows[at:][1:4]), default=0)
         )
-        if padded:
+        captions = "" in row[1:-1] and at + 2 < len(rows) and all(map(is_text, rows[at + 1]))
+        if padded or (captions and header_by_types(rows[at + 1], _as_wide(rows[at + 1], rows[at + 2 :]))):
             continue
-        if is_header(row, [below for below in rows[at + 1 :] if len(below) >= _used(row)]):
+        if is_header(row, _as_wide(row, rows[at + 1 :])):
             return at
         break
     first = rows[0]
-    verdict = header or is_header(first, [below for below in rows[1:] if len(below) >= _used(first)])
+    verdict = header or is_header(first, _as_wide(first, rows[1:]))
     return None if verdict is None else 0 if verdict else -1
 
 

@@ -194,7 +194,8 @@ def _plain(type_: pa.DataType, what: str, depth: int = 0) -> pa.DataType:
         return pa.binary()
     if is_.is_timestamp(type_):
         return pa.timestamp(type_.unit, type_.tz and "UTC")
-    type_ = _WIDER.get(type_, type_)
+    if type_ in _WIDER:
+        return _WIDER[type_]
     simple = (pa.bool_(), pa.string(), pa.binary(), pa.date32())
     if is_.is_signed_integer(type_) or is_.is_floating(type_) or type_ in simple:
         return type_

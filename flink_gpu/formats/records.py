@@ -16,6 +16,7 @@ from flink_gpu.formats.lines import CHUNK_LENGTH, MAX_LINE_LENGTH, TextSplit
 
 WHITESPACE = " "
 MARKS = "#%"
+REMARK = re.compile(r" *(?:[#%](?: |$)|##|%%)")  # no row starts like this
 NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 
 
@@ -82,7 +83,7 @@ class Dialect:
             return True
         if self.words:
             return not all(NUMBER.fullmatch(cell) for cell in cells[1:])
-        return True if re.match(r"\s*[#%]+( |$)|\s*(##|%%)", line) else None
+        return True if REMARK.match(line) else None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from flink_gpu.formats.layout import (
     Row,
     TextOptions,
     find_layout,
-    first_records,
+    first_lines,
     header_by_types,
     is_text,
     words_of,
@@ -25,7 +25,16 @@ from flink_gpu.formats.layout import (
 from flink_gpu.formats.lines import TextSplit, whole_file
 from flink_gpu.formats.records import NUMBER, WHITESPACE, Dialect, Rows, read_rows, shorten
 from flink_gpu.formats.scan import MAX_VECTOR_LENGTH, check_columns
-from flink_gpu.formats.values import Misfit, TypeGuess, all_match, convert, find_decimal, floats, sql_name
+from flink_gpu.formats.values import (
+    Misfit,
+    TypeGuess,
+    all_match,
+    convert,
+    find_decimal,
+    floats,
+    sql_name,
+    warn_of_stray_text,
+)
 
 Column = int | str
 
@@ -81,14 +90,22 @@ class TextVectors:
         if (row := pc.index(texts, "").as_py()) >= 0:
             raise rows.error(row, "the id is empty.")
         try:
-            return convert(texts, id_type, self.decimal, inferred=True)
+            return (
+                texts
+                if id_type == pa.string()
+                else convert(_without_point(texts), id_type, ".", inferred=True)
+            )
         except Misfit as misfit:
             problem = f"the id {shorten(texts[misfit.index].as_py())} is not a BIGINT. Pass id_type='STRING'."
             raise rows.error(misfit.index, problem) from None
 
 
 def open_text(
-    file: File, options: TextOptions, id_column: Column | None, ignore_columns: Sequence[Column]
+    file: File,
+    options: TextOptions,
+    id_column: Column | None,
+    ignore_columns: Sequence[Column],
+    declared_id: bool,
 ) -> tuple[Layout, TextVectors] | None:
     """The file's layout and the meaning of its columns, or None where it has no rows."""
     word_list = _word_list(file, options)
@@ -116,8 +133,10 @@ def open_text(
     id_type = pa.int64()
     if id_position is not None:
         guess = TypeGuess()
-        guess.see(sample.column(id_position), ".")
+        guess.see(_without_point(sample.column(id_position)), ".")
         id_type = pa.int64() if guess.type == pa.int64() and not word_list else pa.string()
+        if not word_list and not declared_id:
+            warn_of_stray_text(sample, sample.column(id_position), ".", "the id")
     first = sample.column(positions[0])[:1]
     packed = len(positions) == 1 and all_match(first, f"(?s){_LIST}")
     length = len(_unpack(first).flatten()) if packed else len(positions)
@@ -127,6 +146,11 @@ def open_text(
     return layout, replace(
         vectors, decimal=options.decimal or find_decimal(sample, [vectors.value_texts(sample)])
     )
+
+
+def _without_point(ids: pa.StringArray) -> pa.StringArray:
+    """A whole number that went through a float column is written `7.0`."""
+    return pc.replace_substring_regex(ids, r"\.0$", "")
 
 
 def _unpack(cells: pa.StringArray) -> pa.ListArray:
@@ -141,7 +165,7 @@ def _word_list(file: File, options: TextOptions) -> Layout | None:
     if options.delimiter not in (None, WHITESPACE):
         return None
     whole = whole_file(file, options.encoding)
-    lines = first_records(whole, Dialect("", comments=options.comments, first_line=options.skip_rows))
+    lines = first_lines(whole, options)
     rows = [Dialect(WHITESPACE).cells(text) for _, text in lines[:20]]
     if not rows:
         return None

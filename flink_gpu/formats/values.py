@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -85,6 +86,8 @@ def convert(texts: pa.StringArray, type_: pa.DataType, decimal: str, *, inferred
         return _numbers(texts, type_, decimal, inferred)
     if pa.types.is_boolean(type_) and inferred:
         _require(texts, "^(?i:true|false)$")
+    if pa.types.is_temporal(type_) and b"/" in bytes(texts.buffers()[2] or b""):
+        texts = pc.replace_substring(texts, "/", "-")  # only year-first dates pass the cast
     return _cast(texts, type_)
 
 
@@ -102,6 +105,8 @@ def _numbers(texts: pa.StringArray, type_: pa.DataType, decimal: str, inferred: 
     whole = pa.types.is_integer(type_)
     if whole and (plain := _plain_integers(texts, type_)) is not None:
         return plain
+    if whole and not inferred:
+        texts = pc.replace_substring_regex(texts, f"[{decimal}]0*$", "")
     _require(texts, number_pattern(decimal, whole=whole, padded=not inferred))
     used = bytes(texts.buffers()[2] or b"")
     for old, new in (
@@ -194,6 +199,15 @@ def _fits(texts: pa.StringArray, type_: pa.DataType, decimal: str) -> bool:
     except Misfit:
         return False
     return True
+
+
+def warn_of_stray_text(rows: Rows, texts: pa.StringArray, decimal: str, what: str) -> None:
+    """Says where a column of numbers had to become text: a total, a unit or an error cell, usually."""
+    numbers = pc.match_substring_regex(without_missing(texts), number_pattern(decimal))
+    if 0 < numbers.false_count < numbers.true_count:
+        row = pc.index(numbers, False).as_py()
+        problem = f"{shorten(texts[row].as_py())} is not a number, so {what} is read as STRING."
+        warnings.warn(f"{rows.error(row, problem)} Mend it, or declare the type.", stacklevel=3)
 
 
 def find_decimal(rows: Rows, columns: Iterable[pa.StringArray]) -> str:

@@ -105,7 +105,7 @@ def scan_vectors(
             if matrix := open_binary(file):
                 sources[file.path] = matrix
                 splits += matrix.splits(split_bytes)
-        elif opened := open_text(file, options, id_column, ignore_columns):
+        elif opened := open_text(file, options, id_column, ignore_columns, id_type is not None):
             layout, sources[file.path] = opened
             splits += layout.splits(split_bytes)
     _check_alike(sources)
