@@ -198,12 +198,12 @@ class Peers:
 
     def _read(self, peer: int) -> None:
         connection = self._sockets[peer]
+        hang_ups = (OSError, EOFError, struct.error, pickle.UnpicklingError)
         try:
-            with suppress(OSError, EOFError, struct.error, pickle.UnpicklingError):
-                with connection.makefile("rb") as stream:
-                    while True:
-                        (length,) = _NUMBER.unpack(stream.read(_NUMBER.size))
-                        self._deliver(peer, Message(*pickle.loads(stream.read(length))))
+            with suppress(*hang_ups), connection.makefile("rb") as stream:
+                while True:
+                    (length,) = _NUMBER.unpack(stream.read(_NUMBER.size))
+                    self._deliver(peer, Message(*pickle.loads(stream.read(length))))
         finally:
             with self._changed:
                 self._gone.setdefault(peer, Status("died"))

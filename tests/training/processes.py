@@ -1,5 +1,6 @@
 """Runs the ranks of a gang in warm processes, without Flink."""
 
+import gc
 import multiprocessing
 import os
 from multiprocessing.connection import wait
@@ -12,6 +13,7 @@ from flink_gpu.runtime.rendezvous import join_group
 
 def _serve(pipe):
     torch.set_num_threads(1)
+    gc.freeze()
 
     def exchange(mine):
         pipe.send(("exchange", mine))
@@ -33,7 +35,15 @@ class Processes:
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch._dynamo", "flink_gpu.runtime.rendezvous", "pyarrow"])
+        self._context.set_forkserver_preload(
+            [
+                "torch._dynamo",
+                "torch.distributed.fsdp",
+                "pytest",
+                "pandas",
+                "flink_gpu.compute.training.running",
+            ]
+        )
         self._members = {}
 
     def outcomes(self, size, body, *, timeout=30.0, default_group=True, device="cpu", abandon=()):

@@ -1,0 +1,1 @@
+"""What a user's training loop is given: batches, data parallelism, offload, checkpoints and logs."""

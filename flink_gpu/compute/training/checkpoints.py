@@ -1,0 +1,159 @@
+"""Checkpoints on disk.
+
+Each is a numbered folder of safetensors files, named by their SHA-256, and a manifest that says which
+file holds each rank's value of each name. State that the ranks share is therefore written once. The
+manifest is written last: a folder without one is not a checkpoint.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flink_gpu.compute.training import state
+from flink_gpu.errors import StorageError, UsageError
+
+FORMAT = "flink-gpu checkpoint"
+VERSION = 1
+# The name of the entry with the input position and random generators. No keyword argument can clash with it.
+POSITION = "flink-gpu.position"
+
+_KEPT = 2
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    ranks: list[dict[str, str]]
+
+    def names(self, rank: int) -> list[str]:
+        return [name for name in self.ranks[rank] if name != POSITION]
+
+    def read(self, rank: int, name: str) -> Any:
+        digest = self.ranks[rank][name]
+        path = self.folder / f"{digest}.safetensors"
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise _damaged(path, error.strerror or str(error)) from None
+        if _digest(content) != digest:
+            raise _damaged(path, "its checksum does not match")
+        return state.decode(content)
+
+
+def save(run: Path, rank: int, values: Mapping[str, Any], gather: Callable[[Any], list[Any]]) -> Path:
+    """Write one checkpoint of all ranks into the run's folder. `gather` returns every rank's argument."""
+    # Encoding a sharded model is a collective, so first make sure that every rank is here.
+    number = gather(1 + max((int(folder.name) for folder in _folders(run)), default=0))[0]
+    folder = run / "checkpoints" / f"{number:08d}"
+    contents = {name: state.encode(name, value) for name, value in values.items()}
+    mine = {name: _digest(content) for name, content in contents.items()}
+    ranks = gather(mine)
+    written = {digest for lower in ranks[:rank] for digest in lower.values()}
+    for name, digest in mine.items():
+        if digest not in written:
+            _write(folder / f"{digest}.safetensors", contents[name])
+            written.add(digest)
+    gather(None)
+    if rank == 0:
+        _commit(run, folder, ranks)
+    gather(None)
+    return folder
+
+
+def latest(run: Path) -> Checkpoint | None:
+    complete = [folder for folder in _folders(run) if (folder / _MANIFEST).exists()]
+    return _open(complete[-1]) if complete else None
+
+
+def load_checkpoint(folder: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
+    """What `rank` passed to its last `ctx.checkpoint`, by name, with objects as their state_dicts.
+
+    `folder` is the `output` of `gpu.train`, or one checkpoint's own folder. Tensors are on the CPU.
+    """
+    path = Path(folder)
+    checkpoint = _open(path) if (path / _MANIFEST).exists() else latest(path)
+    if checkpoint is None:
+        raise StorageError(f"There is no checkpoint in {path}. Pass the folder given to gpu.train as output.")
+    if not 0 <= rank < len(checkpoint.ranks):
+        raise UsageError(f"The checkpoint has ranks 0 to {len(checkpoint.ranks) - 1}, not {rank}.")
+    return {name: checkpoint.read(rank, name) for name in checkpoint.names(rank)}
+
+
+def _commit(run: Path, folder: Path, ranks: list[dict[str, str]]) -> None:
+    for rank, digests in enumerate(ranks):
+        if not all((folder / f"{digest}.safetensors").exists() for digest in digests.values()):
+            raise StorageError(
+                f"Rank 0 cannot see what rank {rank} wrote to {folder}.\n"
+                "Give gpu.train an output folder that all TaskManagers share."
+            )
+    manifest = {"format": FORMAT, "version": VERSION, "ranks": ranks, "checksum": _checksum(ranks)}
+    _write(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
+    folders = _folders(run)
+    kept = [each for each in folders if (each / _MANIFEST).exists()][-_KEPT:]
+    for old in set(folders) - set(kept):
+        (old / _MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def _open(folder: Path) -> Checkpoint:
+    path = folder / _MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] == FORMAT and manifest["version"] > VERSION:
+            raise StorageError(
+                f"{path} has format version {manifest['version']}, but this release reads up to {VERSION}.\n"
+                "Upgrade flink-gpu."
+            )
+        if manifest["format"] != FORMAT or manifest["checksum"] != _checksum(manifest["ranks"]):
+            raise _damaged(path, "its checksum does not match")
+    except (OSError, ValueError, KeyError, TypeError):
+        raise _damaged(path, "it is not a readable manifest") from None
+    return Checkpoint(folder, manifest["ranks"])
+
+
+def _folders(run: Path) -> list[Path]:
+    numbered = (each for each in (run / "checkpoints").glob("[0-9]" * 8) if each.is_dir())
+    return sorted(numbered)
+
+
+def _write(path: Path, content: bytes) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+    except OSError as error:
+        raise StorageError(
+            f"The checkpoint file {path} cannot be written: {error.strerror}. Earlier checkpoints are intact."
+        ) from None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _checksum(ranks: Any) -> str:
+    return _digest(json.dumps(ranks, sort_keys=True).encode())
+
+
+def _damaged(path: Path, reason: str) -> StorageError:
+    return StorageError(
+        f"The checkpoint file {path} is damaged: {reason}.\n"
+        f"Delete {path.parent} to fall back on the checkpoint before it."
+    )

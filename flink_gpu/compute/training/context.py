@@ -1,0 +1,313 @@
+"""The `ctx` that a training loop is given."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset, get_worker_info
+
+from flink_gpu.compute.training import checkpoints, state
+from flink_gpu.compute.training.inputs import BatchOptions, Step, StoredInput, StreamedInput
+from flink_gpu.compute.training.lockstep import Lockstep
+from flink_gpu.compute.training.offload import Offload
+from flink_gpu.compute.training.parallel import GradientWeights, is_sharded, unwrap
+from flink_gpu.compute.training.position import Position
+from flink_gpu.compute.training.reports import Reporter
+from flink_gpu.compute.training.rows import Batch
+from flink_gpu.errors import UsageError
+from flink_gpu.runtime.collectives import Group
+
+# The name of the persisted table among a gang's inputs.
+INPUT = "table"
+
+
+class Batches(IterableDataset):
+    """What `ctx.batches` returns. Each iteration over it is one pass."""
+
+    def __init__(self, context: Context, options: BatchOptions) -> None:
+        self._context = context
+        self._options = options
+
+    def __iter__(self) -> Iterator[Batch]:
+        if get_worker_info() is not None:
+            raise UsageError(
+                "ctx.batches already prefetches. Iterate over it directly, or set num_workers=0."
+            )
+        return self._context._begin_pass(self._options)
+
+
+class Context:
+    """One rank of a training run.
+
+    Attributes:
+        rank, world_size: This rank's number, and how many there are. The ranks form torch.distributed's
+            default process group, so its collectives and DistributedDataParallel work as usual.
+        device: Where the batches are, and where the model belongs.
+        group: The same ranks, with shorthands such as `all_reduce` and `all_gather_objects`.
+        seed: The run's seed. Python's, NumPy's and torch's generators start from it on every rank.
+        attempt: How many times Flink has restarted the run.
+        folder: The run's folder, which all ranks share.
+        total_rows: The size of a persisted table, or None for streamed input.
+        trial: The parameters of this trial of a sweep; otherwise empty.
+    """
+
+    def __init__(
+        self, gang: Any, *, seed: int = 0, folder: Path | None = None, trial: Mapping[str, Any] | None = None
+    ) -> None:
+        self.rank: int = gang.rank
+        self.world_size: int = gang.size
+        self.device: torch.device = gang.device
+        self.group: Group = gang.group
+        self.seed = seed
+        self.attempt: int = gang.attempt
+        self.folder: Path = folder or gang.folder
+        self.trial = dict(trial or {})
+        self.total_rows: int | None = None
+
+        self._position = Position()
+        self._weights = GradientWeights()
+        self._offloads: list[Offload] = []
+        self._open_pass: weakref.ref[Generator[Batch, None, None]] | None = None
+        self._reporter = Reporter(self.rank, gang.emit, self._progress)
+        self._lockstep = Lockstep(self.group, self._reporter.warn)
+        self._input: StoredInput | StreamedInput
+        if INPUT in (gang.inputs or {}):
+            self._input = StoredInput(
+                gang.inputs[INPUT], self.rank, self.world_size, self.device, self._lockstep
+            )
+            self.total_rows = self._input.total_rows
+        else:
+            self._input = StreamedInput(gang.stream, self.rank, self.device, self._lockstep)
+        state.seed_generators(seed)
+
+    @property
+    def step(self) -> int:
+        """How many batches this rank has been given, the current one and those before a resume included."""
+        return self._position.step
+
+    def batches(
+        self,
+        size: int,
+        *,
+        shuffle_buffer: int = 0,
+        columns: Sequence[str] | None = None,
+        ragged: Sequence[str] = (),
+        drop_last: bool = False,
+        prefetch: int = 4,
+        synchronized: bool = True,
+    ) -> Batches:
+        """The input as batches of at most `size` rows a rank: dicts from column name to tensor.
+
+        All ranks get the same number of batches, however unevenly the rows arrive, so a step may use any
+        collective. Iterating again makes a new pass over a persisted table, and continues streamed input.
+
+        Args:
+            shuffle_buffer: How many rows this rank holds back to draw from at random. A persisted table is
+                also read in a new random order in each pass.
+            columns: The columns to deliver. The default is all.
+            ragged: Array columns whose length varies. They arrive as `Ragged(values, offsets)`.
+            drop_last: Leave out the last rows if they do not fill a batch on every rank.
+            prefetch: How many batches to keep ready on the device, at least.
+            synchronized: False gives this rank its own rows at its own pace, for a loop without collectives.
+        """
+        options = BatchOptions(
+            size=size,
+            shuffle_buffer=shuffle_buffer,
+            columns=None if columns is None else _names(columns),
+            ragged=_names(ragged),
+            drop_last=drop_last,
+            prefetch=prefetch,
+            synchronized=synchronized,
+        )
+        return Batches(self, options)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, but without the epochs that were complete at the resumed checkpoint."""
+        for epoch in range(count):
+            if self._position.begin_epoch():
+                try:
+                    yield epoch
+                finally:
+                    self._position.end_epoch()
+
+    def data_parallel(self, model: nn.Module, **options: Any) -> nn.Module:
+        """Move `model` to the device and wrap it in DistributedDataParallel, which is given `options`.
+
+        In a step where the ranks' batches differ in size, each rank's gradients are weighted by its rows.
+        So for a loss that is a mean over rows, they equal those of one worker given all the step's rows.
+        A model whose parameters `offload` has sharded is data parallel already, and is returned as it is.
+        """
+        if any(map(is_sharded, model.parameters())):
+            if options:
+                raise UsageError(
+                    f"A model with sharded parameters takes no options, but got {sorted(options)}."
+                )
+            return model
+        wrapped = DistributedDataParallel(model.to(self.device), **options)
+        self._weights.watch([wrapped])
+        return wrapped
+
+    def offload(
+        self, model: nn.Module, budget: int | str | None = None, *, parameters: bool | None = None
+    ) -> Offload:
+        """Keep what `model` holds on the device within `budget`, by swapping to host memory.
+
+        Pass the model while it is still on the CPU, and make the optimizer afterwards. The model is changed
+        in place; the result reports `bytes_swapped`.
+
+        Args:
+            budget: Bytes, or a size such as "4gb", for parameters, gradients, optimizer state and saved
+                activations together. The default is half of the device's free memory.
+            parameters: Whether parameters and optimizer state also go to the host, sharded over the ranks.
+                By default they do if they alone exceed the budget.
+        """
+        offload = Offload(model, self.device, self.group, budget, parameters)
+        self._weights.watch(offload.units)
+        self._offloads.append(offload)
+        return offload
+
+    def state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """A copy of the model's weights on the CPU, under the names that the unwrapped model uses.
+
+        If its parameters are sharded, every rank must call this.
+        """
+        items = unwrap(model).state_dict().items()
+        return {name: state.whole(item) if isinstance(item, torch.Tensor) else item for name, item in items}
+
+    def checkpoint(self, **values: Any) -> Path:
+        """Save `values` with the input position and the random generators, and return the folder.
+
+        A value is an object with a `state_dict`, or plain data, and may differ between ranks. Every rank
+        must call this at the same step. The current batch counts as done. Inside `ctx.epochs`, a call
+        after a pass marks the epoch as done, so it belongs last in the epoch.
+        """
+        position = {"input": self._position.save(), "generators": state.generator_states(self.device)}
+        values = {**values, checkpoints.POSITION: position}
+        return checkpoints.save(self.folder, self.rank, values, self._lockstep.gather)
+
+    def resume(self, **values: Any) -> dict[str, Any]:
+        """Continue from the run's last checkpoint, if there is one.
+
+        Objects among `values` are loaded in place. Other values are defaults. The result holds every saved
+        value that was not loaded into an object, or else its default.
+        """
+        result = {name: value for name, value in values.items() if not state.has_state(value)}
+        checkpoint = checkpoints.latest(self.folder)
+        if checkpoint is None:
+            return result
+        rank = self.rank % len(checkpoint.ranks)
+        names = checkpoint.names(rank)
+        if missing := [name for name in values if name not in result and name not in names]:
+            raise UsageError(
+                f"The checkpoint in {checkpoint.folder} has no {missing[0]!r}. It holds {names}."
+            )
+        saved = {name: checkpoint.read(rank, name) for name in names}
+        position = checkpoint.read(rank, checkpoints.POSITION)
+        for name, value in saved.items():
+            if state.has_state(values.get(name)):
+                state.restore(values[name], value)
+            else:
+                result[name] = value
+        if len(checkpoint.ranks) != self.world_size:
+            self._reporter.warn(
+                f"{self.world_size} workers resume a checkpoint of {len(checkpoint.ranks)}. "
+                "Values that differed between ranks are repeated or left out."
+            )
+        if self.total_rows is None and self.attempt:
+            self._reporter.warn(
+                "Streamed input has no position, so after the restart the pipeline runs again."
+            )
+        self._position.resume(position["input"], rewindable=self.total_rows is not None)
+        state.restore_generators(position["generators"], self.device)
+        return result
+
+    def log(
+        self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **more: Any
+    ) -> None:
+        """Record numbers for the progress display and TensorBoard, at `step` or else at `ctx.step`.
+
+        A tensor on a GPU is read in the background, so logging it does not stall the loop.
+        """
+        if values is not None and not isinstance(values, Mapping):
+            raise UsageError("ctx.log takes named numbers, as in ctx.log(loss=loss).")
+        self._reporter.log(self.step if step is None else int(step), {**(values or {}), **more})
+
+    def close(self) -> None:
+        """Stop the background threads and take the hooks off the user's models."""
+        self._end_pass()
+        if isinstance(self._input, StreamedInput):
+            self._input.close()
+        self._reporter.close()
+        self._weights.close()
+        for offload in self._offloads:
+            offload.close()
+
+    def _begin_pass(self, options: BatchOptions) -> Iterator[Batch]:
+        self._end_pass()
+        batches = self._pass(options)
+        self._open_pass = token = weakref.ref(batches)
+        yield from batches
+        if self._open_pass is not token:
+            raise UsageError("Another pass over ctx.batches began during this one. Passes cannot be nested.")
+
+    def _end_pass(self) -> None:
+        if self._open_pass is not None and (batches := self._open_pass()) is not None:
+            batches.close()
+
+    def _pass(self, options: BatchOptions) -> Generator[Batch, None, None]:
+        steps = self._steps(options)
+        if steps is None:
+            return
+        if options.synchronized:
+            self._lockstep.begin()
+        early = True
+        try:
+            with closing(steps):
+                for rows, sizes in steps:
+                    total = sum(sizes)
+                    self._position.advance(rows.count, total)
+                    if not rows.count and not options.synchronized:
+                        continue
+                    batch = rows.to_batch(self.device)
+                    if options.synchronized and rows.count * len(sizes) != total:
+                        batch.weight = rows.count * len(sizes) / total
+                    self._weights.set(batch.weight)
+                    self._position.step += 1
+                    yield batch
+            early = False
+        finally:
+            self._weights.set(1.0)
+            self._position.end_pass()
+            self._lockstep.end(early)
+
+    def _steps(self, options: BatchOptions) -> Generator[Step, None, None] | None:
+        position = self._position
+        if isinstance(self._input, StreamedInput):
+            position.begin_pass({}, self._reporter.warn)
+            return self._input.steps(options, (self.seed, self.rank, position.step))
+        if not position.begin_pass(self._input.order(options, self.seed), self._reporter.warn):
+            return None
+        return self._input.steps(options, (self.seed, self.rank, position.passes), position.rows_in_pass)
+
+    def _progress(self) -> dict[str, Any]:
+        position = self._position
+        return {
+            "attempt": self.attempt,
+            "device": str(self.device),
+            "step": position.step,
+            "rows": position.rows,
+            "pass": position.passes,
+            "fraction": position.rows_in_pass / self.total_rows if self.total_rows else None,
+            "bytes_swapped": sum(offload.bytes_swapped for offload in self._offloads),
+        }
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
