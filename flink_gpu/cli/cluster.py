@@ -1,0 +1,85 @@
+"""`flink-gpu cluster`: a multi-process Flink cluster on this machine, without Docker."""
+
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flink_gpu.errors import UsageError
+
+app = typer.Typer(help="Run a JobManager and TaskManagers on this machine.", no_args_is_help=True)
+
+DEFAULT_FOLDER = Path("~/.cache/flink-gpu/cluster")
+Folder = Annotated[Path, typer.Option("--dir", help="Folder for the configuration, logs and pid files.")]
+
+
+@app.command()
+def start(
+    task_managers: Annotated[int, typer.Option(help="TaskManager processes.")] = 2,
+    slots: Annotated[int, typer.Option(help="Slots in each TaskManager.")] = 2,
+    port: Annotated[int, typer.Option(help="REST and web port on 127.0.0.1; 0 takes a free one.")] = 8081,
+    options: Annotated[
+        list[str] | None, typer.Option("-D", metavar="KEY=VALUE", help="A Flink option. Repeatable.")
+    ] = None,
+    folder: Folder = DEFAULT_FOLDER,
+) -> None:
+    """Start a cluster on loopback, and return when it is ready."""
+    from flink_gpu.operators.cluster import LocalCluster
+
+    config = {}
+    for option in options or []:
+        key, equals, value = option.partition("=")
+        if not (key.strip() and equals):
+            raise UsageError(f"-D takes KEY=VALUE, as in -D gpu.device=cpu, not {option!r}.")
+        config[key.strip()] = value
+    cluster = LocalCluster.start(folder, task_managers, slots, port, config)
+    typer.echo(f"Running at http://{cluster.address} (TaskManagers: {task_managers}, slots each: {slots})")
+    typer.echo(f'Python:     gpu.environment(cluster="{cluster.address}")')
+    typer.echo(f"Flink CLI:  export FLINK_CONF_DIR={shlex.quote(str(cluster.conf_dir))}")
+    typer.echo(f"Logs:       {cluster.log_dir}")
+
+
+@app.command()
+def status(
+    folder: Folder = DEFAULT_FOLDER,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the cluster's TaskManagers, slots and jobs. Exits with 1 unless it answers."""
+    from flink_gpu.operators.cluster import LocalCluster
+
+    cluster = LocalCluster.open(folder)
+    state = cluster.status()
+    if as_json:
+        extra = {"conf_dir": str(cluster.conf_dir), "task_manager_pids": cluster.task_manager_pids}
+        typer.echo(json.dumps(dataclasses.asdict(state) | extra))
+    elif state.responding:
+        typer.echo(f"Running at http://{state.address}")
+        typer.echo(f"TaskManagers: {state.task_managers} (pids {cluster.task_manager_pids})")
+        typer.echo(f"Slots:        {state.free_slots} free of {state.slots}")
+        typer.echo(f"Jobs:         {state.running_jobs} running")
+    elif state.running:
+        typer.echo(f"The JobManager runs but does not answer at {state.address}. See {cluster.log_dir}.")
+    elif cluster.task_manager_pids:
+        typer.echo(f"The JobManager has died; see {cluster.log_dir}. `stop` ends the TaskManagers it left.")
+    else:
+        typer.echo("Not running.")
+    if not state.responding:
+        raise typer.Exit(1)
+
+
+@app.command()
+def stop(folder: Folder = DEFAULT_FOLDER) -> None:
+    """Stop the cluster and its jobs. Logs and persisted tables stay."""
+    from flink_gpu.operators.cluster import LocalCluster
+
+    try:
+        cluster = LocalCluster.open(folder)
+    except UsageError:
+        typer.echo(f"No cluster has been started in {folder}.")
+        return
+    was_running = cluster.job_manager_pid is not None or cluster.task_manager_pids
+    cluster.stop()
+    typer.echo("Stopped." if was_running else "Not running.")
