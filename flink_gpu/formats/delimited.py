@@ -16,8 +16,8 @@ from flink_gpu.formats.layout import (
     TextOptions,
     find_layout,
     header_by_types,
+    is_column_name,
     mismatch,
-    words_of,
 )
 from flink_gpu.formats.lines import CHUNK_LENGTH, TextSplit
 from flink_gpu.formats.records import Dialect, Rows, read_rows, shorten
@@ -36,16 +36,6 @@ from flink_gpu.formats.values import (
 
 MAX_COLUMNS = 20_000
 INFER_BYTES = 16 << 20
-
-_COLUMN_WORDS = frozenset(
-    re.findall(
-        r"\w+",
-        """id key name title label class category type kind group status text description comment value code
-        date time user item product customer city country state region address email url path file word token
-        tag source target head relation tail subject predicate object src dst question answer query author
-        gender genre language column col field feature""",
-    )
-)
 
 
 @dataclass(frozen=True)
@@ -146,7 +136,7 @@ def scan_csv(
 
 
 def _is_header(row: Row, below: Sequence[Row]) -> bool | None:
-    known = [cell for cell in row if _COLUMN_WORDS.intersection(words_of(cell)[-1:])]
+    known = [cell for cell in row if is_column_name(cell)]
     repeats = any(cell and cell == other[i] for other in below for i, cell in enumerate(row[: len(other)]))
     verdict = header_by_types(row, below)
     if verdict is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from flink_gpu.formats.layout import (
     find_layout,
     first_lines,
     header_by_types,
+    is_column_name,
     is_text,
     mismatch,
     words_of,
@@ -41,7 +43,7 @@ ROLES = ("head", "relation", "tail", "weight", "timestamp")
 
 _ROLE_WORDS = {
     "head": "head h source src from subject subj s u lhs start origin user parent 1 a",
-    "relation": "relation relationship rel r predicate pred p type label property edge",
+    "relation": "relation relationship rel r predicate pred p type label property attribute edge",
     "tail": "tail t target tgt dst dest destination to object obj o v rhs end item movie child 2 b",
     "weight": "weight w rating score value cost distance length count strength confidence",
     "timestamp": "timestamp time ts date datetime unixts",
@@ -261,9 +263,14 @@ def _is_header(row: Row, below: Sequence[Row]) -> bool | None:
     if values.intersection(cells):
         return False
     by_types = header_by_types(row, below)
-    if by_types is None and len(spelled) > 1:
+    if by_types is not None:
+        return by_types
+    if below and all(cell.isidentifier() and is_column_name(cell) for cell in cells):
         return None
-    return bool(by_types)
+    # Names that nobody knows still stand out as the only row that shares nothing with another.
+    uses = Counter(cell for other in below for cell in other)
+    alone = len(below) >= 50 and all(any(uses[cell] > 1 for cell in other[:3]) for other in below)
+    return None if len(spelled) > 1 or (alone and len(cells) == 2) else False
 
 
 def _guess_roles(layout: Layout) -> Roles:
@@ -295,6 +302,13 @@ def _guess_roles(layout: Layout) -> Roles:
         third = named[1] in ("head", "tail") or (len(sample) > 1 and kinds[0] == kinds[1] != "text")
         third = third or (_shared(columns[1], columns[0]) > 0.5 and not _shared(columns[2], columns[0]))
         roles = ["head", "tail", "relation"] if third else ["head", "relation", "tail"]
+    elif (
+        kinds[1] == "text"
+        and not ends
+        and not _shared(columns[1], columns[0])
+        and 2 * len(pc.unique(columns[1])) <= len(sample)
+    ):
+        roles = None  # `ann born 1990-01-01` and `ann Alien 4.5` have one shape
     elif kinds[2] == "date" or (kinds[2] == "epoch" and "epoch" not in kinds[:2]):
         roles = ["head", "tail", "timestamp"]
     elif (

@@ -66,7 +66,8 @@ def find_files(path: Paths) -> list[File]:
         raise UsageError(f"Expected a path or a list of paths, not {type(path).__name__}.")
     if not entries or not all(map(os.fspath, entries)):
         raise UsageError("The path is empty. Name a file, a folder or a glob.")
-    return [File(name, os.path.getsize(name)) for entry in entries for name in _expand(os.fspath(entry))]
+    names = dict.fromkeys(name for entry in entries for name in _expand(os.fspath(entry)))
+    return [File(name, os.path.getsize(name)) for name in names]
 
 
 def _expand(entry: str) -> list[str]:

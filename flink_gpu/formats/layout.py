@@ -15,6 +15,7 @@ from flink_gpu.formats.lines import TextSplit, cut, whole_file
 from flink_gpu.formats.records import (
     MARKS,
     NUMBER,
+    ONE_COLUMN,
     REMARK,
     WHITESPACE,
     Dialect,
@@ -31,6 +32,17 @@ _HEAD_LENGTH = 1 << 16
 _SAMPLE_LENGTH = 1 << 18
 _MAX_TITLE_ROWS = 20
 _NOT_TEXT = re.compile(rf"{NUMBER.pattern}|\d{{4}}-\d\d-\d\d.*|(?i:true|false|[-+]?(nan|inf|infinity))")
+
+_COLUMN_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """id key name title label class category type kind group status text description comment value code
+        date time user item product customer city country state region address email url path file word token
+        tag source target head relation tail subject predicate object src dst question answer query author
+        gender genre language column col field feature person friend follower followee sender receiver
+        recipient paper page site company""",
+    )
+)
 
 Row = list[str]
 # Whether a row is the header of the rows below it; None where there is no telling.
@@ -160,6 +172,8 @@ def find_layout(
 
 
 def _find_delimiter(lines: list[str], quote: str, prose: bool, suffix: str) -> str:
+    if not prose and all(re.fullmatch(r"\s*\[[^][]*\]\s*", line) for line in lines):
+        return ONE_COLUMN  # a list on each line
     if quote:  # what is quoted says nothing, and may span lines
         q = re.escape(quote)
         text = re.sub(rf"(?m)(?<![^\s,;|]){q}(?:[^{q}]|{q}{q})*+{q}(?![^\s,;|])", "x", "\n".join(lines))
@@ -189,7 +203,7 @@ def _find_delimiter(lines: list[str], quote: str, prose: bool, suffix: str) -> s
         return WHITESPACE
     numeric = 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in spaced) > len(spaced)
     needed = 0.5 if numeric else 1 if suffix in (".csv", ".tsv") else 0.75
-    return WHITESPACE if agreement(WHITESPACE) >= needed else ""
+    return WHITESPACE if agreement(WHITESPACE) >= needed else ONE_COLUMN
 
 
 def _used(row: Row) -> int:
@@ -233,8 +247,8 @@ def _commented_header(
         line, text = above[0]
         names = dialect.cells(re.sub(f"^ *[{MARKS}]+ *", "", text))
         body = [row for row in rows if len(row) == len(names)]
-        # With spaces or one column any remark has some width, so it takes more to call it a header.
-        remark = dialect.delimiter in (WHITESPACE, "") and not all(name.isidentifier() for name in names)
+        # With spaces any remark has some width, so it takes more to call it a header.
+        remark = dialect.delimiter == WHITESPACE and not all(name.isidentifier() for name in names)
         if line < first_row and len(names) == len(rows[0]) > 1 and not remark and is_header(names, body):
             return names, first_row
     return None, dialect.first_line
@@ -265,6 +279,11 @@ def header_by_types(row: Row, below: Sequence[Row]) -> bool | None:
 def words_of(name: str) -> list[str]:
     """`FromNodeId` and `from_node_id` both give from, node, id."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+", name)]
+
+
+def is_column_name(cell: str) -> bool:
+    """Whether the cell ends in a word that people name columns with."""
+    return bool(_COLUMN_WORDS.intersection(words_of(cell)[-1:]))
 
 
 def mismatch(first: str, other: str, what: str, expected: object, found: object) -> DataError:

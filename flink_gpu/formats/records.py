@@ -15,6 +15,7 @@ from flink_gpu.errors import DataError
 from flink_gpu.formats.lines import CHUNK_LENGTH, MAX_LINE_LENGTH, TextSplit
 
 WHITESPACE = " "
+ONE_COLUMN = "\0"  # a delimiter that no text holds
 MARKS = "#%"
 REMARK = re.compile(r" *(?:[#%](?: |$)|##|%%)")  # no row starts like this
 NUMBER = re.compile(r"[-+−]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -60,12 +61,12 @@ class Dialect:
     def _split_plain(self, records: pa.StringArray) -> pa.ListArray:
         if self.delimiter == WHITESPACE:
             return pc.ascii_split_whitespace(pc.ascii_trim_whitespace(records))
-        rows = pc.split_pattern(records, self.delimiter or "\0")
+        rows = pc.split_pattern(records, self.delimiter or ONE_COLUMN)
         return pa.ListArray.from_arrays(rows.offsets, pc.utf8_trim_whitespace(rows.values))
 
     def _split_quoted(self, records: pa.StringArray, quoted: pa.BooleanArray) -> pa.ListArray:
         # Most quotes enclose nothing special and can simply be dropped; only other rows go through Python.
-        if self.delimiter not in (WHITESPACE, ""):
+        if self.delimiter != WHITESPACE:
             q, d = _re2(self.quote), _re2(self.delimiter)
             cell = f"(?: *{q}[^{q}{d}]*{q} *|[^{q}{d}]*)"
             quoted = pc.invert(pc.match_substring_regex(records, f"^{cell}(?:{d}{cell})*$"))
@@ -186,12 +187,12 @@ class _Joiner:
 
     def __init__(self, split: TextSplit, dialect: Dialect, marks: str) -> None:
         self.split, self.quote, self.marks = split, dialect.quote, tuple(marks)
-        q, d = re.escape(dialect.quote), re.escape(dialect.delimiter or "\0")
+        q, d = re.escape(dialect.quote), re.escape(dialect.delimiter)
         inside = f"(?:[^{q}]|{q}{q})*+"
         self.opens = re.compile(f"(?> *{q}{inside}{q} *{d}|(?! *{q}{inside}$)[^{d}]*+{d})*+ *{q}{inside}")
         self.closes = re.compile(f"{inside}{q} *(?:{d}|$)")
         self.continues = re.compile(inside)
-        q, d = _re2(dialect.quote), _re2(dialect.delimiter or "\0")
+        q, d = _re2(dialect.quote), _re2(dialect.delimiter)
         self.may_open = f"(?:^|{d}) *{q}(?:[^{q}]|{q}{q})*$"
         self.pending: list[str] = []
         self.pending_length = self.pending_line = 0

@@ -173,7 +173,9 @@ def _word_list(file: File, options: TextOptions) -> Layout | None:
     counts = options.header is not False and re.fullmatch(r"\s*\d+\s+(\d+)\s*", lines[0][1])
     if counts and len(rows) > 1 and (len(rows[1]) > 2 or is_text(rows[1][0])):
         start, width = lines[0][0] + 1, int(counts[1]) + 1
-        if all(len(row) != width for row in rows[1:]) and file.suffix != ".vec":
+        if (
+            all(len(row) != width for row in rows[1:]) or len(rows) - 1 > int(rows[0][0])
+        ) and file.suffix != ".vec":
             return None
     elif options.header or any("\t" in text for _, text in lines) or not _are_words(rows):
         return None
@@ -192,7 +194,8 @@ def _are_words(rows: list[Row]) -> bool:
 def _is_header(row: Row, below: Sequence[Row]) -> bool | None:
     if len(row) > 2 and row == [str(i) for i in range(len(row))] and below:
         # pandas numbers unnamed columns, but these could be values too.
-        return True if any(not cell.isdigit() for cell in below[0]) else False if len(row) < 8 else None
+        unlike, long = not all(map(str.isdigit, below[0])), len(row) >= 5
+        return unlike if unlike == long else None
     verdict = header_by_types(row, below)
     if verdict is None and all(is_text(cell) and not re.search(_LIST, cell, re.S) for cell in row if cell):
         return True

@@ -91,7 +91,7 @@ def scan_vectors(
     if isinstance(ignore_columns, str | int):
         raise UsageError(f"ignore_columns is a list: write [{ignore_columns!r}].")
     value_type = _value_type(dtype)
-    for_text = options != TextOptions(split_bytes=split_bytes) or ignore_columns
+    for_text = options != TextOptions(split_bytes=split_bytes) or bool(ignore_columns)
     for_text = for_text or not (id_column is None or id_column is False)
 
     sources: dict[str, Source] = {}

@@ -63,6 +63,7 @@ def test_inferred_types_keep_every_value(write, cells, type_, values):
         ("ann,Rome\nbob,Rome\n", {"f0": ["ann", "bob"], "f1": ["Rome", "Rome"]}),
         ("city\nNew York\nSan Jose\nRome\n", {"city": ["New York", "San Jose", "Rome"]}),
         ('id,text\n1, "a, b"\n2,"x\n\n# ""y"""\n', {"id": [1, 2], "text": ["a, b", 'x\n\n# "y"']}),
+        ('text\n"a, b"\nc\n', {"text": ["a, b", "c"]}),
         ("id,name\n", {"id": [], "name": []}),
     ],
 )

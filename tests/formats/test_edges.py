@@ -5,7 +5,7 @@ import pytest
 
 from flink_gpu.errors import DataError, StorageError, UsageError
 from flink_gpu.formats import lines
-from flink_gpu.formats.edges import scan_edges
+from flink_gpu.formats.edges import ROLES, scan_edges
 
 
 def rows(path, **options):
@@ -96,6 +96,14 @@ def test_columns_are_told_apart(write, text, first):
         ("a;b;1,234\n", "line 1.*decimal=", {"decimal": ","}, ("a", "edge", "b", 1.234)),
         ("My graph\t\t\na\tr\tb\n", "line 1.*skip_rows=", {"skip_rows": 1}, ("a", "r", "b")),
         ('a\tr\t"b\nc\tr\td\n', "line 1.*quote=", {"quote": ""}, ("a", "r", '"b')),
+        (
+            "a born 1990-01-01\nb born 1991-01-01\n",
+            "columns=",
+            {"columns": ROLES[:3]},
+            ("a", "born", "1990-01-01"),
+        ),
+        ("person,friend\nann,bob\n", "line 1.*header=", {"header": True}, ("ann", "edge", "bob")),
+        ("ego,alter\n" + "ann,bob\n" * 50, "line 1.*header=", {"header": True}, ("ann", "edge", "bob")),
         ("1 2\n2 3 4 5\n6\n", "line 2", {"adjacency": True}, ("1", "edge", "2")),
         ("source,target\ntarget,x\n", "line 1.*header=", {"header": False}, ("source", "edge", "target")),
     ],
@@ -136,7 +144,7 @@ def test_folders_globs_and_lists_read_in_natural_order(write, tmp_path, monkeypa
         write(f"from,to\n{name},x\n", f"in/{name}")
     write("", "in/part-4.csv")
     monkeypatch.chdir(tmp_path)
-    for path in ("in", "in/*", ["in/part-2.csv.gz", tmp_path / "in/part-10.csv"]):
+    for path in ("in", "in/*", ["in", "in/*.csv"], ["in/part-2.csv.gz", tmp_path / "in/part-10.csv"]):
         assert [row[0] for row in rows(path)] == ["part-2.csv.gz", "part-10.csv"]
     scan = pickle.loads(pickle.dumps(scan_edges("in", relation="cites")))
     monkeypatch.chdir("/")

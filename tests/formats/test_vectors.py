@@ -75,6 +75,7 @@ def test_precision_follows_the_file_or_the_option(write):
         ("New York\t0.5\t-1\nRome\t3\t4\n", ["New York", "Rome"]),
         ('id,embedding\na,"[0.5, -1]"\nb,"[3, 4]"\n', ["a", "b"]),
         ("8\t0.5 -1.0\n9\t3.0 4.0\n", [8, 9]),
+        ("[0.5, -1]\n[3, 4]\n", [0, 1]),
         ("0,5 -1\n3 4,0\n", [0, 1]),
     ],
 )
@@ -105,6 +106,7 @@ def test_a_total_row_is_pointed_out(write):
         ("r.txt", "1,2\n1,2,3,4\n1,2,3\n", "line 2: expected 2 values but found 4"),
         ("r.csv", 'a,"[1,2]"\nb,"[1,2,3]"\n', "line 2: a vector of 3 values after vectors of 2"),
         ("w.vec", "2 3\na 1 2 3\nb 1 2\n", "line 3: expected 4 values but found 3"),
+        ("s.txt", "1 2\n1 2 3\n4 5 6\n", "line 2: expected 2 values but found 3"),
         ("n.csv", "1,2,3\n1,,3\n", "line 2: value 2 of the vector"),
         ("cut.npy", npy(MATRIX)[:-1], "cut short"),
         ("cut.npy.gz", npy(MATRIX)[:-1], "cut short"),
