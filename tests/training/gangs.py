@@ -1,5 +1,6 @@
 """Gangs without Flink, whose input a test can script to the row."""
 
+import copy
 import time
 from types import SimpleNamespace
 
@@ -77,9 +78,11 @@ class Share:
         self._table = self._range = table
         self.total_rows = table.num_rows
         self.generation = generation
+        blocks = [SimpleNamespace(rows=part.num_rows, bytes=part.nbytes) for part in table.to_batches(37)]
+        self.manifest = SimpleNamespace(blocks=blocks)
 
     def slice(self, start, stop):
-        share = Share(self._table, self.generation)
+        share = copy.copy(self)
         share._range = self._table.slice(start, stop - start)
         return share
 

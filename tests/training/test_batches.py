@@ -81,14 +81,17 @@ def test_every_row_comes_once_and_whole(kind, device, count, size, shuffle_buffe
             assert values[offsets[at] : offsets[at + 1]].tolist() == row["points"]
 
 
-def test_a_stored_table_is_mixed_anew_in_each_pass_by_the_seed():
+@pytest.mark.parametrize("window_bytes", [1, 1 << 30])
+def test_a_stored_table_is_mixed_anew_in_each_pass_by_the_seed(monkeypatch, window_bytes):
+    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", window_bytes)
+
     def loop(ctx):
         return [ids_of(ctx.batches(100, shuffle_buffer=500)) for _ in range(2)]
 
     first, second = alone(loop, stored=samples(5000))
     assert first != second and sorted(first) == sorted(second)
     assert abs(np.corrcoef(first, range(5000))[0, 1]) < 0.2
-    assert len({row // 500 for row in first[:100]}) >= 7
+    assert len({row // 500 for row in first[:100]}) >= 6
     assert alone(loop, stored=samples(5000)) == [first, second]
     assert alone(loop, stored=samples(5000), seed=1)[0] != first
 

@@ -40,7 +40,9 @@ def training(fail_at=None, size=8, shuffle_buffer=0):
 
 @pytest.mark.parametrize("shuffle_buffer", [0, 20])
 @pytest.mark.parametrize("fail_at", [2, 5, 8, 11, 21])
-def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, device, shuffle_buffer, fail_at):
+def test_a_resumed_run_equals_an_uninterrupted_one(monkeypatch, tmp_path, device, shuffle_buffer, fail_at):
+    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", 1)
+
     def run(folder, fail_at=None):
         loop = training(fail_at, shuffle_buffer=shuffle_buffer)
         return alone(loop, stored=samples(50), folder=tmp_path / folder, device=device)

@@ -14,13 +14,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 
 from flink_gpu.compute.training import checkpoints, state
-from flink_gpu.compute.training.inputs import BatchOptions, Step, StoredInput, StreamedInput
 from flink_gpu.compute.training.lockstep import Lockstep
 from flink_gpu.compute.training.offload import Offload
 from flink_gpu.compute.training.parallel import GradientWeights, is_sharded, unwrap
 from flink_gpu.compute.training.position import Position
 from flink_gpu.compute.training.reports import Reporter
 from flink_gpu.compute.training.rows import Batch
+from flink_gpu.compute.training.steps import BatchOptions, Step
+from flink_gpu.compute.training.stored import StoredInput
+from flink_gpu.compute.training.streamed import StreamedInput
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.collectives import Group
 
@@ -109,8 +111,8 @@ class Context:
         collective. Iterating again makes a new pass over a persisted table, and continues streamed input.
 
         Args:
-            shuffle_buffer: How many rows this rank holds back to draw from at random. A persisted table is
-                also read in a new random order in each pass.
+            shuffle_buffer: How many rows this rank holds back to draw from at random. For a persisted
+                table it is a minimum: at least 256 MB are mixed at a time, anew in each pass.
             columns: The columns to deliver. The default is all.
             ragged: Array columns whose length varies. They arrive as `Ragged(values, offsets)`.
             drop_last: Leave out the last rows if they do not fill a batch on every rank.

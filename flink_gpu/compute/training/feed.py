@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
 from flink_gpu.compute.training.rows import Rows, ShuffleBuffer
@@ -19,7 +18,7 @@ class Feed:
     """A bounded queue of rows that are converted, shuffled and on the device.
 
     `source` yields None while it has nothing yet. It is not asked for more while the queue holds
-    `capacity` rows, which is how a slow loop back-pressures Flink. The first `skip` rows are passed over.
+    `capacity` rows, which is how a slow loop back-pressures Flink.
     """
 
     def __init__(
@@ -27,16 +26,12 @@ class Feed:
         source: Iterator[Rows | None],
         device: torch.device,
         capacity: int,
-        shuffle_buffer: int,
-        random: np.random.Generator,
-        skip: int = 0,
+        buffer: ShuffleBuffer | None = None,
     ) -> None:
-        self.shuffle_buffer = shuffle_buffer
         self._source = source
         self._device = device
         self._capacity = capacity
-        self._skip = skip
-        self._buffer = ShuffleBuffer(shuffle_buffer, random) if shuffle_buffer > 1 else None
+        self._buffer = buffer
         self._changed = threading.Condition(threading.Lock())
         self._pending: deque[Rows] = deque()
         self._ready: deque[Rows] = deque()
@@ -129,10 +124,6 @@ class Feed:
     def _publish(self, stream: torch.cuda.Stream | None) -> None:
         while self._pending and not self._stopping:
             run = self._pending.popleft()
-            if self._skip:
-                skipped = min(self._skip, run.count)
-                self._skip -= skipped
-                run = run.slice(skipped, run.count)
             if not run.count:
                 continue
             if stream is not None:

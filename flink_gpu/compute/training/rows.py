@@ -228,7 +228,7 @@ class ShuffleBuffer:
         return Rows(columns, len(chosen))
 
 
-def check_columns(schema: pa.Schema, columns: Sequence[str] | None, ragged: Sequence[str]) -> list[str]:
+def _check_columns(schema: pa.Schema, columns: Sequence[str] | None, ragged: Sequence[str]) -> list[str]:
     """The names of the columns to read, once it is sure that `columns` and `ragged` make sense."""
     names = list(schema.names if columns is None else columns)
     for name in (*names, *ragged):
@@ -261,7 +261,7 @@ class Converter:
         if first_row is not None:
             self._seen = first_row
         if self._names is None:
-            self._names = check_columns(batch.schema, self._wanted, self._ragged)
+            self._names = _check_columns(batch.schema, self._wanted, self._ragged)
         rows = Rows({name: self._column(name, batch.column(name)) for name in self._names}, batch.num_rows)
         self._seen += rows.count
         return rows

@@ -1,0 +1,45 @@
+"""What a loop asks of its input, and what it gets in each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flink_gpu.compute.training.rows import Rows
+from flink_gpu.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    size: int
+    shuffle_buffer: int
+    columns: tuple[str, ...] | None
+    ragged: tuple[str, ...]
+    drop_last: bool
+    prefetch: int
+    synchronized: bool
+
+    def __post_init__(self) -> None:
+        for name, least in (("size", 1), ("shuffle_buffer", 0), ("prefetch", 1)):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+                raise UsageError(
+                    f"ctx.batches needs a whole number of at least {least} as {name}, not {value!r}."
+                )
+        if self.columns == ():
+            raise UsageError("ctx.batches needs at least one name in columns. Omit it to get every column.")
+
+    @property
+    def capacity(self) -> int:
+        # One row more than a batch shows that the batch is not the last.
+        return self.size * self.prefetch + 1
+
+
+class Step(NamedTuple):
+    """This rank's rows, and the number that each rank has in the same step."""
+
+    rows: Rows
+    sizes: Sequence[int]

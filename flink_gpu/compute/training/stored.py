@@ -1,0 +1,151 @@
+"""A persisted table as input: any number of passes, each in an order that can be found again."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from flink_gpu.compute.training.dealing import Schedule
+from flink_gpu.compute.training.feed import Feed
+from flink_gpu.compute.training.lockstep import Lockstep
+from flink_gpu.compute.training.rows import Converter, Rows, offsets_of
+from flink_gpu.compute.training.steps import BatchOptions, Step
+
+# A shuffled pass mixes the rows of randomly chosen blocks that add up to at least this much. A window of
+# only a few thousand rows would hardly mix a table that is sorted by label.
+_WINDOW_BYTES = 256 << 20
+_GATHER_BYTES = 2 << 20
+
+Span = tuple[int, int]
+
+
+class StoredInput:
+    """The steps of one rank. Each rank works out all ranks' sizes, so no rows move between them."""
+
+    def __init__(self, share: Any, rank: int, ranks: int, device: torch.device, lockstep: Lockstep) -> None:
+        self.total_rows: int = share.total_rows
+        self._share = share
+        self._rank = rank
+        self._ranks = ranks
+        self._device = device
+        self._lockstep = lockstep
+
+    def order(self, options: BatchOptions, seed: int) -> dict[str, Any]:
+        """All that decides which rows come first. A position means something only where this is equal."""
+        order: dict[str, Any] = {"table": str(self._share.generation)}
+        if options.shuffle_buffer > 1:
+            order |= {"workers": self._ranks, "seed": seed, "window": _WINDOW_BYTES}
+            order |= {name: int(getattr(options, name)) for name in ("size", "shuffle_buffer", "drop_last")}
+        return order
+
+    def steps(self, options: BatchOptions, seed: Sequence[int], done: int) -> Generator[Step, None, None]:
+        """The steps of one pass, after those that held the first `done` rows of all ranks together."""
+        if self.total_rows == 0:
+            return
+        if options.shuffle_buffer > 1:
+            schedule = Schedule.of(self.total_rows, options.size, self._ranks, options.drop_last)
+            first = -(-done // (options.size * self._ranks))
+            skip = schedule.rows_of(self._rank, first)
+            source = self._shuffled(
+                _Reader(self._share, options), schedule, options.shuffle_buffer, seed, skip
+            )
+        else:
+            schedule = Schedule.of(self.total_rows - done, options.size, self._ranks, options.drop_last)
+            first = 0
+            source = self._in_order(_Reader(self._share, options), schedule, done)
+        feed = Feed(source, self._device, options.capacity)
+        try:
+            for step in range(first, schedule.steps):
+                sizes = schedule.sizes(step)
+                feed.wait(sizes[self._rank], None)
+                if options.synchronized and self._lockstep.vote(None) is None:
+                    return
+                yield Step(Rows.join(feed.take(sizes[self._rank]) or [self._no_rows(options)]), sizes)
+        finally:
+            feed.stop()
+
+    def _no_rows(self, options: BatchOptions) -> Rows:
+        return next(_Reader(self._share, options).read(0, 1)).slice(0, 0).to_device(self._device)
+
+    def _in_order(self, reader: _Reader, schedule: Schedule, done: int) -> Iterator[Rows]:
+        """Each step takes the next rows of the table, so its rows do not depend on the number of ranks."""
+        position = 0
+        for rows in reader.read(done, self.total_rows):
+            if self._ranks == 1:
+                yield rows
+                continue
+            own = np.flatnonzero(schedule.owners(position, position + rows.count) == self._rank)
+            position += rows.count
+            yield from _gather([rows], own)
+
+    def _shuffled(
+        self, reader: _Reader, schedule: Schedule, least_rows: int, seed: Sequence[int], skip: int
+    ) -> Iterator[Rows]:
+        """This rank's own part of the table in random order, without its first `skip` rows."""
+
+        def load(window: list[Span]) -> list[Rows]:
+            return [rows for span in window for rows in reader.read(*span)]
+
+        windows = self._windows(schedule, least_rows, np.random.default_rng(seed))
+        ends = np.cumsum([sum(stop - start for start, stop in window) for window in windows])
+        first = int(np.searchsorted(ends, skip, side="right"))
+        if first == len(windows):
+            return
+        with ThreadPoolExecutor(1) as loader:
+            loading = loader.submit(load, windows[first])
+            for index in range(first, len(windows)):
+                parts = loading.result()
+                if index + 1 < len(windows):
+                    loading = loader.submit(load, windows[index + 1])
+                order = np.random.default_rng([*seed, index + 1]).permutation(
+                    sum(part.count for part in parts)
+                )
+                yield from _gather(parts, order[max(0, skip - (ends[index] - len(order))) :])
+
+    def _windows(self, schedule: Schedule, least_rows: int, random: np.random.Generator) -> list[list[Span]]:
+        # Rows that drop_last will cut are shared out too, so that it cuts different ones in each pass.
+        bounds = offsets_of(np.array([schedule.rows_of(rank) for rank in range(self._ranks)]))
+        bounds += (self.total_rows - bounds[-1]) * np.arange(self._ranks + 1) // self._ranks
+        blocks = self._share.manifest.blocks
+        edges = offsets_of(np.array([block.rows for block in blocks]))
+        edges = edges.clip(bounds[self._rank], bounds[self._rank + 1])
+        windows: list[list[Span]] = []
+        rows = size = 0
+        for index in random.permutation(np.flatnonzero(np.diff(edges))):
+            if not windows or (rows >= least_rows and size >= _WINDOW_BYTES):
+                windows.append([])
+                rows = size = 0
+            windows[-1].append((int(edges[index]), int(edges[index + 1])))
+            rows += edges[index + 1] - edges[index]
+            size += blocks[index].bytes
+        return windows
+
+
+class _Reader:
+    def __init__(self, share: Any, options: BatchOptions) -> None:
+        self._share = share
+        self._convert = Converter(options.columns, options.ragged, "the table")
+
+    def read(self, start: int, stop: int) -> Iterator[Rows]:
+        for block in self._share.slice(start, stop).arrow(None):
+            yield self._convert(block, start)
+            start += block.num_rows
+
+
+def _gather(parts: list[Rows], positions: np.ndarray) -> Iterator[Rows]:
+    """The rows at `positions` of the parts laid end to end, in runs that fit the CPU's cache."""
+    starts = offsets_of(np.array([part.count for part in parts]))
+    length = max(1, _GATHER_BYTES * int(starts[-1]) // max(1, sum(part.nbytes for part in parts)))
+    for first in range(0, len(positions), length):
+        wanted = positions[first : first + length]
+        if len(parts) == 1:
+            yield parts[0].take(wanted)
+            continue
+        order = np.argsort(wanted)
+        by_part = np.split(wanted[order], np.searchsorted(wanted[order], starts[1:-1]))
+        pieces = [part.take(own - start) for part, own, start in zip(parts, by_part, starts, strict=False)]
+        yield Rows.join(pieces).take(np.argsort(order))
