@@ -1,0 +1,1 @@
+"""Graph analytics on the edge blocks of a gang."""

@@ -1,0 +1,67 @@
+"""Patterns of communication that the algorithms share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from flink_gpu.compute.linalg.blocks import HOST
+from flink_gpu.compute.linalg.sparse import Csr
+from flink_gpu.runtime.collectives import Group, Reduction
+
+T = TypeVar("T")
+Entries = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+def reduce_integer(group: Group, value: int, op: Reduction = "sum") -> int:
+    return int(group.all_reduce(torch.tensor([value]), op))
+
+
+def agree(group: Group, decision: object) -> bool:
+    """Return rank 0's decision. Ranks on unlike hardware may round differently, and must not part ways."""
+    return bool(group.broadcast(torch.tensor([int(bool(decision))])))
+
+
+def even_bounds(count: int, parts: int) -> list[int]:
+    """Part p takes `bounds[p]` up to `bounds[p + 1]` of `count` things."""
+    return [count * part // parts for part in range(parts + 1)]
+
+
+def in_step(group: Group, items: Iterable[T], nothing: T) -> Iterator[T]:
+    """Yield `items`, then `nothing` until every rank has run out, so that the loop may call collectives."""
+    items = iter(items)
+    while True:
+        item = next(items, nothing)
+        if not reduce_integer(group, item is not nothing, "max"):
+            return
+        yield item
+
+
+def send(group: Group, owners: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Send row i of each tensor to rank `owners[i]`, and return the rows that arrive here."""
+    if group.size == 1:
+        return list(tensors)
+    order = owners.argsort(stable=True)
+    counts = torch.bincount(owners, minlength=group.size).tolist()
+    return [torch.cat(group.all_to_all(tensor[order.to(tensor.device)].split(counts))) for tensor in tensors]
+
+
+def collect_rows(
+    group: Group, entries: Iterable[Entries], bounds: list[int], columns: int, dtype: torch.dtype
+) -> Csr:
+    """Deal (rows, columns, values) out by row: rank r gets rows `bounds[r]` up to `bounds[r + 1]`.
+
+    The result is on the host, and its repeated entries are still apart.
+    """
+    no_indices = torch.empty(0, dtype=torch.int64)
+    nothing = (no_indices, no_indices, torch.empty(0, dtype=dtype))
+    cuts = torch.tensor(bounds[1:-1], dtype=torch.int64)
+    received = [list(nothing)]
+    for part in in_step(group, entries, nothing):
+        row, column, value = (tensor.to(HOST, like.dtype) for tensor, like in zip(part, nothing, strict=True))
+        received.append(send(group, torch.bucketize(row, cuts, right=True), row, column, value))
+    row, column, value = (torch.cat(tensors) for tensors in zip(*received, strict=True))
+    start, stop = bounds[group.rank : group.rank + 2]
+    return Csr.from_entries(row - start, column, value, (stop - start, columns))

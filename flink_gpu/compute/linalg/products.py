@@ -1,0 +1,86 @@
+"""Products and sums over all rows. Tiles are multiplied in the input's type and added up in float64."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import scipy.sparse
+import torch
+
+from flink_gpu.compute.linalg import blocks
+from flink_gpu.compute.linalg.rows import Rows, zip_rows
+from flink_gpu.compute.linalg.sparse import Csr
+from flink_gpu.compute.linalg.threads import map_tiles
+from flink_gpu.errors import DataError
+from flink_gpu.kernels.matmul import matmul
+
+
+def gram(rows: Rows) -> torch.Tensor:
+    """Return AᵀA of a dense matrix."""
+    return rows.total(lambda tile: matmul(tile.T, tile), (rows.columns, rows.columns))
+
+
+def cross(left: Rows, right: Rows) -> torch.Tensor:
+    """Return AᵀB for two matrices of one layout and type, at least one of them dense."""
+    if right.sparse:
+        return cross(right, left).T
+    total = left.zeros(left.columns, right.columns)
+    pairs = zip_rows(left.tiles(right.columns, least_rows=4 * left.columns), right)
+    for part in map_tiles(lambda pair: blocks.transposed_times(*pair), pairs, left.device):
+        total += part
+    return left.group.all_reduce(total)
+
+
+def sparse_cross(left: Rows, right: Rows) -> Csr:
+    """Return AᵀB, itself sparse, for two sparse matrices of one layout."""
+
+    def product(pair: tuple[Csr, Csr]) -> Any:
+        one, other = (block.to(torch.float64).scipy for block in pair)
+        return one.T @ other
+
+    nothing = scipy.sparse.csr_array((left.columns, right.columns))
+    own = sum(map_tiles(product, zip_rows(left, right), left.device), nothing)
+    return Csr.from_scipy(sum(left.group.all_gather_objects(own), nothing)).to(left.device)
+
+
+def column_sums(rows: Rows, squared: bool = False) -> torch.Tensor:
+    return rows.total(lambda tile: blocks.sums(tile, 0, squared), (rows.columns,))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """`scatter` is the Gram matrix of the centred rows: the covariance times `count - 1`."""
+
+    count: int
+    mean: torch.Tensor
+    scatter: torch.Tensor
+
+
+def moments(rows: Rows) -> Moments:
+    """Return the mean and scatter of a dense matrix, in one pass, however far it lies from the origin."""
+    count, columns = rows.shape
+    sample = rows.zeros(columns + 1)
+    for tile in itertools.islice(rows.tiles(), 1):
+        sample[:-1], sample[-1] = blocks.sums(tile, 0), len(tile)
+    rows.group.all_reduce(sample)
+    shift = (sample[:-1] / sample[-1].clamp(min=1)).to(rows.dtype)
+
+    def shifted_sums(tile: torch.Tensor) -> torch.Tensor:
+        tile = tile - shift
+        return torch.cat([matmul(tile.T, tile), matmul(tile.new_ones((1, len(tile))), tile)])
+
+    total = rows.total(shifted_sums, (columns + 1, columns))
+    rest = total[-1] / max(1, count)
+    return Moments(count, shift + rest, total[:-1] - count * torch.outer(rest, rest))
+
+
+def require_finite(result: torch.Tensor, subject: str = "The matrix") -> torch.Tensor:
+    """Check a result that every rank holds, into which any NaN or infinity of the input has spread."""
+    if not result.isfinite().all():
+        raise DataError(
+            f"{subject} holds NaN or infinity, or values so large that their squares overflow.\n"
+            "Filter out or replace those values."
+        )
+    return result

@@ -1,0 +1,88 @@
+"""Spreads tiles over the CPU's cores.
+
+BLAS threads share a tall, thin product badly, SciPy's sparse products use one core, and the idle threads
+of NumPy and torch spin against each other. Whole tiles on single-threaded libraries avoid all three.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_this_thread = threading.local()
+
+
+def thread_count(device: torch.device) -> int:
+    """How many tiles `map_tiles` works on at once."""
+    return torch.get_num_threads() if device.type == "cpu" and not hasattr(_this_thread, "pooled") else 1
+
+
+def map_tiles(function: Callable[[T], R], tiles: Iterable[T], device: torch.device) -> Iterator[R]:
+    """Like `map`, in order, with a few tiles in flight. `function` must not call a collective."""
+    threads = thread_count(device)
+    tiles = iter(tiles)
+    first = list(itertools.islice(tiles, 2 if threads > 1 else 0))
+    if len(first) < 2:
+        yield from map(function, itertools.chain(first, tiles))
+        return
+    running: deque[Future[R]] = deque()
+    with _BLAS.single_threaded():
+        for tile in itertools.chain(first, tiles):
+            running.append(_pool(threads).submit(function, tile))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+@functools.cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    def prepare() -> None:
+        _this_thread.pooled = True
+        torch.get_num_threads()  # torch sets a thread's OpenMP limit on first use; get in after it.
+        _libraries().select(user_api="openmp").limit(limits=1)
+
+    return ThreadPoolExecutor(threads, "flink-gpu-tile", prepare)
+
+
+class _BlasLimit:
+    """BLAS has one thread count for the process, so the last caller to leave restores it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._callers = 0
+        self._limit: Any = None
+
+    @contextmanager
+    def single_threaded(self) -> Iterator[None]:
+        with self._lock:
+            if self._callers == 0:
+                self._limit = _libraries().select(user_api="blas").limit(limits=1)
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                if self._callers == 0:
+                    self._limit.restore_original_limits()
+
+
+_BLAS = _BlasLimit()

@@ -1,0 +1,76 @@
+"""Hands one block to the user's function, and checks what comes back."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from flink_gpu.compute.linalg.blocks import Block
+from flink_gpu.compute.linalg.sparse import Csr
+from flink_gpu.errors import DataError, FunctionError, SetupError
+
+
+def call_on_block(function: Callable[[Any], Any], library: str, block: Block, sparse: bool) -> Block:
+    """Call `function` on a copy of `block`. `sparse` says which kind of result it has promised."""
+    argument = _copy_for(library, block)
+    try:
+        result = function(argument)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        frames = error.__traceback__.tb_next if error.__traceback__ else None
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+        raise FunctionError(
+            f"The map_blocks function raised {type(error).__name__}: {error}\n{trace}"
+        ) from None
+    if scipy.sparse.issparse(result) != sparse:
+        kind = "dense" if sparse else "sparse"
+        raise DataError(
+            f"The map_blocks function returned a {kind} block.\nPass sparse={not sparse} to map_blocks."
+        )
+    shape = tuple(getattr(result, "shape", ()))
+    if len(shape) not in (1, 2) or shape[0] != len(block):
+        got = f"shape {shape}" if shape else f"a {type(result).__name__}"
+        raise DataError(
+            f"The map_blocks function returned {got} for a block of {len(block)} rows.\n"
+            "Return an array with one row for each row of the block."
+        )
+    result = result if len(shape) == 2 else result.reshape(-1, 1)
+    converted = Csr.from_scipy(result).summed() if sparse else _as_tensor(result)
+    if converted.dtype.is_complex:
+        raise DataError(
+            "The map_blocks function returned complex numbers.\nReturn their real parts or lengths."
+        )
+    return converted.to(block.dtype).to(block.device)
+
+
+def _copy_for(library: str, block: Block) -> Any:
+    if isinstance(block, Csr):
+        return block.scipy.copy()
+    if library == "torch":
+        return block.clone()
+    if not block.is_cuda:
+        return block.numpy().copy()
+    try:
+        import cupy
+    except ImportError:
+        raise SetupError(
+            'map_blocks hands GPU blocks over as CuPy arrays, but CuPy is missing.\nInstall it, or pass library="torch".'
+        ) from None
+    return cupy.from_dlpack(block.clone())
+
+
+def _as_tensor(result: Any) -> torch.Tensor:
+    # Copies, since the function may fill the same buffer on its next call.
+    if isinstance(result, torch.Tensor):
+        return result.detach().clone()
+    return (
+        torch.from_numpy(np.array(result))
+        if isinstance(result, np.ndarray)
+        else torch.from_dlpack(result).clone()
+    )
