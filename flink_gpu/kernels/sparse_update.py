@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -26,6 +26,13 @@ _log = logging.getLogger(__name__)
 
 class Launcher(Protocol):
     def launch(self, kernel: str, threads: int, *arguments: nvrtc.Argument) -> None: ...
+
+
+class Merged(NamedTuple):
+    ids_U: torch.Tensor
+    gradients_UD: torch.Tensor
+    owns_U1: torch.Tensor | None = None
+    """Where ids still repeat, the one position of each id that moves its row."""
 
 
 class SparseOptimizer:
@@ -65,6 +72,7 @@ class SparseOptimizer:
         if native and table.is_cuda:
             self._kernels, self.fallback = _checked_kernels(table.device)
 
+    @torch.no_grad()
     def step(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> None:
         """Apply one step. The gradients of a repeated id are summed first; `gradients_MD` may be overwritten.
 
@@ -92,47 +100,48 @@ class SparseOptimizer:
         kernels.launch("merge_gradients", count * _WARP, *listed)
         kernels.launch(f"apply_{self.rule}", count * _WARP, *listed, *rule_arguments)
 
-    def _merge(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _merge(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> Merged:
         if ids_M.is_cuda:
             return merge_in_fixed_shape(ids_M, gradients_MD, self._owners)
-        ids_U, places_M = ids_M.unique(return_inverse=True)
-        summed_UD = gradients_MD.new_zeros(len(ids_U), gradients_MD.shape[1])
-        return ids_U, summed_UD.index_add_(0, places_M, gradients_MD)
+        sorted_M, order_M = ids_M.sort(stable=True)
+        ids_U, counts_U = sorted_M.unique_consecutive(return_counts=True)
+        starts_U = counts_U.cumsum(0) - counts_U
+        return Merged(ids_U, torch.nn.functional.embedding_bag(order_M, gradients_MD, starts_U, mode="sum"))
 
-    def _apply(self, ids_U: torch.Tensor, gradients_UD: torch.Tensor) -> None:
-        rows_UD = self.table.index_select(0, ids_U)
-        if self.rule == "sgd":
-            self.table.index_copy_(0, ids_U, rows_UD.sub_(gradients_UD, alpha=self.learning_rate))
-            return
-        squares_UD = self.state["squares"].index_select(0, ids_U)
+    def _apply(self, ids_U: torch.Tensor, gradients_UD: torch.Tensor, owns_U1: torch.Tensor | None) -> None:
         direction_UD = gradients_UD
-        if self.rule == "adagrad":
-            squares_UD.addcmul_(gradients_UD, gradients_UD)
-        elif self.rule == "rowwise_adagrad":
-            squares_UD += gradients_UD.square().mean(1, keepdim=True)
-        else:
-            beta1, beta2 = _BETAS
-            squares_UD.mul_(beta2).addcmul_(gradients_UD, gradients_UD, value=1 - beta2)
-            direction_UD = self.state["means"].index_select(0, ids_U).lerp_(gradients_UD, 1 - beta1)
-            self.state["means"].index_copy_(0, ids_U, direction_UD)
-            steps = self.state["steps"].add_(1).double()
-            direction_UD *= (1 - beta2**steps).sqrt() / (1 - beta1**steps)
-        self.state["squares"].index_copy_(0, ids_U, squares_UD)
-        rows_UD.addcdiv_(direction_UD, squares_UD.sqrt_().add_(self.epsilon), value=-self.learning_rate)
-        self.table.index_copy_(0, ids_U, rows_UD)
+        if self.rule != "sgd":
+            squares_UD = self.state["squares"].index_select(0, ids_U)
+            if self.rule == "adagrad":
+                squares_UD.addcmul_(gradients_UD, gradients_UD)
+            elif self.rule == "rowwise_adagrad":
+                squares_UD += gradients_UD.square().mean(1, keepdim=True)
+            else:
+                squares_UD.mul_(_BETAS[1]).addcmul_(gradients_UD, gradients_UD, value=1 - _BETAS[1])
+                direction_UD = self._adam_direction(ids_U, gradients_UD)
+            self.state["squares"].index_copy_(0, ids_U, squares_UD)
+            direction_UD /= squares_UD.sqrt_().add_(self.epsilon)
+        if owns_U1 is not None:
+            direction_UD *= owns_U1
+        self.table.index_add_(0, ids_U, direction_UD, alpha=-self.learning_rate)
+
+    def _adam_direction(self, ids_U: torch.Tensor, gradients_UD: torch.Tensor) -> torch.Tensor:
+        beta1, beta2 = _BETAS
+        means_UD = self.state["means"].index_select(0, ids_U).lerp_(gradients_UD, 1 - beta1)
+        self.state["means"].index_copy_(0, ids_U, means_UD)
+        steps = self.state["steps"].add_(1).double()
+        return means_UD.mul_((1 - beta2**steps).sqrt() / (1 - beta1**steps))
 
 
-def merge_in_fixed_shape(
-    ids_M: torch.Tensor, gradients_MD: torch.Tensor, owners: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+def merge_in_fixed_shape(ids_M: torch.Tensor, gradients_MD: torch.Tensor, owners: torch.Tensor) -> Merged:
     """Give every position its id's summed gradient, since `unique` would wait for the GPU.
 
-    Repeated ids then write equal rows. `owners` is int32 scratch space with an entry for each row.
+    `owners` is int32 scratch space with an entry for each row.
     """
-    owners.index_copy_(0, ids_M, torch.arange(len(ids_M), dtype=torch.int32, device=ids_M.device))
-    owners_M = owners.index_select(0, ids_M)
+    positions_M = torch.arange(len(ids_M), dtype=torch.int32, device=ids_M.device)
+    owners_M = owners.index_copy_(0, ids_M, positions_M).index_select(0, ids_M)
     summed_MD = torch.zeros_like(gradients_MD).index_add_(0, owners_M, gradients_MD)
-    return ids_M, summed_MD.index_select(0, owners_M)
+    return Merged(ids_M, summed_MD.index_select(0, owners_M), (owners_M == positions_M)[:, None])
 
 
 def disagreement(kernels: Launcher, device: torch.device) -> str | None:

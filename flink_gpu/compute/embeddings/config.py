@@ -16,11 +16,12 @@ CUSTOM_MODEL = "custom"
 DISTANCE_MODELS = ("transe", "rotate")
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {"dim": 100, "negatives": 256},
+    "fast": {"dim": 100, "negatives": 200},
     "best": {"dim": 2000, "negatives": 20_000, "relation_loss": 1.0, "epochs": 100},
 }
 
-_LEARNING_RATES = {"adagrad": 0.1, "rowwise_adagrad": 0.1, "adam": 0.01, "sgd": 0.03}
+# A learning rate and a first scale. Only Adagrad's first step is large enough to leave a tiny start.
+_OPTIMIZERS = {"adagrad": (0.1, 1e-3), "rowwise_adagrad": (0.3, 0.3), "adam": (0.02, 0.1), "sgd": (0.03, 0.3)}
 
 
 def _setting(default: Any, kind: type, text: str, **rules: Any) -> Any:
@@ -54,7 +55,7 @@ class TrainingConfig:
     )
     relation_loss: float | None = _setting(None, float, "Weight of the relation-prediction term.", least=0)
     n3: float | None = _setting(None, float, "Weight of the N3 regulariser.", least=0)
-    optimizer: str = _setting("adagrad", str, "The update rule.", choices=tuple(_LEARNING_RATES))
+    optimizer: str = _setting("adagrad", str, "The update rule.", choices=tuple(_OPTIMIZERS))
     learning_rate: float | None = _setting(None, float, "The step size.", above=0)
     init_scale: float | None = _setting(None, float, "Standard deviation of the first vectors.", above=0)
     patience: int | None = _setting(
@@ -92,36 +93,39 @@ class TrainingConfig:
             raise UsageError(f"Unknown preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
         given = {name: value for name, value in settings.items() if value is not None}
         inherited = dict(PRESETS.get(preset or "", {}))
-        if given.get("sampler") == "all":
+        if str(given.get("sampler")).lower() == "all":
             inherited.pop("negatives", None)
-        if given.get("model") == "dot":
+        if str(given.get("model")).lower() == "dot":
             inherited.pop("relation_loss", None)
         return cls(**inherited | given)
 
     def for_graph(self, entities: int, edges: int) -> TrainingConfig:
         """Fill in every setting that was left open and applies."""
         is_distance = self.model in DISTANCE_MODELS
-        negatives = self.negatives or 1000
-        covers_graph = negatives >= entities and self.uniform_fraction is None and (self.chunks or 1) == 1
-        sampler = self.sampler or ("all" if covers_graph else "degree")
+        negatives = self.negatives or (400 if entities <= 100_000 else 1000)
+        wants_sample = self.uniform_fraction is not None or (self.chunks or 1) > 1
+        sampler = self.sampler or ("all" if negatives >= entities and not wants_sample else "degree")
         # Small graphs need small batches to get enough steps; only huge ones can afford large batches.
         batch_size = self.batch_size or max(
             min(max(edges // 40, 32), 1000), min(edges // 500_000, 10) * 1000, self.chunks or 1
         )
         steps = math.ceil(edges / batch_size)
+        # A negative shared by fewer edges learns faster, and costs more rows to update.
+        chunk_edges = max(125, negatives / 3)
+        learning_rate, init_scale = _OPTIMIZERS[self.optimizer]
         chosen: dict[str, Any] = {
             "epochs": min(max(math.ceil(1000 / steps), 5), 100),
             "batch_size": batch_size,
-            "chunks": 1 if sampler == "all" else math.ceil(batch_size / 1000),
+            "chunks": 1 if sampler == "all" else math.ceil(batch_size / chunk_edges),
             "negatives": negatives,
             "sampler": sampler,
             "uniform_fraction": 0.5 if sampler in ("degree", "batch") else None,
             "margin": {"softmax": None, "margin": 1.0}.get(self.loss, 6.0 if is_distance else 0.0),
             "temperature": 1.0 if self.loss == "self_adversarial" else None,
             "relation_loss": 0.0,
-            "n3": 0.0 if is_distance else _n3_weight(entities, edges, self.loss),
-            "learning_rate": _LEARNING_RATES[self.optimizer],
-            "init_scale": 0.1 if self.optimizer == "sgd" or self.model == CUSTOM_MODEL else 1e-3,
+            "n3": 0.0 if is_distance else _n3_weight(entities, edges, self.dim, self.loss),
+            "learning_rate": round(3 * learning_rate, 2) if self.model == "rotate" else learning_rate,
+            "init_scale": max(init_scale, 0.1) if self.model == CUSTOM_MODEL else init_scale,
             # A distance comes from a difference of large products, which bf16 would lose.
             "gpu_precision": "tf32" if is_distance else "bf16",
         }
@@ -163,10 +167,10 @@ class TrainingConfig:
         ]
 
 
-def _n3_weight(entities: int, edges: int, loss: str) -> float:
-    """Regularise less where each vector is pinned by many edges, or the graph is too large to memorise."""
+def _n3_weight(entities: int, edges: int, dim: int, loss: str) -> float:
+    """Regularise less where many edges pin each vector, or the model is too small to memorise the graph."""
     sparseness = min(1.0, 20 * entities / edges) ** 3
-    smallness = min(1.0, 300_000 / edges) ** 1.5
+    smallness = min(1.0, 300_000 / edges) ** 1.5 * min(1.0, dim / 200)
     weight = max(0.05 * sparseness * smallness, 0.001)
     # The other losses are several times smaller than a softmax over all entities.
     return float(f"{weight if loss == 'softmax' else weight / 5:.2g}")

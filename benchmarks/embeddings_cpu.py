@@ -1,0 +1,230 @@
+"""Embedding training on the CPU, beside PyTorch-BigGraph and PyKEEN, on FB15k-237 with ComplEx.
+
+    pip install torchbiggraph pykeen 'setuptools<80'
+    python -m benchmarks.embeddings_cpu
+
+Only training is timed, for all three: not imports, data preparation or evaluation. One evaluator judges
+every model. PyTorch-BigGraph runs one Hogwild worker a core, in both of its ways to get 1,000 negatives
+with large chunks, and the faster is the baseline. PyKEEN runs its 1-N loop with our recipe: inverse
+relations, cross-entropy, Adagrad 0.1 and a small start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import logging
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.embeddings_support import (
+    Splits,
+    parser,
+    read_splits,
+    seconds_to_reach,
+    show,
+    training_seconds,
+)
+from flink_gpu.compute.embeddings import trainer
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.edges import Vocabulary
+from flink_gpu.compute.embeddings.model import Embeddings
+
+CPU = torch.device("cpu")
+CORES = len(os.sched_getaffinity(0))
+TARGET_MRR = 0.25
+PYKEEN_CHECKS = 8
+
+
+def as_embeddings(entities: list[str], relations: list[str], *tables: torch.Tensor) -> Embeddings:
+    """Wrap a baseline's complex entity and relation tables for our evaluator."""
+    entities_ED, relations_RD = (torch.view_as_real(table.detach()).flatten(1).clone() for table in tables)
+    return Embeddings(
+        config=TrainingConfig(dim=entities_ED.shape[1]),
+        entity_names=Vocabulary(entities),
+        relation_names=Vocabulary(relations),
+        entities_ED=entities_ED,
+        relations_RD=relations_RD,
+    )
+
+
+class EpochTimes(logging.Handler):
+    """Collects the compute times that PyTorch-BigGraph logs, which leave out its file IO."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: list[float] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.seconds += map(float, re.findall(r"Processed \d+ edges in ([\d.]+) s", record.getMessage()))
+
+
+def biggraph_runs(splits: Splits, dim: int, negatives: int) -> Iterator[tuple[str, float, Embeddings]]:
+    """Yield a label, the seconds of one epoch, and the model after it."""
+    from torchbiggraph.checkpoint_manager import CheckpointManager
+    from torchbiggraph.config import parse_config
+    from torchbiggraph.converters.import_from_tsv import convert_input_data
+    from torchbiggraph.train import train
+
+    times, logger = EpochTimes(), logging.getLogger("torchbiggraph")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(times)
+    logger.propagate = False
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rows = zip(*splits.train.to_pydict().values(), strict=True)
+        lines = ["\t".join(row) + "\n" for row in rows]
+        # Its workers start during the first set of edges, so a small one goes ahead of the timed one.
+        files = {folder / "warm-up.tsv": lines[:2000], folder / "train.tsv": lines}
+        for path, part in files.items():
+            path.write_text("".join(part))
+        for in_batch in (0, negatives // 2):
+            config = parse_config(
+                {
+                    "entity_path": name,
+                    "edge_paths": [f"{name}/warm-up", f"{name}/train"],
+                    "checkpoint_path": f"{name}/model-{in_batch}",
+                    "entities": {"all": {"num_partitions": 1}},
+                    "relations": [
+                        {"name": "all", "lhs": "all", "rhs": "all", "operator": "complex_diagonal"}
+                    ],
+                    "dynamic_relations": True,
+                    "dimension": dim,
+                    "global_emb": False,
+                    "comparator": "dot",
+                    "loss_fn": "softmax",
+                    "lr": 0.1,
+                    "num_batch_negs": in_batch,
+                    "num_uniform_negs": negatives - in_batch,
+                    "eval_fraction": 0,
+                    "hogwild_delay": 0,
+                    "workers": CORES,
+                }
+            )
+            with contextlib.redirect_stdout(io.StringIO()):
+                places = config.entities, config.relations, name, config.edge_paths, list(files)
+                convert_input_data(*places, lhs_col=0, rel_col=1, rhs_col=2, dynamic_relations=True)
+            train(config)
+            stored = CheckpointManager(config.checkpoint_path)
+            operators = stored.read_model()[0]
+            relations = [
+                torch.complex(operators[f"{side}_operators.0.real"], operators[f"{side}_operators.0.imag"])
+                for side in ("lhs", "rhs")
+            ]
+            model = as_embeddings(
+                json.loads((folder / "entity_names_all_0.json").read_text()),
+                json.loads((folder / "dynamic_rel_names.json").read_text()),
+                torch.complex(*stored.read("all", 0)[0].chunk(2, dim=1)),
+                torch.cat(relations),
+            )
+            yield f"{in_batch} in-batch negatives", times.seconds[-1], model
+
+
+class Stop(Exception):
+    pass
+
+
+def pykeen_curve(splits: Splits, dim: int, limit: float) -> list[tuple[float, float]]:
+    """Seconds of training and validation MRR, at even steps up to the target or `limit` seconds."""
+    from pykeen.models import ComplEx
+    from pykeen.training import LCWATrainingLoop
+    from pykeen.training.callbacks import TrainingCallback
+    from pykeen.triples import TriplesFactory
+
+    labels = np.stack([column.to_numpy() for column in splits.train.columns], axis=1).astype(str)
+    triples = TriplesFactory.from_labeled_triples(labels, create_inverse_triples=True)
+    model = ComplEx(
+        triples_factory=triples, embedding_dim=dim // 2, loss="crossentropy", regularizer=None, random_seed=0
+    )
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=1e-3)
+    names = [sorted(ids, key=ids.get) for ids in (triples.entity_to_id, triples.relation_to_id)]
+    sample = splits.valid.take(np.random.default_rng(0).permutation(len(splits.valid))[:5000])
+    curve: list[tuple[float, float]] = []
+
+    class Watch(TrainingCallback):
+        seconds, since = 0.0, None
+
+        def post_batch(self, epoch: int, batch: Any, **_: Any) -> None:
+            self.seconds += time.perf_counter() - (self.since or time.perf_counter())
+            if self.seconds >= (len(curve) + 1) * limit / PYKEEN_CHECKS:
+                entities, relations = model.entity_representations[0](), model.relation_representations[0]()
+                # PyKEEN puts each inverse relation right after its relation.
+                judged = as_embeddings(*names, entities, torch.cat([relations[0::2], relations[1::2]]))
+                curve.append((self.seconds, judged.evaluate(sample, [splits.train, splits.valid]).mrr))
+                if curve[-1][1] >= TARGET_MRR or self.seconds >= limit:
+                    raise Stop
+            self.since = time.perf_counter()
+
+    loop = LCWATrainingLoop(
+        model=model,
+        triples_factory=triples,
+        optimizer=torch.optim.Adagrad(model.parameters(), lr=0.1),
+        automatic_memory_optimization=False,
+    )
+    with contextlib.suppress(Stop):
+        loop.train(triples, 1000, batch_size=512, continue_training=True, callbacks=Watch(), use_tqdm=False)
+    return curve
+
+
+def main() -> None:
+    arguments = parser(__doc__, "cpu")
+    arguments.add_argument("--pykeen-seconds", type=float, default=60, help="when to give up on PyKEEN")
+    options = arguments.parse_args()
+    os.environ["PYTHONWARNINGS"] = "ignore"  # PyTorch-BigGraph's workers use deprecated torch calls.
+    splits = read_splits(options.data, "umls" if options.quick else "fb15k-237")
+    device, dim, negatives = torch.device(options.device), 200, 100 if options.quick else 1000
+
+    speed = TrainingConfig(dim=dim, negatives=negatives, batch_size=1000, epochs=1)
+    trainer.train(splits.train.slice(0, 3000), speed, device)
+    model = trainer.train(splits.train, speed, device)
+    seconds, mrr = training_seconds(model), splits.test_mrr(model, device)
+    fast = TrainingConfig.create("fast")
+    soon = seconds_to_reach(TARGET_MRR, splits, fast, device)
+
+    curve = pykeen_curve(splits, fast.dim, 1 if options.quick else options.pykeen_seconds)
+    print("PyKEEN:", ", ".join(f"{value:.3f} at {at:.1f} s" for at, value in curve))
+    # Its last look below the target bounds its time from below.
+    at_least = max((at for at, value in curve if value < TARGET_MRR), default=0.0)
+
+    runs = [
+        (label, taken, splits.test_mrr(rival, CPU))
+        for label, taken, rival in biggraph_runs(splits, dim, negatives)
+    ]
+    edges = len(splits.train)
+    for label, taken, value in runs:
+        print(f"PyTorch-BigGraph, {label}: {edges / taken:,.0f} edges/s, test MRR {value:.3f}")
+    rival_seconds, rival_mrr = min(run[1] for run in runs), max(run[2] for run in runs)
+    show(
+        f"ComplEx on {device}, {CORES} cores",
+        [
+            (
+                f"edges/s, dim {dim}, {negatives} negatives",
+                f"{edges / seconds:,.0f}",
+                f"{edges / rival_seconds:,.0f} (PyTorch-BigGraph)",
+                f"{rival_seconds / seconds:.2f}",
+                "1.5",
+            ),
+            ("test MRR after that epoch", f"{mrr:.3f}", f"{rival_mrr:.3f}", f"{mrr / rival_mrr:.2f}", "1"),
+            (
+                f"seconds to validation MRR {TARGET_MRR}, dim {fast.dim}",
+                "never" if soon is None else f"{soon:.1f}",
+                f"over {at_least:.1f} (PyKEEN)",
+                "" if soon is None else f"over {at_least / soon:.1f}",
+                "10",
+            ),
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

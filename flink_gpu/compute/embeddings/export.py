@@ -1,0 +1,132 @@
+"""Embeddings as files that other tools read. An export holds all that its scores need."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.torch
+
+from flink_gpu.compute.embeddings.decoders import BUILT_IN
+from flink_gpu.compute.embeddings.model import Embeddings
+from flink_gpu.errors import StorageError, UsageError
+
+DESCRIPTION = "export.json"
+_ROWS_PER_WRITE = 65_536
+_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
+
+
+class _Named(NamedTuple):
+    stem: str
+    names: pa.Array
+    vectors: np.ndarray
+
+
+def export(model: Embeddings, folder: Path, format: str) -> list[Path]:
+    """Write entities, relations and inverse relations into `folder`, and return the files' paths.
+
+    Files are finished in a scratch folder first, so a failure leaves no half-written file.
+    """
+    if format not in _WRITERS:
+        raise UsageError(f"Unknown export format {format!r}. Choose one of: {', '.join(_WRITERS)}.")
+    tables = [_Named("entities", model.entity_names.names, model.entities_ED.cpu().numpy())]
+    if model.relations_RD.shape[1]:
+        forward, inverse = np.split(model.relations_RD.cpu().numpy(), 2)
+        names = model.relation_names.names
+        tables += [_Named("relations", names, forward), _Named("inverse_relations", names, inverse)]
+    description = {
+        "format": "flink-gpu-embeddings-export",
+        "version": 1,
+        "files": format,
+        "model": model.config.model,
+        "dim": model.config.dim,
+        "score": (BUILT_IN.get(model.config.model) or model.decoder).formula,
+        "note": "h, r and t are float32 NumPy vectors. To rank heads, swap h and t and take r from "
+        "inverse_relations.",
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
+        try:
+            _WRITERS[format](scratch, tables)
+            if model.module is not None:
+                weights = {name: value.clone() for name, value in model.module.state_dict().items()}
+                safetensors.torch.save_file(weights, scratch / "decoder.safetensors")
+            (scratch / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
+            return [path.replace(folder / path.name) for path in sorted(scratch.iterdir())]
+        finally:
+            shutil.rmtree(scratch)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot export to {folder}: {error.strerror or error}. Choose a writable folder with free space."
+        ) from error
+
+
+def vector_table(names: pa.Array, vectors: np.ndarray) -> pa.Table:
+    """Columns `id` and `vector`, in chunks small enough for 32-bit offsets."""
+    dim = vectors.shape[1]
+    stride = max(1, min(_ROWS_PER_WRITE, (1 << 26) // dim))
+    batches = []
+    for start in range(0, len(names), stride):
+        values = vectors[start : start + stride].ravel()
+        lists = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, dim, dtype=np.int32), values)
+        ids = pa.concat_arrays([names[start : start + stride]]).cast(pa.string())
+        batches.append(pa.record_batch({"id": ids, "vector": lists}))
+    return pa.Table.from_batches(batches)
+
+
+def _write_parquet(folder: Path, tables: list[_Named]) -> None:
+    for stem, names, vectors in tables:
+        pq.write_table(vector_table(names, vectors), folder / f"{stem}.parquet", use_dictionary=False)
+
+
+def _write_npy(folder: Path, tables: list[_Named]) -> None:
+    for stem, names, vectors in tables:
+        np.save(folder / f"{stem}.npy", vectors, allow_pickle=False)
+        _write_lines(folder / f"{stem}.txt", names, None)
+
+
+def _write_tsv(folder: Path, tables: list[_Named]) -> None:
+    for stem, names, vectors in tables:
+        _write_lines(folder / f"{stem}.tsv", names, vectors)
+
+
+def _write_projector(folder: Path, tables: list[_Named]) -> None:
+    entries = []
+    for stem, names, vectors in tables:
+        _write_lines(folder / f"{stem}.vectors.tsv", None, vectors)
+        # The projector skips blank lines, which would shift every later label.
+        labels = pa.array([name if name.strip() else repr(name) for name in names.to_pylist()])
+        _write_lines(folder / f"{stem}.metadata.tsv", labels, None)
+        entries.append(
+            f'embeddings {{\n  tensor_name: "{stem}"\n  tensor_path: "{stem}.vectors.tsv"\n'
+            f'  metadata_path: "{stem}.metadata.tsv"\n}}\n'
+        )
+    (folder / "projector_config.pbtxt").write_text("".join(entries))
+
+
+def _write_lines(path: Path, names: pa.Array | None, vectors: np.ndarray | None) -> None:
+    """One row a line. Nine digits give a float32 back exactly."""
+    columns = []
+    if names is not None:
+        columns.append(name.as_py().translate(_ESCAPES) for name in names)
+    if vectors is not None:
+        template = "\t".join(["%.9g"] * vectors.shape[1])
+        columns.append(template % tuple(vector.tolist()) for vector in vectors)
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))
+
+
+_WRITERS: dict[str, Callable[[Path, list[_Named]], None]] = {
+    "parquet": _write_parquet,
+    "npy": _write_npy,
+    "tsv": _write_tsv,
+    "projector": _write_projector,
+}

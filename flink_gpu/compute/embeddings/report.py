@@ -1,0 +1,138 @@
+"""A self-contained HTML report: a run's curves, a map of its entities, and its settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from flink_gpu.compute.embeddings.evaluation import Metrics
+from flink_gpu.compute.embeddings.model import Embeddings
+from flink_gpu.errors import StorageError
+
+_MAP_POINTS = 3000
+_MAP_LABELS = (7, 18)
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1d2733; background: #fff; max-width: 940px;
+       margin: 2em auto; padding: 0 1em }
+.pair { display: flex; flex-wrap: wrap; gap: 0 2em } .pair > section { flex: 1 1 380px }
+td { padding: 0 2em 0 0; vertical-align: top } td:first-child { color: #5b6775 }
+svg { width: 100% } svg text { font-size: 11px; fill: #1d2733; pointer-events: none }
+line { stroke: #dde2e8 } polyline { fill: none; stroke: #2166ac; stroke-width: 2 }
+circle { fill: #2166ac } .map circle { fill-opacity: .35 } circle:hover { fill: #d6604d; fill-opacity: 1 }
+"""
+
+
+def write_report(model: Embeddings, path: Path, test: Metrics | None = None) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(render(model, test), encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}. Choose a writable path.") from error
+
+
+def render(model: Embeddings, test: Metrics | None = None) -> str:
+    title = f"{model.config.model} embeddings of {len(model.entity_names):,} entities"
+    losses = {epoch.epoch: epoch.loss for epoch in model.history}
+    mrrs = {epoch.epoch: epoch.mrr for epoch in model.history if epoch.mrr is not None}
+    seconds = sum(epoch.seconds for epoch in model.history)
+    run = {"relations": len(model.relation_names), **model.run, "training_seconds": seconds}
+    facts = _section("Run", _table(run)) + (
+        _section("Test", _table(dataclasses.asdict(test))) if test else ""
+    )
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{escape(title)}</title><style>{_STYLE}</style></head><body>
+<h1>{escape(title)}</h1>
+<div class="pair">{_section("Loss", _curve(losses, "No epoch was trained."))}
+{_section("Validation MRR", _curve(mrrs, "This run had no validation edges."))}</div>
+{_section("Map", _map(model))}
+<div class="pair"><section>{facts}</section>
+{_section("Settings", _table(dataclasses.asdict(model.config)))}</div>
+</body></html>
+"""
+
+
+def _section(heading: str, body: str) -> str:
+    return f"<section><h2>{heading}</h2>{body}</section>"
+
+
+def _table(values: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else escape(str(value))
+
+    rows = (
+        f"<tr><td>{escape(name)}</td><td>{shown(value)}</td></tr>"
+        for name, value in values.items()
+        if value is not None
+    )
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _curve(by_epoch: Mapping[int, float], otherwise: str) -> str:
+    if not by_epoch:
+        return f"<p>{otherwise}</p>"
+    epochs, values = list(by_epoch), list(by_epoch.values())
+    xs, ys = _scaled(epochs, 50, 430), _scaled(values, 200, 10)
+    levels = np.unique(np.linspace(min(values), max(values), 5))
+    marks = [
+        f'<line x1="50" x2="430" y1="{y:.1f}" y2="{y:.1f}"/>'
+        f'<text x="44" y="{y + 4:.1f}" text-anchor="end">{level:.3g}</text>'
+        for level, y in zip(levels, _scaled(levels, 200, 10), strict=True)
+    ]
+    for at in np.unique(np.linspace(0, len(epochs) - 1, 6).round().astype(int)):
+        marks.append(f'<text x="{xs[at]:.1f}" y="218" text-anchor="middle">{epochs[at]}</text>')
+    marks.append('<text x="240" y="234" text-anchor="middle">epoch</text>')
+    marks.append(f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))}"/>')
+    marks += map(_dot, xs, ys, (f"epoch {epoch}: {value:.4g}" for epoch, value in by_epoch.items()))
+    return f'<svg viewBox="0 0 440 240" role="img">{"".join(marks)}</svg>'
+
+
+def _map(model: Embeddings) -> str:
+    count = len(model.entity_names)
+    rows = np.sort(np.random.default_rng(0).choice(count, min(count, _MAP_POINTS), replace=False))
+    names = model.entity_names.decode(torch.from_numpy(rows))
+    points = _principal_plane(model.entities_ED[rows].cpu().double())
+    xs, ys = _scaled(points[:, 0], 10, 800), _scaled(points[:, 1], 550, 14)
+    marks = list(map(_dot, xs, ys, names))
+    # At most one label in each cell of a grid, and none in the cells beside it, so that labels never overlap.
+    taken: set[tuple[int, int]] = set()
+    for x, y, name in zip(xs, ys, names, strict=True):
+        column, row = int(x / 900 * _MAP_LABELS[0]), int(y / 560 * _MAP_LABELS[1])
+        if not any((column + i, row + j) in taken for i in (-1, 0, 1) for j in (-1, 0, 1)):
+            taken.add((column, row))
+            label = name if len(name) <= 20 else name[:19] + "…"
+            marks.append(f'<text x="{x + 5:.1f}" y="{y + 4:.1f}">{escape(label)}</text>')
+    return (
+        f"<p>The directions of {len(rows):,} of {count:,} entities, on their first two principal components. "
+        "Point at a dot for its name.</p>"
+        f'<svg class="map" viewBox="0 0 920 560" role="img">{"".join(marks)}</svg>'
+    )
+
+
+def _principal_plane(vectors_ED: torch.Tensor) -> np.ndarray:
+    directions_ED = torch.nn.functional.normalize(vectors_ED, dim=1)
+    directions_ED -= directions_ED.mean(0)
+    axes_D2 = torch.linalg.eigh(directions_ED.T @ directions_ED).eigenvectors[:, -2:].flip(1)
+    return torch.nn.functional.pad(directions_ED @ axes_D2, (0, 2 - axes_D2.shape[1])).numpy()
+
+
+def _dot(x: float, y: float, title: str) -> str:
+    return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3"><title>{escape(title[:300])}</title></circle>'
+
+
+def _scaled(values: Sequence[float] | np.ndarray, start: float, stop: float) -> np.ndarray:
+    values = np.asarray(values, dtype=float)
+    span = np.ptp(values)
+    return start + (stop - start) * ((values - values.min()) / span if span else np.full(len(values), 0.5))
