@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests' JVMs are short-lived, so the optimising compiler and parallel collector only cost time.
+os.environ.setdefault("JVM_ARGS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -35,3 +38,26 @@ def data():
     if not folder.is_dir():
         pytest.skip(f"no data sets in {folder}; set FLINK_GPU_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tables_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("tables")
+
+
+@pytest.fixture(scope="session")
+def make_env(tables_folder):
+    """Makes embedded environments, all in the one JVM that starts with the first."""
+    import flink_gpu as gpu
+
+    def make(parallelism=2, *, config=None, **keywords):
+        config = {"gpu.persist.dir": tables_folder, **(config or {})}
+        return gpu.environment(parallelism, config=config, **keywords)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def t_env(make_env):
+    """A shared batch environment of parallelism 2. Tests that change settings make their own."""
+    return make_env()

@@ -1,0 +1,128 @@
+"""The Python end of the Java bridge: one table environment's options, sessions and jobs."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pyflink.java_gateway import get_gateway
+from pyflink.table import Table, TableEnvironment
+
+from flink_gpu.errors import UsageError
+from flink_gpu.operators.failures import flink_failures, translate_everywhere
+from flink_gpu.operators.java import jar_path
+from flink_gpu.runtime.folders import absolute_location
+from flink_gpu.runtime.options import Options
+from flink_gpu.runtime.store import Store
+from flink_gpu.runtime.types import Schema, parse_type
+from flink_gpu.worker.pool import uninstalled_package_path
+
+_POLL_MILLIS = 100
+_CANCEL_MILLIS = 15_000
+
+
+class Bridge:
+    latest: Callable[[], Bridge | None] = staticmethod(lambda: None)
+    """The bridge that was used last, whose options a `udf` takes."""
+
+    def __init__(self, t_env: TableEnvironment) -> None:
+        self.t_env = t_env
+        translate_everywhere()
+        self._add_jar()
+        self.jvm = get_gateway().jvm.org.flinkgpu
+        self.java = self.jvm.planning.TableBridge(t_env._j_tenv)
+        self.last_report: dict[str, int] = {}
+        """The duration and counters of the last job that ended here."""
+
+    @staticmethod
+    def of(t_env: TableEnvironment) -> Bridge:
+        """The environment's bridge. The first call attaches the jar."""
+        if not isinstance(t_env, TableEnvironment):
+            raise UsageError(f"A TableEnvironment is needed here, not a {type(t_env).__name__}.")
+        bridge = t_env.__dict__.get("_flink_gpu_bridge")
+        if bridge is None:
+            bridge = t_env.__dict__["_flink_gpu_bridge"] = Bridge(t_env)
+        Bridge.latest = weakref.ref(bridge)
+        return bridge
+
+    def options(self) -> Options:
+        return Options(json.loads(self.java.optionsJson()))
+
+    def store(self) -> Store:
+        return Store(absolute_location(self.options()["gpu.persist.dir"]))
+
+    def parallelism(self) -> int:
+        return self.java.defaultParallelism()
+
+    def schema(self, table: Table) -> Schema:
+        columns = json.loads(self.jvm.planning.TableBridge.columnsJson(table._j_table))
+        return {name: parse_type(text) for name, text in columns}
+
+    def python_needs(self) -> dict[str, Any]:
+        """What a worker needs in order to run this program's functions."""
+        needs: dict[str, Any] = {"python": "{}.{}".format(*sys.version_info)}
+        if self.java.isEmbedded():
+            installed = (sys.prefix, sys.base_prefix)
+            paths = [path for path in map(os.path.abspath, sys.path) if not path.startswith(installed)]
+            # PyFlink adds a folder of its own for each job with a Python UDF.
+            paths = [path for path in dict.fromkeys(paths) if "python-dist-" not in path]
+            needs |= {
+                "executable": sys.executable,
+                "package_path": uninstalled_package_path(),
+                "paths": paths,
+            }
+        return needs
+
+    def spec(self, plan: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> Any:
+        """The Java `SessionSpec` of a plan."""
+        self.options()
+        self._add_jar()
+        complete = {**plan, "worker": {**self.python_needs(), **plan.get("worker", {})}}
+        with tempfile.TemporaryDirectory(prefix="flink-gpu-blobs.") as folder:
+            files = [Path(folder, str(index)) for index in range(len(blobs))]
+            for file, blob in zip(files, blobs, strict=True):
+                file.write_bytes(blob)
+            return self.java.spec(json.dumps(complete), [str(file) for file in files])
+
+    def run(
+        self,
+        rows: Any,
+        name: str,
+        overrides: Mapping[str, str] | None = None,
+        watch: Callable[[Any], bool] | None = None,
+    ) -> None:
+        """Run a stream to its end as a job of its own.
+
+        `watch(job)` is called while it runs, and ends it early by returning True. The job is also
+        cancelled where this is interrupted.
+        """
+        self.jvm.planning.TableBridge.requireBounded(rows, name)
+        self.t_env._before_execute()
+        with flink_failures(name):
+            job = self.java.submit(rows, name, dict(overrides or {}))
+            started = time.monotonic()
+            try:
+                while not job.awaitEnd(_POLL_MILLIS):
+                    if watch is not None and watch(job):
+                        self.last_report = {"millis": round(1e3 * (time.monotonic() - started))}
+                        return
+                self.last_report = json.loads(job.report())
+            finally:
+                job.cancelAndWait(_CANCEL_MILLIS)
+
+    def _add_jar(self) -> None:
+        url = jar_path().as_uri()
+        config = self.t_env.get_config()
+        jars = [
+            jar.strip(" '\"")
+            for jar in config.get("pipeline.jars", "").strip("[]").replace(",", ";").split(";")
+        ]
+        if url not in jars:
+            config.set("pipeline.jars", ";".join([*filter(None, jars), url]))

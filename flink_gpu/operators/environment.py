@@ -1,0 +1,115 @@
+"""Making a table environment, or preparing the user's own."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from pyflink.common import Configuration
+from pyflink.datastream import StreamExecutionEnvironment
+from pyflink.java_gateway import get_gateway
+from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
+
+from flink_gpu.errors import UsageError
+from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.java import check_java
+from flink_gpu.runtime.options import Options
+
+_LOOPBACK = "127.0.0.1"
+_EMBEDDED = {
+    "rest.bind-address": _LOOPBACK,
+    "rest.bind-port": "0",
+    "jobmanager.bind-host": _LOOPBACK,
+    "taskmanager.bind-host": _LOOPBACK,
+    "taskmanager.host": _LOOPBACK,
+    "python.executable": sys.executable,
+}
+
+
+def environment(
+    parallelism: int | None = None,
+    *,
+    streaming: bool = False,
+    cluster: str | None = None,
+    config: Mapping[str, object] | None = None,
+) -> StreamTableEnvironment:
+    """A table environment with the jar attached: in batch mode, embedded and on loopback by default.
+
+    Args:
+        parallelism: Subtasks for each operator. Unset, Flink's `parallelism.default`.
+        streaming: Use streaming mode.
+        cluster: `host:port` of a session cluster's REST endpoint, to run there.
+        config: Any Flink options, those under `gpu.` included.
+    """
+    given = {
+        key: str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in (config or {}).items()
+    }
+    Options({key: value for key, value in given.items() if key.startswith("gpu.")})
+    if parallelism is not None:
+        given["parallelism.default"] = str(check_count(parallelism, "parallelism"))
+    given["execution.runtime-mode"] = "STREAMING" if streaming else "BATCH"
+    remote = {} if cluster is None else _remote(cluster)
+    if "PYFLINK_GATEWAY_PORT" not in os.environ:
+        check_java()
+
+    jvm = get_gateway().jvm
+    # Under `flink run` this holds the command's target; otherwise the files' settings.
+    inherited = StreamExecutionEnvironment.get_execution_environment()._j_stream_execution_environment
+    configuration = jvm.org.apache.flink.configuration.Configuration(inherited.getConfiguration())
+    embedded = cluster is None and configuration.getString("execution.target", "local") == "local"
+    for key, value in {**(_EMBEDDED if embedded else remote), **given}.items():
+        configuration.setString(key, value)
+    environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment
+    java = environments(configuration) if remote else environments.getExecutionEnvironment(configuration)
+
+    builder = EnvironmentSettings.new_instance().with_configuration(
+        Configuration(j_configuration=configuration)
+    )
+    settings = (builder.in_streaming_mode() if streaming else builder.in_batch_mode()).build()
+    with _udfs_in_processes():
+        t_env = StreamTableEnvironment.create(StreamExecutionEnvironment(java), settings)
+    attach(t_env)
+    return t_env
+
+
+def attach(t_env: TableEnvironment) -> None:
+    """Add the jar to an environment. Only raw SQL needs this: every other call does it itself."""
+    Bridge.of(t_env).options()
+
+
+def check_count(value: object, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
+        raise UsageError(f"{name} must be a positive whole number, not {value!r}.")
+    return value.__index__()
+
+
+def _remote(cluster: str) -> dict[str, str]:
+    address = re.fullmatch(r"(?:http://)?\[?([^/\[\]]+?)\]?:(\d{1,5})/?", cluster)
+    if address is None:
+        raise UsageError(f"{cluster!r} is not a cluster's address. Write host:port, such as localhost:8081.")
+    return {
+        "execution.target": "remote",
+        "rest.address": address[1],
+        "rest.port": address[2],
+        # Flink's 20 tries, 3 s apart, would make a wrong address look like a hang.
+        "rest.retry.max-attempts": "5",
+        "rest.retry.delay": "1 s",
+    }
+
+
+@contextmanager
+def _udfs_in_processes() -> Iterator[None]:
+    """Otherwise PyFlink serves local UDFs from the client, on all network interfaces."""
+    variable = "_python_worker_execution_mode"
+    if variable in os.environ:
+        yield
+        return
+    os.environ[variable] = "process"
+    try:
+        yield
+    finally:
+        del os.environ[variable]

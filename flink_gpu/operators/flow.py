@@ -1,0 +1,258 @@
+"""The plan that a Table of this package carries, so that the next GPU call can extend its session."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+from pyflink.table import Table
+
+from flink_gpu.errors import UsageError
+from flink_gpu.formats.scan import Scan
+from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.failures import flink_failures
+from flink_gpu.runtime.options import check_device
+from flink_gpu.runtime.store import Manifest
+from flink_gpu.runtime.types import Schema, schema_to_json, select_columns
+from flink_gpu.worker import plan
+from flink_gpu.worker.plan import Stage
+
+SAME_PARALLELISM = 0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a stage asks to run."""
+
+    device: str | None = None
+    """None leaves it to `gpu.device`."""
+    isolated: bool = False
+    stay_on_cpu: str | None = None
+    """Why a GPU would not pay under `auto`."""
+
+    def __post_init__(self) -> None:
+        if self.device is not None:
+            object.__setattr__(self, "device", check_device(self.device))
+
+    def joined(self, other: Placement, default_device: str) -> Placement | None:
+        """A placement that suits both stages, or None where they cannot share a session."""
+        if (self.device or default_device) != (other.device or default_device):
+            return None
+        if self.isolated or other.isolated:
+            return None
+        return replace(self, stay_on_cpu=self.stay_on_cpu and other.stay_on_cpu)
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """Rows that Flink feeds through the ring."""
+
+    rows: Any
+    """The Java `DataStream<RowData>`."""
+    schema: Schema
+    rowtime: str | None = None
+    parallelism: int = SAME_PARALLELISM
+    upstream: Flow | None = None
+    """The session that produces the rows, where they could not stay in it."""
+
+
+@dataclass(frozen=True)
+class BlockSource:
+    manifest: Manifest
+    name: str | None = None
+    parallelism: int = SAME_PARALLELISM
+
+    @property
+    def schema(self) -> Schema:
+        return self.manifest.schema
+
+    @property
+    def most_shares(self) -> int:
+        return self.manifest.rows
+
+    def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
+        return {"kind": "blocks", "table": self.manifest.reference}
+
+
+@dataclass(frozen=True)
+class FileSource:
+    scan: Scan
+    schema: Schema
+    parallelism: int = SAME_PARALLELISM
+
+    @property
+    def most_shares(self) -> int:
+        return len(self.scan.splits)
+
+    def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
+        return {"kind": "files", "scan": plan.add_blob(blobs, cloudpickle.dumps(self.scan))}
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A source and the stages that have been fused onto it."""
+
+    bridge: Bridge
+    source: RowSource | BlockSource | FileSource
+    stages: tuple[Stage, ...] = ()
+    placement: Placement = field(default_factory=Placement)
+
+    @cached_property
+    def schema(self) -> Schema:
+        schema = self.source.schema
+        for stage in self.stages:
+            schema = stage.result_schema(schema)
+        return schema
+
+    @property
+    def keeps_rows(self) -> bool:
+        return all(stage.shape == "map" for stage in self.stages)
+
+    @property
+    def rowtime(self) -> str | None:
+        name = self.source.rowtime if isinstance(self.source, RowSource) else None
+        replaced = any(name in stage.outputs for stage in self.stages)
+        return name if self.keeps_rows and not replaced else None
+
+    @property
+    def shares(self) -> int:
+        assert not isinstance(self.source, RowSource)
+        return max(1, min(self.source.parallelism or self.bridge.parallelism(), self.source.most_shares))
+
+    def then(self, stage: Stage, placement: Placement, parallelism: int = SAME_PARALLELISM) -> Flow:
+        """This flow with one more stage: in the same session where possible, else in the next."""
+        select_columns(self.schema, stage.inputs)
+        options, source = self.bridge.options(), self.source
+        joined = self.placement.joined(placement, options["gpu.device"]) if self.stages else placement
+        if isinstance(source, RowSource) and not self.stages:
+            fuses = True
+        elif joined is None or not options["gpu.fusion.enabled"]:
+            fuses = False
+        else:
+            # Only Flink can deal a session's output, or one long file, to other subtasks.
+            can_deal = not self.stages and (
+                isinstance(source, BlockSource) or parallelism <= source.most_shares
+            )  # type: ignore[union-attr]
+            fuses = parallelism == SAME_PARALLELISM or can_deal
+        if not fuses:
+            return self.through_flink().then(stage, placement, parallelism)
+        assert joined is not None
+        source = replace(source, parallelism=parallelism or source.parallelism)
+        return Flow(self.bridge, source, (*self.stages, stage), joined)
+
+    def through_flink(self) -> Flow:
+        """A flow that starts from this one's rows in the JVM."""
+        if isinstance(self.source, RowSource) and not self.stages:
+            return self
+        return Flow(self.bridge, RowSource(self.rows(), self.schema, self.rowtime, upstream=self))
+
+    def fusable(self) -> Flow:
+        """The flow that a sink may extend."""
+        return self if self.bridge.options()["gpu.fusion.enabled"] else self.through_flink()
+
+    def rows(self) -> Any:
+        """The flow's rows as a Java stream."""
+        if isinstance(self.source, RowSource) and not self.stages:
+            return self.source.rows
+        if not (isinstance(self.source, RowSource) and self.keeps_rows):
+            return self.into(plan.ring(self.schema), list(self.schema))
+        produced = [name for name in self.schema if any(name in stage.outputs for stage in self.stages)]
+        sink = plan.ring(select_columns(self.schema, produced)) | {"result": list(self.schema)}
+        return self.into(sink, produced)
+
+    def into(self, sink: Mapping[str, Any], columns: Sequence[str], name: str | None = None) -> Any:
+        """The Java stream of a session that ends in `sink`, which takes `columns`."""
+        blobs: list[bytes] = []
+        # Rows that only pass through are not worth a CUDA context, unless they are to be cached.
+        idle = not self.stages and sink.get("level", "disk") == "disk"
+        spec = self.bridge.spec(
+            self.plan(sink, columns, blobs, name, Placement("cpu") if idle else None), blobs
+        )
+        sessions = self.bridge.jvm.operators.Sessions
+        if isinstance(self.source, RowSource):
+            return sessions.feed(self.source.rows, spec, self.source.parallelism)
+        return sessions.read(self.bridge.java.tickets(self.shares), spec)
+
+    def plan(
+        self,
+        sink: Mapping[str, Any],
+        columns: Sequence[str],
+        blobs: list[bytes],
+        name: str | None = None,
+        placement: Placement | None = None,
+    ) -> dict[str, Any]:
+        placement = placement or self.placement
+        read = select_columns(self.source.schema, plan.needed_columns(self.stages, columns)[0])
+        source = plan.ring(read)
+        if not isinstance(self.source, RowSource):
+            source = {**self.source.to_json(blobs), "columns": schema_to_json(read), "shares": self.shares}
+        names = [stage.name for stage in self.stages] + [name] * (name is not None)
+        return {
+            "name": f"GPU[{', '.join(names) or 'read'}]",
+            "source": source,
+            "stages": [stage.to_json(blobs) for stage in self.stages],
+            "sink": sink,
+            "worker": {
+                "device": placement.device,
+                "exclusive": placement.isolated,
+                "stay_on_cpu": placement.stay_on_cpu,
+                "cupy": any(stage.library == "array" for stage in self.stages),
+            },
+        }
+
+
+class FlowTable(Table):
+    """An ordinary Table that remembers its flow. Flink only plans it when something needs that."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._t_env = flow.bridge.t_env
+
+    @cached_property
+    def _j_table(self) -> Any:
+        with flink_failures("Planning the table"):
+            return self._flow.bridge.java.table(self._flow.rows(), self._flow.rowtime)
+
+
+def bridge_of(table: Table) -> Bridge:
+    if not isinstance(table, Table):
+        raise UsageError(
+            f"A Flink Table is needed here, not a {type(table).__name__}. gpu.from_arrow and "
+            "gpu.from_numpy make one."
+        )
+    return Bridge.of(table._t_env)
+
+
+def schema_of_table(table: Table) -> Schema:
+    """The table's columns, without planning it."""
+    return table._flow.schema if isinstance(table, FlowTable) else bridge_of(table).schema(table)
+
+
+def flow_of(table: Table) -> Flow:
+    bridge = bridge_of(table)
+    if isinstance(table, FlowTable):
+        return table._flow
+    with flink_failures("Planning the table"):
+        rowtime = bridge.jvm.planning.TableBridge.rowtime(table._j_table)
+        return Flow(bridge, RowSource(bridge.java.rows(table._j_table), bridge.schema(table), rowtime))
+
+
+def manifest_of(table: Table) -> Manifest | None:
+    """The blocks of a table that is exactly a persisted one."""
+    if (
+        isinstance(table, FlowTable)
+        and isinstance(table._flow.source, BlockSource)
+        and not table._flow.stages
+    ):
+        return table._flow.source.manifest
+    return None
+
+
+def add_stage(
+    table: Table, stage: Stage, placement: Placement | None = None, parallelism: int = SAME_PARALLELISM
+) -> Table:
+    """The table after a stage, lazily."""
+    return FlowTable(flow_of(table).then(stage, placement or Placement(), parallelism))

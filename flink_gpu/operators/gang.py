@@ -1,0 +1,251 @@
+"""Running a gang: one job in which every rank runs the same body at once."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pyflink.table import Table, TableEnvironment
+
+from flink_gpu.errors import GangError, JobError, UsageError
+from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.environment import check_count
+from flink_gpu.operators.flow import Flow, Placement, RowSource, bridge_of, flow_of
+from flink_gpu.operators.mapping import pickle_function
+from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
+from flink_gpu.runtime.folders import Folder
+from flink_gpu.runtime.store import Manifest
+from flink_gpu.runtime.stored import StoredRows
+from flink_gpu.runtime.types import schema_from_json, schema_to_json, select_columns
+
+if TYPE_CHECKING:
+    from flink_gpu.worker.gang import Gang
+
+Event = dict[str, Any]
+# A job whose input has ended stops by itself within this time, and then reports its counters.
+_NATURAL_END_SECONDS = 1.0
+_PREFERRED_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class GangResult:
+    values: list[Any]
+    """What each rank's body returned."""
+    tables: dict[str, Table]
+    """The outputs, as persisted tables with the ranks' rows in rank order."""
+
+
+def run_gang(
+    body: Callable[[Gang], Any],
+    *,
+    name: str,
+    inputs: Mapping[str, Table] | None = None,
+    stream: Table | None = None,
+    stream_columns: Sequence[str] | None = None,
+    outputs: Sequence[str] = (),
+    t_env: TableEnvironment | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    stay_on_cpu: str | None = None,
+    default_group: bool = False,
+    timeout: float | None = None,
+    restarts: int | None = None,
+    on_event: Callable[[int, Event], None] | None = None,
+) -> GangResult:
+    """Run `body(gang)` on every rank, now, and wait for all of them.
+
+    Args:
+        inputs: Tables of which each rank gets a share. Those that are not persisted are, for the run.
+        stream: A table whose rows flow to the ranks as they are made.
+        outputs: The names that the body may `write`.
+        workers: The number of ranks. Unset, the environment's parallelism.
+        default_group: Also initialise torch.distributed's default process group.
+        timeout: Overrides `gpu.gang.stall-timeout`, in seconds.
+        restarts: How often the whole gang starts again after a failure. Unset, Flink's own setting.
+        on_event: Called with the rank and each event that it emits.
+    """
+    tables = [*(inputs or {}).values(), *([] if stream is None else [stream])]
+    bridge = Bridge.of(t_env) if t_env is not None else bridge_of(tables[0])
+    if any(bridge_of(table) is not bridge for table in tables):
+        raise UsageError("The tables belong to different environments. Make them all from one.")
+    ranks = bridge.parallelism() if workers is None else check_count(workers, "workers")
+    placement = Placement(device, isolated=True, stay_on_cpu=stay_on_cpu)
+    blobs = [pickle_function(name, body)]
+    store = bridge.store()
+
+    with ExitStack() as stack:
+        manifests = {
+            key: stack.enter_context(blocks_of(table, action=name)) for key, table in (inputs or {}).items()
+        }
+        run = store.begin()
+        stack.callback(discard, store, run)
+        leases = {output: stack.enter_context(new_generation(store)) for output in outputs}
+        sink = {
+            "kind": "gang",
+            "columns": [],
+            "body": 0,
+            "root": store.root,
+            "generation": run.generation,
+            "inputs": {key: manifest.reference for key, manifest in manifests.items()},
+            "outputs": {output: lease.generation for output, lease in leases.items()},
+            "default_group": default_group,
+            "timeout": timeout,
+        }
+        session, rows = _session(bridge, sink, blobs, name, placement, stream, stream_columns, ranks)
+        session["worker"] |= {"gang": True, "blocks": _blocks_by_rank(manifests, ranks)}
+        watcher = _Watcher(store.folder(run.generation), ranks, on_event)
+        _run(
+            bridge,
+            bridge.jvm.operators.Sessions.gang(rows, bridge.spec(session, blobs), ranks),
+            name,
+            restarts,
+            watcher,
+        )
+
+        results = watcher.results()
+        made = {}
+        for output, lease in leases.items():
+            parts = [written[output] for _, written in results if output in written]
+            blocks = [block for _, part in parts for block in part]
+            manifest = store.commit(lease.generation, schema_from_json(parts[0][0]), "device", blocks)
+            made[output] = keep(bridge, manifest, lease)
+        return GangResult([value for value, _ in results], made)
+
+
+def cluster_slots(bridge: Bridge) -> tuple[int, int] | None:
+    """A session cluster's total and free slots; None when embedded, or where it cannot be asked."""
+    if bridge.java.isEmbedded():
+        return None
+    configuration = bridge.java.configuration()
+    host, port = configuration.getString("rest.address", ""), configuration.getString("rest.port", "8081")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    address = f"[{host}]" if ":" in host else host
+    with (
+        suppress(OSError, ValueError, KeyError),
+        direct.open(f"http://{address}:{port}/overview", timeout=5) as reply,
+    ):
+        overview = json.load(reply)
+        return overview["slots-total"], overview["slots-available"]
+    return None
+
+
+def _session(
+    bridge: Bridge,
+    sink: dict[str, Any],
+    blobs: list[bytes],
+    name: str,
+    placement: Placement,
+    stream: Table | None,
+    columns: Sequence[str] | None,
+    ranks: int,
+) -> tuple[dict[str, Any], Any]:
+    """The plan of a rank's session, and the Java stream that feeds or merely starts the ranks."""
+    if stream is None:
+        worker = {"device": placement.device, "exclusive": True, "stay_on_cpu": placement.stay_on_cpu}
+        session = {"name": f"GPU[{name}]", "source": {"kind": "none"}, "sink": sink, "worker": worker}
+        return session, bridge.java.tickets(1)
+    flow = flow_of(stream)
+    taken = flow.schema if columns is None else select_columns(flow.schema, columns)
+    if not _reads_in_ranks(flow, placement, ranks):
+        flow = flow.through_flink()
+    session = flow.plan({**sink, "takes": schema_to_json(taken)}, list(taken), blobs, name, placement)
+    return session, flow.source.rows if isinstance(flow.source, RowSource) else bridge.java.tickets(1)
+
+
+def _reads_in_ranks(flow: Flow, placement: Placement, ranks: int) -> bool:
+    """Whether each rank can read and transform a share by itself, keeping the rows out of the JVM."""
+    options = flow.bridge.options()
+    if isinstance(flow.source, RowSource) or not options["gpu.fusion.enabled"]:
+        return False
+    fits = not flow.stages or flow.placement.joined(Placement(placement.device), options["gpu.device"])
+    return bool(fits) and flow.source.most_shares >= ranks
+
+
+def _blocks_by_rank(manifests: Mapping[str, Manifest], ranks: int) -> list[list[str]]:
+    """Some of each rank's blocks, by which the pool picks the worker that has them cached."""
+    shares = [
+        [StoredRows(manifest).share(rank, ranks) for manifest in manifests.values()] for rank in range(ranks)
+    ]
+    return [[file for share in own for file in share.block_files()[-_PREFERRED_BLOCKS:]] for own in shares]
+
+
+def _run(bridge: Bridge, rows: Any, name: str, restarts: int | None, watcher: _Watcher) -> None:
+    slot_timeout = bridge.options()["gpu.gang.slot-timeout"]
+    overrides = {
+        "execution.batch-shuffle-mode": "ALL_EXCHANGES_PIPELINED",
+        "jobmanager.scheduler": "Default",
+        "slot.request.timeout": f"{round(1e3 * slot_timeout)} ms",
+    }
+    if restarts is not None:
+        overrides |= {
+            "restart-strategy.type": "fixed-delay" if restarts else "disable",
+            "restart-strategy.fixed-delay.attempts": str(restarts),
+            "restart-strategy.fixed-delay.delay": "1 s",
+        }
+    try:
+        bridge.run(rows, name, overrides, watcher.watch)
+    except JobError as failure:
+        if "NoResourceAvailableException" not in str(failure):
+            raise
+        total, free = cluster_slots(bridge) or (None, None)
+        if total is None:
+            total = bridge.java.configuration().getString("taskmanager.numberOfTaskSlots", "fewer")
+        raise GangError(
+            f"{name} needs {watcher.slots} slots at once, but the cluster has {total}"
+            f"{'' if free is None else f', of which {free} are free'}. Use fewer workers or a lower parallelism, "
+            f"add TaskManagers, or raise gpu.gang.slot-timeout ({slot_timeout:g} s)."
+        ) from None
+    finally:
+        watcher.look()
+
+
+class _Watcher:
+    """Follows the files that the ranks leave in the run's folder."""
+
+    def __init__(self, folder: Folder, ranks: int, on_event: Callable[[int, Event], None] | None) -> None:
+        self._folder, self._ranks, self._on_event = folder, ranks, on_event
+        self._finished: dict[int, set[int]] = defaultdict(set)
+        self._complete_since: float | None = None
+        self.slots = ranks
+
+    def watch(self, job: Any) -> bool:
+        """Whether every body has returned while upstream still runs."""
+        self.slots = job.slots()
+        self.look()
+        if self._complete_since is None and self._complete_attempts():
+            self._complete_since = time.monotonic()
+        return (
+            self._complete_since is not None
+            and time.monotonic() - self._complete_since > _NATURAL_END_SECONDS
+        )
+
+    def look(self) -> None:
+        names = [
+            name.split("-") for name in self._folder.entries() if name.startswith(("events-", "result-"))
+        ]
+        for kind, *numbers in sorted(names, key=lambda parts: [int(part) for part in parts[1:]]):
+            attempt, rank = map(int, numbers[:2])
+            if kind == "result":
+                self._finished[attempt].add(rank)
+                continue
+            file = "-".join([kind, *numbers])
+            lines = self._folder.read(file).to_pybytes().splitlines()
+            self._folder.delete_file(file)
+            for line in lines if self._on_event else ():
+                self._on_event(rank, json.loads(line))  # type: ignore[misc]
+
+    def results(self) -> list[Any]:
+        if not self._complete_attempts():
+            raise GangError("The job ended before every rank had left its result. Was it cancelled?")
+        attempt = max(self._complete_attempts())
+        return [pickle.loads(self._folder.read(f"result-{attempt}-{rank}")) for rank in range(self._ranks)]
+
+    def _complete_attempts(self) -> list[int]:
+        return [attempt for attempt, ranks in self._finished.items() if len(ranks) == self._ranks]

@@ -1,0 +1,174 @@
+"""`map_batches` and `flat_map_batches`: the user's function on batches of a table's columns."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+from pyflink.table import Table
+from pyflink.table.types import DataType, _to_java_data_type
+
+from flink_gpu.errors import UsageError
+from flink_gpu.operators.environment import check_count
+from flink_gpu.operators.flow import SAME_PARALLELISM, Placement, add_stage, bridge_of, schema_of_table
+from flink_gpu.runtime.types import SqlType, parse_type, select_columns
+from flink_gpu.worker.functions import is_module
+from flink_gpu.worker.plan import LIBRARIES, Shape, Stage
+
+Outputs = Mapping[str, str | DataType]
+
+
+def map_batches(
+    table: Table,
+    fn: Callable[..., Any],
+    *,
+    inputs: Sequence[str],
+    outputs: Outputs,
+    constants: Mapping[str, Any] | None = None,
+    library: str | None = None,
+    device: str | None = None,
+    isolated: bool = False,
+    parallelism: int | None = None,
+) -> Table:
+    """The table's columns, plus or replaced by what `fn` computes from `inputs`. Lazy.
+
+    Vectors arrive as one 2-D array, numbers as 1-D arrays, and other columns as lists. A row with a
+    NULL input is not shown to `fn` and gets NULL outputs.
+
+    Args:
+        fn: A function, a class (built once for each worker) or a `torch.nn.Module`. It takes the
+            inputs by position and returns an array for each output: alone, in a tuple or in a dict.
+        outputs: Each output's name and SQL type.
+        constants: Keyword arguments for `fn`. Arrays are moved to the device once. A class takes
+            those that its constructor names there, and the `torch.device` if it names `device`.
+        library: `"array"` (NumPy, or CuPy on a GPU), `"torch"`, or `"arrow"` for any type untouched,
+            NULLs included. Unset, torch for a module and array otherwise.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
+        isolated: Give each subtask a process of its own, for code that holds the GIL or may crash.
+        parallelism: Deal the rows to this many subtasks first, which loses their order.
+    """
+    if is_generator(fn):
+        raise UsageError(f"{name_of(fn)} is a generator. Use flat_map_batches for it.")
+    stage = _checked_stage(table, fn, "map", inputs, outputs, constants, library)
+    return add_stage(table, stage, Placement(device, isolated), _dealt_to(parallelism))
+
+
+def flat_map_batches(
+    table: Table,
+    fn: Callable[..., Any],
+    *,
+    inputs: Sequence[str],
+    outputs: Outputs,
+    constants: Mapping[str, Any] | None = None,
+    library: str | None = None,
+    device: str | None = None,
+    isolated: bool | None = None,
+    parallelism: int | None = None,
+) -> Table:
+    """A table of the `outputs` only, with as many rows as `fn` returns or yields. Lazy.
+
+    The arguments are those of `map_batches`. A generator's defaults differ: it runs on the CPU, in a
+    process of its own for each subtask, and its input is dealt to all of the environment's subtasks.
+    """
+    stage = _checked_stage(table, fn, "flat", inputs, outputs, constants, library)
+    if is_generator(fn):
+        device, isolated = device or "cpu", isolated is not False
+        if parallelism is None and (default := bridge_of(table).parallelism()) > 1:
+            parallelism = default
+    return add_stage(table, stage, Placement(device, bool(isolated)), _dealt_to(parallelism))
+
+
+def function_stage(
+    fn: Callable[..., Any],
+    shape: Shape,
+    inputs: Sequence[str],
+    outputs: Outputs,
+    constants: Mapping[str, Any] | None,
+    library: str | None,
+) -> Stage:
+    if not callable(fn):
+        raise UsageError(f"A function, class or torch module is needed, not a {type(fn).__name__}.")
+    library = library or ("torch" if _is_module_or_its_class(fn) else "array")
+    if library not in LIBRARIES:
+        raise UsageError(f"Unknown library {library!r}. Use 'array', 'torch' or 'arrow'.")
+    if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(key, str) for key in outputs):
+        raise UsageError('outputs maps each new column to its type, as in {"score": "FLOAT"}.')
+    return Stage(
+        name=name_of(fn),
+        inputs=list(inputs),
+        outputs={name: output_type(declared) for name, declared in outputs.items()},
+        shape=shape,
+        library=library,
+        pickled=pickle_function(name_of(fn), (fn, dict(constants or {}))),
+    )
+
+
+def output_type(declared: str | DataType) -> SqlType:
+    if isinstance(declared, DataType):
+        declared = _to_java_data_type(declared).getLogicalType().asSerializableString()
+    if not isinstance(declared, str):
+        raise UsageError(f"{declared!r} is not a SQL type. Write one such as 'DOUBLE' or 'ARRAY<FLOAT>'.")
+    return parse_type(declared)
+
+
+def pickle_function(name: str, value: object) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as failure:
+        reason = str(failure).strip().splitlines()[0]
+        raise UsageError(
+            f"{name} cannot be sent to the workers: {reason}\nLet it refer to no table, environment, "
+            "open file or lock. A class can make such things in its constructor, on the worker."
+        ) from None
+
+
+def name_of(fn: object) -> str:
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return "lambda" if name == "<lambda>" else name
+
+
+def is_generator(fn: Callable[..., Any]) -> bool:
+    call = fn.__call__ if callable(fn) else None  # type: ignore[operator]
+    return inspect.isgeneratorfunction(fn) or inspect.isgeneratorfunction(call)
+
+
+def _is_module_or_its_class(fn: object) -> bool:
+    bases = fn.__mro__ if inspect.isclass(fn) else ()
+    return is_module(fn) or any(base.__module__ == "torch.nn.modules.module" for base in bases)
+
+
+def _dealt_to(parallelism: int | None) -> int:
+    return SAME_PARALLELISM if parallelism is None else check_count(parallelism, "parallelism")
+
+
+def _checked_stage(
+    table: Table,
+    fn: Callable[..., Any],
+    shape: Shape,
+    inputs: Sequence[str],
+    outputs: Outputs,
+    constants: Mapping[str, Any] | None,
+    library: str | None,
+) -> Stage:
+    if not select_columns(schema_of_table(table), inputs):
+        raise UsageError("inputs is empty. Name at least one column, so that the function knows its rows.")
+    stage = function_stage(fn, shape, inputs, outputs, constants, library)
+    if shape == "map" and stage.library != "arrow":
+        schema = schema_of_table(table)
+        required = [name for name, type_ in stage.outputs.items() if not type_.nullable]
+        if required and any(schema[name].nullable for name in inputs):
+            raise UsageError(
+                f"Output {required[0]!r} is declared NOT NULL, but a row with a NULL input gets NULL "
+                "outputs. Remove NOT NULL."
+            )
+    if inspect.isfunction(fn):
+        try:
+            inspect.signature(fn, follow_wrapped=False).bind(*inputs, **(constants or {}))
+        except TypeError as mismatch:
+            raise UsageError(
+                f"{stage.name} cannot take the inputs {list(inputs)} and the constants "
+                f"{list(constants or {})}: {mismatch}."
+            ) from None
+    return stage

@@ -1,0 +1,164 @@
+"""A folder on a local disk, S3 or HDFS, with atomic writes and errors that name the file."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from flink_gpu.errors import StorageError
+
+
+class MissingFileError(StorageError):
+    """A stored file does not exist."""
+
+
+def absolute_location(location: str | os.PathLike[str]) -> str:
+    """A URI as it is, and a path as it reads from any working directory."""
+    text = os.fspath(location)
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+@lru_cache(maxsize=16)
+def _file_system(location: str) -> tuple[fs.FileSystem, str]:
+    if "://" not in location:
+        return fs.LocalFileSystem(), location
+    try:
+        return fs.FileSystem.from_uri(location)
+    except (OSError, pa.ArrowException) as failure:
+        # The URI may hold credentials, and Arrow's message may quote it.
+        reason = str(failure).replace(location, "the URI")
+        raise StorageError(f"The {location.partition(':')[0]}:// folder cannot be opened: {reason}") from None
+
+
+@dataclass(frozen=True)
+class Folder:
+    system: fs.FileSystem
+    path: str
+
+    @staticmethod
+    def at(location: str) -> Folder:
+        system, path = _file_system(location)
+        return Folder(system, path.rstrip("/"))
+
+    def __truediv__(self, name: str) -> Folder:
+        return Folder(self.system, self.file(name))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.system, fs.LocalFileSystem)
+
+    def file(self, name: str) -> str:
+        assert name not in ("", ".", "..") and "/" not in name
+        return f"{self.path}/{name}"
+
+    def create(self) -> None:
+        if self.system.type_name != "s3":
+            with self._explaining("created", self.path):
+                self.system.create_dir(self.path)
+
+    def entries(self) -> dict[str, fs.FileInfo]:
+        """The files and folders here by name, without unfinished writes."""
+        with self._explaining("listed", self.path):
+            while True:
+                # A listing fails where an entry vanishes under it.
+                with suppress(FileNotFoundError):
+                    found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+                    return {info.base_name: info for info in found if not info.base_name.startswith(".")}
+
+    def has(self, name: str) -> bool:
+        with self._explaining("read", self.file(name)):
+            return self.system.get_file_info(self.file(name)).type != fs.FileType.NotFound
+
+    def read(self, name: str) -> pa.Buffer:
+        with self._explaining("read", self.file(name)), self.system.open_input_file(self.file(name)) as file:
+            return file.read_buffer()
+
+    def write(self, name: str, contents: bytes | pa.Buffer, *, durable: bool = False) -> None:
+        """Replace the file in one step. With `durable`, it also survives a power cut."""
+        target = self.file(name)
+        # An object store publishes an object whole or not at all.
+        staging = target if self.system.type_name == "s3" else self.file(f".{uuid.uuid4().hex}")
+        with self._explaining("written", target):
+            try:
+                with self.system.open_output_stream(staging, compression=None) as file:
+                    file.write(contents)
+                if staging != target:
+                    self._sync(staging, durable)
+                    self.system.move(staging, target)
+                    self._sync(self.path, durable)
+            except OSError:
+                if staging != target:
+                    with suppress(OSError):
+                        self.system.delete_file(staging)
+                raise
+
+    def read_record(self, name: str, newest_format: int) -> dict[str, Any]:
+        """Read what `write_record` wrote, checking its checksum and format version."""
+        contents = self.read(name).to_pybytes()
+        try:
+            record = json.loads(contents)
+            intact = record.pop("crc32") == _record_checksum(record) and isinstance(record["format"], int)
+        except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+            intact = False
+        if not intact:
+            raise self.damaged(name)
+        if record["format"] > newest_format:
+            raise StorageError(
+                f"{self.file(name)} has format {record['format']}, and this version reads up to "
+                f"{newest_format}. Upgrade flink-gpu."
+            )
+        return record
+
+    def write_record(self, name: str, record: dict[str, Any], *, durable: bool = False) -> None:
+        signed = {**record, "crc32": _record_checksum(record)}
+        self.write(name, json.dumps(signed, indent=1).encode(), durable=durable)
+
+    def damaged(self, name: str) -> StorageError:
+        return StorageError(
+            f"{self.file(name)} is damaged: it does not match its checksum. Persist the table again."
+        )
+
+    def delete_file(self, name: str) -> None:
+        with self._explaining("deleted", self.file(name)), suppress(FileNotFoundError):
+            self.system.delete_file(self.file(name))
+
+    def delete(self) -> None:
+        """Remove the folder as far as possible. Another process may be removing it too."""
+        with suppress(OSError):
+            self.system.delete_dir(self.path)
+
+    def _sync(self, path: str, durable: bool) -> None:
+        if durable and self.is_local:
+            descriptor = os.open(Path(path), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    @contextmanager
+    def _explaining(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise MissingFileError(f"{path} cannot be {action}: it, or its folder, does not exist.") from None
+        except OSError as failure:
+            reason = os.strerror(failure.errno) if failure.errno else str(failure)
+            raise StorageError(
+                f"{path} cannot be {action}: {reason}. Check its space and permissions, or choose "
+                "another folder."
+            ) from None
+
+
+def _record_checksum(record: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())

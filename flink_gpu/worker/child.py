@@ -1,0 +1,174 @@
+"""A worker's process, as its supervisor sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flink_gpu.worker import protocol
+from flink_gpu.worker.protocol import Header
+
+_STDERR_TAIL_BYTES = 2000
+
+
+async def receive(reader: asyncio.StreamReader) -> Header:
+    header_bytes, _ = protocol.decode_sizes(await reader.readexactly(protocol.SIZES.size))
+    return protocol.decode_header(await reader.readexactly(header_bytes))
+
+
+@dataclass(eq=False)
+class Lease:
+    """One session's claim on a worker. It lasts as long as the claimant's connection."""
+
+    number: int
+    exclusive: bool
+    claimant: asyncio.StreamWriter
+    rank: int | None
+    granted: float = field(default_factory=time.time)
+    running: bool = False
+    abandoned: bool = False
+    """The claimant has gone, and the session has yet to notice."""
+
+
+class Child:
+    def __init__(self, key: str, device: str, folder: Path, changed: Callable[[], None]) -> None:
+        self.key, self.device, self.folder = key, device, folder
+        self.leases: dict[int, Lease] = {}
+        self.holds: set[str] = set()
+        self.listening = False
+        self.retired = False
+        self.obituary: str | None = None
+        self.idle_since = time.monotonic()
+        self.idle_timeout = 0.0
+        self.pid = 0
+        self._changed = changed
+        self._imported: dict[str, float] = {}
+        self._stderr_tail = b""
+        self._cause: str | None = None
+
+    async def run(self, environment: Mapping[str, str], stderr: int) -> None:
+        """Run the process to its end, then tell its claimants why it ended."""
+        try:
+            self.folder.mkdir()
+            status = await self._run(environment, stderr)
+            how = self._cause or _describe_exit(status)
+        except OSError as failure:
+            how = f"could not be started ({failure})"
+        self.kill()
+        self.obituary = f"{how}\n{self._stderr_tail.decode(errors='replace')}".strip()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        for lease in self.leases.values():
+            if self.listening and not lease.abandoned:
+                lease.claimant.write(protocol.encode(self.death_notice(lease.rank)))
+        self._changed()
+
+    def death_notice(self, rank: int | None) -> Header:
+        if rank is None:
+            return {"type": "error", "kind": "WorkerError", "message": f"The device worker {self.obituary}"}
+        return {
+            "type": "error",
+            "kind": "GangError",
+            "message": f"The process of rank {rank} {self.obituary}",
+        }
+
+    def kill(self, cause: str | None = None) -> None:
+        """End the worker and whatever it has started."""
+        self.retired = True
+        self._cause = self._cause or cause
+        if self.pid and self.obituary is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def is_stale(self) -> bool:
+        """Whether a module has changed since the session that may have imported it began."""
+        try:
+            return any(os.stat(file).st_ctime > since for file, since in self._imported.items())
+        except OSError:
+            return True
+
+    async def _run(self, environment: Mapping[str, str], stderr: int) -> int:
+        ours, theirs = socket.socketpair()
+        errors, errors_entry = os.pipe()
+        arguments = map(str, (self.folder, theirs.fileno(), os.getpid()))
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-u", "-m", "flink_gpu.worker.server", *arguments),
+                env=environment,
+                stderr=errors_entry,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+            os.close(errors_entry)
+        self.pid = process.pid
+        if self.retired:
+            self.kill()
+        loop = asyncio.get_running_loop()
+        os.set_blocking(errors, False)
+        loop.add_reader(errors, self._forward_stderr, errors, stderr)
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        reports = asyncio.create_task(self._follow(reader))
+        status = await process.wait()
+        self._forward_stderr(errors, stderr)
+        loop.remove_reader(errors)
+        os.close(errors)
+        reports.cancel()
+        writer.close()
+        return status
+
+    def _forward_stderr(self, source: int, target: int) -> None:
+        with suppress(OSError):
+            text = os.read(source, 1 << 16)
+            if not text:
+                asyncio.get_running_loop().remove_reader(source)
+            self._stderr_tail = (self._stderr_tail + text)[-_STDERR_TAIL_BYTES:]
+            os.write(target, text)
+
+    async def _follow(self, reader: asyncio.StreamReader) -> None:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                self._note(await receive(reader))
+                self._changed()
+
+    def _note(self, report: Header) -> None:
+        if report["type"] == "listening":
+            self.listening = True
+        elif report["type"] == "began":
+            self._stderr_tail = b""
+            if lease := self.leases.get(report["lease"]):
+                lease.running = True
+        else:
+            since = min((lease.granted for lease in self.leases.values()), default=time.time())
+            for file in report["files"]:
+                if file not in self._imported and os.path.exists(file):
+                    self._imported[file] = since
+            self.holds = set(report["holds"])
+            self.retired |= not report["healthy"]
+            self.release(report["lease"])
+
+    def release(self, number: int) -> None:
+        self.leases.pop(number, None)
+        self.idle_since = time.monotonic()
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return (
+            f"exited with code {status}. Look for os._exit, or a library that calls exit(), in the function."
+        )
+    if -status == signal.SIGKILL:
+        return "was killed (SIGKILL). If memory ran out, lower gpu.cache.host-limit or gpu.batch.size."
+    return (
+        f"crashed ({signal.strsignal(-status)}). Pass isolated=True to keep such a function away from "
+        "other jobs."
+    )

@@ -1,0 +1,182 @@
+"""Loading a stage's function, and handing it arrays in the library that it expects."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import pickle
+import sys
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from flink_gpu.errors import FlinkGpuError, FunctionError, SetupError, UsageError
+from flink_gpu.runtime import memory
+from flink_gpu.runtime.devices import Array, Device, is_tensor, to_host, to_tensor
+from flink_gpu.worker.context import CancelledError
+from flink_gpu.worker.plan import Stage
+
+_KEPT_INSTANCES = 8
+_PACKAGE = str(Path(__file__).parents[1])
+
+_instances: OrderedDict[tuple[str, Device], Function] = OrderedDict()
+_building = threading.Lock()
+
+
+@dataclass
+class Function:
+    """A callable that is ready on one device."""
+
+    target: Callable[..., Any]
+    constants: Mapping[str, Any]
+    library: str
+    device: Device
+    # Subtasks share an instance, whose class need not expect threads.
+    lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    is_module: bool = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self.lock)
+            stack.enter_context(_library_context(self.library, self.device))
+            if self.is_module:
+                stack.enter_context(sys.modules["torch"].no_grad())
+            yield
+
+
+def _library_context(library: str, device: Device) -> AbstractContextManager[None]:
+    uses_cupy = library == "array" and device.kind == "cuda"
+    return memory.cupy_on_torch_stream(device) if uses_cupy else nullcontext()
+
+
+def in_library(array: Array, library: str, device: Device) -> Any:
+    """View an array that is on `device` as torch, NumPy or CuPy sees it."""
+    if library == "torch":
+        return to_tensor(array)
+    if device.kind != "cuda":
+        return to_host(array)
+    import cupy
+
+    return cupy.from_dlpack(array)
+
+
+def is_module(value: object) -> bool:
+    return "torch.nn" in sys.modules and isinstance(value, getattr(sys.modules["torch.nn"], "Module", ()))
+
+
+def load_function(stage: Stage, device: Device, tables: Mapping[str, Any]) -> Function:
+    """The stage's function on `device`. A class or a torch module is built once for each worker."""
+    key = (_identity(stage), device)
+    with _building:
+        if key in _instances:
+            _instances.move_to_end(key)
+            return _instances[key]
+        with blaming(f"Loading {stage.name}"), _library_context(stage.library, device):
+            function, is_instance = _build(stage, device, tables)
+        device.synchronize()
+        # A table is only leased while a session reads it.
+        if is_instance and not tables:
+            _instances[key] = function
+            while len(_instances) > _KEPT_INSTANCES:
+                _instances.popitem(last=False)
+        return function
+
+
+def _identity(stage: Stage) -> str:
+    digest = hashlib.sha256(json.dumps([stage.function, stage.constants, stage.library]).encode())
+    for blob in (stage.pickled or b"", *stage.blobs.values()):
+        digest.update(len(blob).to_bytes(8) + blob)
+    return digest.hexdigest() + repr((list(stage.blobs), stage.tables))
+
+
+def _build(stage: Stage, device: Device, tables: Mapping[str, Any]) -> tuple[Function, bool]:
+    target, pickled_constants = unpickle(stage.pickled) if stage.pickled else (None, {})
+    if stage.function is not None:
+        target = _resolve(stage.function)
+    constants = {name: _place(value, stage.library, device) for name, value in pickled_constants.items()}
+    constants |= {**stage.constants, **stage.blobs, **tables}
+
+    is_class = inspect.isclass(target)
+    if is_class:
+        accepted = inspect.signature(target).parameters
+        arguments = {name: constants.pop(name) for name in list(constants) if name in accepted}
+        if "device" in accepted:
+            arguments.setdefault("device", device.torch)
+        target = target(**arguments)
+    if not callable(target):
+        raise UsageError(f"{stage.name} is not callable. Give it a __call__ method.")
+    if is_module(target):
+        target = target.to(device.torch).eval()
+        return Function(target, constants, stage.library, device, is_module=True), True
+    lock = threading.Lock() if is_class and not stage.trusted else nullcontext()
+    return Function(target, constants, stage.library, device, lock), is_class
+
+
+def _place(value: Any, library: str, device: Device) -> Any:
+    """Numeric constants follow the function to its device."""
+    if is_module(value):
+        return value.to(device.torch)
+    if library != "arrow" and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return in_library(device.put(value), library, device)
+    if library != "arrow" and is_tensor(value):
+        tensor = value.detach().to(device.torch)
+        return in_library(tensor, library, device)
+    return value
+
+
+def unpickle(pickled: bytes) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except ModuleNotFoundError as missing:
+        raise _missing_module(missing) from None
+
+
+def _resolve(name: str) -> Any:
+    try:
+        return resolve_name(name)
+    except ModuleNotFoundError as missing:
+        raise _missing_module(missing) from None
+    except (AttributeError, ValueError) as failure:
+        raise UsageError(
+            f"{name!r} names no function ({failure}). Write it as package.module:name."
+        ) from None
+
+
+def _missing_module(missing: ModuleNotFoundError) -> SetupError:
+    return SetupError(
+        f"The worker's Python, {sys.executable}, has no module {missing.name!r}. Ship it with "
+        "python.files (t_env.add_python_file), or install it on every TaskManager."
+    )
+
+
+@contextmanager
+def blaming(who: str) -> Iterator[None]:
+    """Report what user code raises as a FunctionError with the user's own traceback."""
+    try:
+        yield
+    except (FlinkGpuError, CancelledError):
+        raise
+    except BaseException as failure:
+        if memory.is_out_of_memory(failure):
+            raise
+        raise function_error(who, failure) from failure
+
+
+def function_error(who: str, failure: BaseException) -> FunctionError:
+    report = traceback.TracebackException.from_exception(failure)
+    own = [frame for frame in report.stack if not frame.filename.startswith((_PACKAGE, "<frozen"))]
+    own = [frame for frame in own if Path(frame.filename).name != "contextlib.py"]
+    # A built-in has no frames of the user's, and then all of its own help.
+    report.stack = traceback.StackSummary.from_list(own or list(report.stack))
+    cause = f"{type(failure).__name__}: {failure}".strip().splitlines()[0]
+    return FunctionError(f"{who} raised {cause}\n{''.join(report.format()).rstrip()}")

@@ -1,0 +1,276 @@
+"""One rank of a gang: its input, its group, and what it leaves in the run's folder for the client."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import pyarrow as pa
+
+from flink_gpu.errors import FlinkGpuError, GangError, OutOfMemoryError, UsageError
+from flink_gpu.runtime import memory
+from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.casting import to_arrow_batch
+from flink_gpu.runtime.folders import Folder
+from flink_gpu.runtime.store import Store
+from flink_gpu.runtime.stored import BlockWriter, StoredRows
+from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
+from flink_gpu.worker.context import CancelledError, Context
+from flink_gpu.worker.functions import blaming, function_error, unpickle
+from flink_gpu.worker.link import Link
+from flink_gpu.worker.pipeline import Pipeline
+from flink_gpu.worker.sinks import Sink, Spec
+
+if TYPE_CHECKING:
+    import torch
+
+    from flink_gpu.runtime.collectives import Group
+
+_EVENT_SECONDS = 0.2
+_WAIT_SECONDS = 0.05
+# Flink keeps a job's first failure, which should be the failed rank's own and not its echo.
+_ECHO_DELAY_SECONDS = 1.0
+
+
+class _StreamClosedError(BaseException):
+    """The body has returned, so there is no point in reading on."""
+
+
+class Stream(Sink):
+    """A rank's streamed input. While nobody polls, Flink is back-pressured."""
+
+    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+        super().__init__(spec, context, link)
+        self._batches: queue.Queue[pa.RecordBatch] = queue.Queue(maxsize=2)
+        self._ended = threading.Event()
+        self._closed = False
+        self._failure: BaseException | None = None
+
+    def poll(self, timeout: float) -> pa.RecordBatch | None:
+        """The next batch, or None for "not yet". Raises StopIteration after the last."""
+        deadline = time.monotonic() + timeout
+        while True:
+            self.context.check_cancelled()
+            ended = self._ended.is_set()
+            with suppress(queue.Empty):
+                wait = 0 if ended else min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
+                return self._batches.get(timeout=wait)
+            if ended:
+                raise self._failure or StopIteration
+            if time.monotonic() >= deadline:
+                return None
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        with suppress(StopIteration):
+            while True:
+                if (batch := self.poll(1)) is not None:
+                    yield batch
+
+    def write(self, batch: Batch) -> None:
+        copied = batch.copy_to_arrow()
+        while not self._closed:
+            self.context.check_cancelled()
+            with suppress(queue.Full):
+                return self._batches.put(copied, timeout=_WAIT_SECONDS)
+        raise _StreamClosedError
+
+    @contextmanager
+    def filled_by(self, feed: Callable[[], None]) -> Iterator[None]:
+        def run() -> None:
+            try:
+                with self.context.in_thread():
+                    feed()
+            except BaseException as failure:
+                self._failure = failure
+            self._ended.set()
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closed = True
+            self.link.end_input()
+            thread.join()
+
+
+class Gang:
+    """What a gang's body is given."""
+
+    def __init__(self, spec: Spec, context: Context, group: Group, stream: Stream | None) -> None:
+        self._spec, self._context = spec, context
+        self._store = Store(spec["root"])
+        self.rank, self.size, self.group = group.rank, group.size, group
+        self.attempt: int = context.task["attempt"]
+        self.options = context.options
+        self.placement = context.device
+        self.device: torch.device = context.device.torch
+        self.stream = stream
+        self.inputs: dict[str, StoredRows] = {
+            name: context.open_table(reference).share(self.rank, self.size)
+            for name, reference in spec["inputs"].items()
+        }
+        self.files: Folder = self._store.folder(spec["generation"])
+        """Shared by the ranks and the client, across attempts, until the run ends."""
+        self._outputs: dict[str, tuple[Schema, BlockWriter]] = {}
+        self._events: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._event_files = count()
+
+    @property
+    def folder(self) -> Path:
+        """`files`, as a local path."""
+        if not self.files.is_local:
+            raise UsageError("This needs a local or mounted folder, but gpu.persist.dir is a URI.")
+        return Path(self.files.path)
+
+    def emit(self, event: Mapping[str, Any]) -> None:
+        """Send a JSON event to the client. Any thread may call this, and it never waits."""
+        self._events.put(json.dumps(event))
+
+    def write(self, name: str, rows: pa.Table | pa.RecordBatch) -> None:
+        """Add rows to an output table. Write an empty table at least, so that its columns are known."""
+        if name not in self._outputs:
+            block_bytes = self.options["gpu.persist.block-size"]
+            writer = BlockWriter(self._store, self._spec["outputs"][name], block_bytes, self._context.cache)
+            self._outputs[name] = schema_of(rows.schema), writer
+        schema, writer = self._outputs[name]
+        for batch in rows.to_batches() if isinstance(rows, pa.Table) else [rows]:
+            writer.write(Batch.from_arrow(schema, to_arrow_batch(batch, schema)).copy_to_arrow())
+
+    def evict(self) -> bool:
+        """Free device memory that cached blocks hold, and say whether there was any."""
+        return self._context.cache.device.evict()
+
+    def _leave_result(self, value: Any) -> None:
+        outputs = {
+            name: (schema_to_json(schema), writer.flush()) for name, (schema, writer) in self._outputs.items()
+        }
+        try:
+            pickled = cloudpickle.dumps((_on_host(value), outputs))
+        except Exception as failure:
+            raise UsageError(
+                f"The result of rank {self.rank} cannot be sent to the client ({failure}). Return plain "
+                "values, such as a state_dict."
+            ) from None
+        self.files.write(f"result-{self.attempt}-{self.rank}", pickled)
+
+    @contextmanager
+    def _sending_events(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def send() -> None:
+            while True:
+                last = done.wait(_EVENT_SECONDS)
+                if events := [self._events.get() for _ in range(self._events.qsize())]:
+                    name = f"events-{self.attempt}-{self.rank}-{next(self._event_files)}"
+                    self.files.write(name, "\n".join(events).encode())
+                if last:
+                    return
+
+        thread = threading.Thread(target=send, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
+    from flink_gpu.runtime.rendezvous import join_group
+
+    spec, rank, size = plan["sink"], context.subtask, context.task["parallelism"]
+    Store(spec["root"]).require_open(spec["generation"])
+    with blaming(f"Loading {plan['name']}"):
+        body = unpickle(context.blobs[spec["body"]])
+
+    def exchange(mine: dict[str, Any]) -> list[dict[str, Any]]:
+        link.send({"type": "announce", "value": {"member": mine, "machine": os.uname().nodename}})
+        peers = link.receive("peers")[0]["peers"]
+        neighbours = sum(peer["machine"] == os.uname().nodename for peer in peers)
+        context.resources.enter_context(_sharing_cores(neighbours))
+        return [peer["member"] for peer in peers]
+
+    try:
+        with ExitStack() as stack:
+            group = stack.enter_context(
+                join_group(
+                    rank=rank,
+                    size=size,
+                    host=context.task["host"],
+                    device=context.device.torch,
+                    exchange=exchange,
+                    timeout=spec.get("timeout") or context.options["gpu.gang.stall-timeout"],
+                    default_group=spec["default_group"],
+                )
+            )
+            gang = Gang(spec, context, group, _open_stream(plan, context, link, stack))
+            with gang._sending_events():
+                value = body(gang)
+            context.device.synchronize()
+    except GangError:
+        time.sleep(_ECHO_DELAY_SECONDS)
+        raise
+    except (FlinkGpuError, CancelledError):
+        raise
+    except BaseException as failure:
+        if memory.is_out_of_memory(failure):
+            raise OutOfMemoryError(
+                f"Rank {rank} ran out of memory on {context.device}: {failure}\nUse smaller batches, more "
+                "workers, or device='cpu'."
+            ) from None
+        raise function_error(f"Rank {rank} of {plan['name']}", failure) from failure
+    gang._leave_result(value)
+
+
+def _open_stream(plan: Mapping[str, Any], context: Context, link: Link, stack: ExitStack) -> Stream | None:
+    if plan["source"]["kind"] == "none":
+        return None
+    stream = Stream(plan["sink"], context, link)
+    pipeline = Pipeline(plan, stream, context, link)
+    ticket = {"share": context.subtask, "shares": context.task["parallelism"]}
+    stack.enter_context(
+        stream.filled_by(lambda: pipeline.read(ticket) if pipeline.source else pipeline.serve())
+    )
+    return stream
+
+
+@contextmanager
+def _sharing_cores(ranks: int) -> Iterator[None]:
+    """Ranks on one machine divide its cores, or their thread pools would fight."""
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    before = torch.get_num_threads()
+    threads = max(1, min(before, len(os.sched_getaffinity(0)) // ranks))
+    torch.set_num_threads(threads)
+    try:
+        with threadpool_limits(threads, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _on_host(value: Any) -> Any:
+    """The client may have no GPU, so tensors and modules in a result leave theirs."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, torch.nn.Module):
+        return value.cpu()
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_host, value))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = _on_host(item)
+    return value

@@ -1,0 +1,80 @@
+"""A session's connection to its subtask: what arrives, and batches going back through the ring."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from flink_gpu.errors import WorkerError
+from flink_gpu.runtime import metrics
+from flink_gpu.runtime.batches import Batch
+from flink_gpu.worker.codec import Encoding
+from flink_gpu.worker.context import CancelledError, Context
+from flink_gpu.worker.protocol import Channel, Frame, Header
+from flink_gpu.worker.ring import Ring
+
+
+class Link:
+    """A thread always drains the socket, so neither side can block the other's writes."""
+
+    def __init__(self, channel: Channel, context: Context) -> None:
+        self._channel, self._context = channel, context
+        self._inboxes: dict[str, queue.SimpleQueue[Frame | None]] = {
+            name: queue.SimpleQueue() for name in ("work", "free", "mapped", "peers")
+        }
+        self.ring: Ring | None = None
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def offer(self, ring: Ring, description: Header) -> None:
+        """Say that the session is ready, and wait until the subtask has mapped the ring."""
+        self.ring = ring
+        for slot in range(ring.slots):
+            self._inboxes["free"].put(({"slot": slot}, b""))
+        geometry = {"slots": ring.slots, "slot_bytes": ring.slot_bytes, "batch_bytes": ring.batch_bytes}
+        self.send({"type": "ready", "ring": ring.path, **geometry, **description})
+        self.receive("mapped")
+
+    def receive(self, inbox: str = "work") -> Frame:
+        frame = None if self._context.cancelled.is_set() else self._inboxes[inbox].get()
+        if frame is None:
+            raise CancelledError
+        return frame
+
+    def end_input(self) -> None:
+        """Wake the thread that waits for work, as if the input had ended."""
+        self._inboxes["work"].put(({"type": "end"}, b""))
+
+    def send(self, header: Header, payload: Any = b"") -> None:
+        try:
+            self._channel.send({**header, "metrics": self._context.metrics()}, payload)
+        except OSError:
+            raise CancelledError from None
+
+    def send_batch(self, batch: Batch) -> None:
+        """Send rows in as many slots as they need. A row that no slot holds travels in the frame."""
+        assert self.ring is not None
+        encoding = Encoding.of(batch)
+        size, room = encoding.size, self.ring.slot_bytes
+        if size > room and batch.rows > 1:
+            for piece in batch.pieces(max(1, batch.rows * self.ring.batch_bytes // size)):
+                self.send_batch(piece)
+            return
+        slot = self.receive("free")[0]["slot"]
+        payload = np.empty(size if size > room else 0, np.uint8)
+        with metrics.timed("transferMillis"):
+            layout = encoding.write(payload if len(payload) else self.ring.output(slot))
+        metrics.count("bytesOut", size)
+        self.send({"type": "batch", "slot": slot, **layout}, payload)
+
+    def _listen(self) -> None:
+        with suppress(EOFError, WorkerError):
+            while True:
+                frame = self._channel.receive()
+                self._inboxes.get(frame[0]["type"], self._inboxes["work"]).put(frame)
+        self._context.cancelled.set()
+        for inbox in self._inboxes.values():
+            inbox.put(None)

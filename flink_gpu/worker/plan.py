@@ -1,0 +1,94 @@
+"""A session's plan: a source, a list of stages and a sink, as JSON with numbered blobs.
+
+The JVM reads only `name`, `worker`, and the columns of the source and sink. docs/architecture.md
+lists the kinds of source and sink.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from flink_gpu.runtime.types import Schema, parse_type, schema_from_json, schema_to_json
+
+Shape = Literal["map", "flat", "expand"]
+LIBRARIES = ("array", "torch", "arrow")
+RECEIPT: Schema = {"receipt": parse_type("STRING")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A function applied to each batch.
+
+    A `map` gives one result for each row, and keeps the other columns. A `flat` gives any number of
+    rows, of its outputs only. An `expand` returns `(parents, *outputs)`, where `parents` are the
+    ascending positions of the input rows whose other columns each output row repeats.
+    """
+
+    name: str
+    inputs: Sequence[str]
+    outputs: Schema
+    shape: Shape = "map"
+    library: str = "array"
+    function: str | None = None
+    """`package.module:name`, where the function is not pickled."""
+    pickled: bytes | None = None
+    """The pickle of `(function or None, constants)`."""
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """More constants, as JSON values."""
+    blobs: Mapping[str, bytes] = field(default_factory=dict)
+    """More constants, as bytes."""
+    tables: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """More constants: persisted tables by reference, which arrive as `StoredRows`."""
+    trusted: bool = False
+    """A built-in that neither writes to nor keeps its inputs, and so needs no copies."""
+    literals: Sequence[str] = ()
+    """Numeric inputs that hold one value for all rows, and arrive as arrays of length one."""
+
+    def result_schema(self, schema: Schema) -> Schema:
+        return dict(self.outputs) if self.shape == "flat" else schema | self.outputs
+
+    def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "inputs": list(self.inputs),
+            "outputs": schema_to_json(self.outputs),
+            "shape": self.shape,
+            "library": self.library,
+            "function": self.function,
+            "pickled": None if self.pickled is None else add_blob(blobs, self.pickled),
+            "constants": dict(self.constants),
+            "blobs": {name: add_blob(blobs, blob) for name, blob in self.blobs.items()},
+            "tables": dict(self.tables),
+            "trusted": self.trusted,
+            "literals": list(self.literals),
+        }
+
+    @staticmethod
+    def from_json(spec: Mapping[str, Any], blobs: Sequence[bytes]) -> Stage:
+        resolved = {
+            "outputs": schema_from_json(spec["outputs"]),
+            "pickled": None if spec.get("pickled") is None else blobs[spec["pickled"]],
+            "blobs": {name: blobs[index] for name, index in spec.get("blobs", {}).items()},
+        }
+        return Stage(**{**spec, **resolved})
+
+
+def add_blob(blobs: list[bytes], blob: bytes) -> int:
+    blobs.append(blob)
+    return len(blobs) - 1
+
+
+def needed_columns(stages: Sequence[Stage], wanted: Sequence[str]) -> list[list[str]]:
+    """The columns needed before each stage, and last `wanted`, which are needed after them all."""
+    needed = [list(wanted)]
+    for stage in reversed(stages):
+        kept = [] if stage.shape == "flat" else [name for name in needed[0] if name not in stage.outputs]
+        needed.insert(0, list(dict.fromkeys([*stage.inputs, *kept])))
+    return needed
+
+
+def ring(schema: Schema) -> dict[str, Any]:
+    """A source or sink that is the shared-memory ring."""
+    return {"kind": "ring", "columns": schema_to_json(schema)}

@@ -1,0 +1,71 @@
+"""Finding a process's supervisor from Python. The Java side is `session/WorkerPool.java`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from flink_gpu import __version__
+from flink_gpu.errors import SetupError, WorkerError
+from flink_gpu.runtime import processes
+from flink_gpu.worker.protocol import Channel
+
+
+def uninstalled_package_path() -> str | None:
+    """Where this package lies, unless the interpreter finds it there unaided."""
+    parent = Path(__file__).parents[2]
+    return None if parent.name.endswith("-packages") else str(parent)
+
+
+def pool_folder(owner: int) -> Path:
+    interpreter = Path(sys.executable)
+    key = f"{interpreter.parent.resolve()}\n{interpreter.resolve()}\n{__version__}"
+    name = f"flink-gpu-{owner}-{processes.start_time(owner)}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    return Path(os.environ.get("FLINK_GPU_RUNTIME_DIR", "/tmp"), name)
+
+
+def connect(owner: int, timeout: float) -> Channel:
+    """Connect to the supervisor of the process `owner`, starting one where there is none."""
+    folder = pool_folder(owner)
+    deadline = time.monotonic() + timeout
+    starting = None
+    while True:
+        _ensure_private(folder)
+        with suppress(OSError):
+            return Channel.connect(str(folder / "pool.sock"))
+        if starting is None:
+            starting = _start(folder, owner)
+        elif starting.poll() or time.monotonic() > deadline:
+            starting.kill()
+            raise WorkerError(f"The workers' supervisor did not start in {folder}. Run `flink-gpu doctor`.")
+        time.sleep(0.01)
+
+
+def _ensure_private(folder: Path) -> None:
+    with suppress(FileExistsError):
+        folder.mkdir(0o700)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) != 0o700:
+        raise SetupError(f"{folder} is not private to this user. Remove it.")
+
+
+def _start(folder: Path, owner: int) -> subprocess.Popen[bytes]:
+    # A UDF's process has the folders of one job on its path, and the supervisor outlives that job.
+    inherited = [path for path in os.environ.get("PYTHONPATH", "").split(":") if "python-dist-" not in path]
+    paths = ":".join(filter(None, [uninstalled_package_path(), *inherited]))
+    # Flink waits for the pipes of a UDF's process to close, so they must not be passed on.
+    output = None if owner == os.getpid() else subprocess.DEVNULL
+    return subprocess.Popen(
+        [sys.executable, "-m", "flink_gpu.worker.supervisor", str(folder), str(owner)],
+        env={**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": paths},
+        cwd=None if owner == os.getpid() else f"/proc/{owner}/cwd",
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+    )

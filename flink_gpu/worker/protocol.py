@@ -1,0 +1,105 @@
+"""Frames over a Unix socket: two little-endian sizes, a JSON header and a payload.
+
+The Java side is `session/Channel.java`; docs/architecture.md lists the messages.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import struct
+import threading
+from typing import Any
+
+from flink_gpu import errors
+from flink_gpu.errors import FlinkGpuError, WorkerError
+
+Header = dict[str, Any]
+Frame = tuple[Header, bytes]
+
+SIZES = struct.Struct("<ii")
+MAX_HEADER_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 20
+
+
+def encode(header: Header, payload_bytes: int = 0) -> bytes:
+    text = json.dumps(header).encode()
+    return SIZES.pack(len(text), payload_bytes) + text
+
+
+def decode_sizes(prefix: bytes) -> tuple[int, int]:
+    header_bytes, payload_bytes = SIZES.unpack(prefix)
+    if not 0 < header_bytes <= MAX_HEADER_BYTES or payload_bytes < 0:
+        raise WorkerError("A frame has impossible sizes: the peer does not speak flink-gpu's protocol.")
+    return header_bytes, payload_bytes
+
+
+def decode_header(text: bytes) -> Header:
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict) or not isinstance(header.get("type"), str):
+        raise WorkerError("A frame has no readable header: the peer does not speak flink-gpu's protocol.")
+    return header
+
+
+def error_header(error: FlinkGpuError) -> Header:
+    kind = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
+    return {"type": "error", "kind": kind, "message": str(error)}
+
+
+def error_of(kind: str, message: str) -> FlinkGpuError:
+    return getattr(errors, kind, WorkerError)(message)
+
+
+def is_same_user(connection: Any) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return struct.unpack("3i", credentials)[1] == os.getuid()
+
+
+class Channel:
+    """Any thread may send; one thread receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+
+    @staticmethod
+    def connect(path: str) -> Channel:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(path)
+        except OSError:
+            connection.close()
+            raise
+        return Channel(connection)
+
+    def send(self, header: Header, payload: Any = b"") -> None:
+        with self._sending:
+            self._socket.sendall(encode(header, len(payload)))
+            if len(payload):
+                self._socket.sendall(payload)
+
+    def receive(self) -> Frame:
+        """The next frame. Raises EOFError where the peer has gone."""
+        header_bytes, payload_bytes = decode_sizes(self._read(SIZES.size))
+        return decode_header(self._read(header_bytes)), self._read(payload_bytes)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        # Memory grows with what arrives, not with what a frame claims.
+        chunks = []
+        while size:
+            try:
+                chunk = self._socket.recv(min(size, _CHUNK_BYTES))
+            except OSError:
+                chunk = b""
+            if not chunk:
+                raise EOFError
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)

@@ -1,0 +1,165 @@
+"""The device worker's process: `python -m flink_gpu.worker.server`, started by the supervisor."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from flink_gpu.errors import FlinkGpuError, StorageError, WorkerError
+from flink_gpu.runtime import memory
+from flink_gpu.runtime.cache import BlockCache
+from flink_gpu.runtime.store import Store
+from flink_gpu.worker import user_code
+from flink_gpu.worker.context import CancelledError, Context
+from flink_gpu.worker.link import Link
+from flink_gpu.worker.pipeline import Pipeline
+from flink_gpu.worker.protocol import Channel, Header, error_header, is_same_user
+from flink_gpu.worker.ring import page_locked, reserve_ring
+from flink_gpu.worker.sinks import SINKS
+
+_SWEEP_SECONDS = 5
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Worker:
+    def __init__(self, folder: Path, supervisor: Channel) -> None:
+        self._folder, self._supervisor = folder, supervisor
+        self._cache = BlockCache()
+        self._for_main_thread: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(self._folder / "sock"))
+        listener.listen(128)
+        _in_background(lambda: self._accept(listener))
+        _in_background(self._forget_deleted_tables)
+        self._supervisor.send({"type": "listening"})
+        while True:
+            self._for_main_thread.get()()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            connection, _ = listener.accept()
+            if is_same_user(connection):
+                _in_background(lambda channel=Channel(connection): self._greet(channel))  # type: ignore[misc]
+            else:
+                connection.close()
+
+    def _greet(self, channel: Channel) -> None:
+        try:
+            opening, archive = channel.receive()
+            blobs = [channel.receive()[1] for _ in range(opening["blobs"])]
+            context = Context(opening, blobs, self._cache)
+        except (EOFError, FlinkGpuError, KeyError, TypeError) as failure:
+            with suppress(OSError):
+                channel.send(error_header(_explained(failure)))
+            channel.close()
+            return
+        link = Link(channel, context)
+        if opening["plan"].get("worker", {}).get("exclusive"):
+            # Training code may set signal handlers, which only the main thread can.
+            self._for_main_thread.put(lambda: self._serve(opening, archive, context, link))
+        else:
+            self._serve(opening, archive, context, link)
+        context.cancelled.wait()
+        channel.close()
+
+    def _serve(self, opening: Header, archive: bytes, context: Context, link: Link) -> None:
+        lease = opening["grant"]["lease"]
+        self._supervisor.send({"type": "began", "lease": lease})
+        last_word: Header = {"type": "finished"}
+        try:
+            paths = opening["plan"].get("worker", {}).get("paths", ())
+            user_code.install(archive, paths, self._folder / "code")
+            with context.resources, context.in_thread():
+                self._run(opening, context, link)
+        except CancelledError:
+            pass
+        except BaseException as failure:
+            last_word = error_header(_explained(failure))
+        link.ring = None
+        # A failed kernel leaves the CUDA context unusable for good.
+        healthy = context.device.kind != "cuda" or _survives(context)
+        report = {"files": user_code.loaded_files(), "holds": self._holdings(), "healthy": healthy}
+        self._supervisor.send({"type": "ended", "lease": lease, **report})
+        with suppress(CancelledError):
+            link.send(last_word)
+
+    def _run(self, opening: Header, context: Context, link: Link) -> None:
+        plan, options = opening["plan"], context.options
+        context.apply_limits()
+        folders = [options["gpu.ring.dir"], str(self._folder)]
+        ring = context.resources.enter_context(
+            reserve_ring(folders, context.batch_bytes, options["gpu.ring.slots"])
+        )
+        context.resources.enter_context(page_locked(ring, context.device))
+        description = {"batch_rows": options["gpu.batch.max-rows"], "cold": int(opening["grant"]["cold"])}
+        if plan["sink"]["kind"] == "gang":
+            from flink_gpu.worker.gang import run_rank
+
+            link.offer(ring, description)
+            run_rank(plan, context, link)
+        else:
+            pipeline = Pipeline(plan, SINKS[plan["sink"]["kind"]](plan["sink"], context, link), context, link)
+            link.offer(ring, {**description, "held": pipeline.source.held() if pipeline.source else []})
+            pipeline.serve()
+
+    def _holdings(self) -> list[str]:
+        return sorted({key.file for key in self._cache.keys()})  # noqa: SIM118
+
+    def _forget_deleted_tables(self) -> None:
+        while True:
+            time.sleep(_SWEEP_SECONDS)
+            for root, generation in {key[:2] for key in self._cache.keys()}:  # noqa: SIM118
+                with suppress(StorageError):
+                    if not Store(root).exists(generation):
+                        self._cache.drop_generation(generation)
+
+
+def _survives(context: Context) -> bool:
+    try:
+        context.device.synchronize()
+        memory.release_unused(context.device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _explained(failure: BaseException) -> FlinkGpuError:
+    if isinstance(failure, FlinkGpuError):
+        return failure
+    details = "".join(traceback.format_exception(failure)).rstrip()
+    return WorkerError(f"The worker failed with {type(failure).__name__}: {failure}\n{details}")
+
+
+def _in_background(task: Callable[[], None]) -> None:
+    threading.Thread(target=task, daemon=True).start()
+
+
+def main() -> None:
+    folder, control, supervisor_pid = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor_pid:
+        return
+    if hasattr(libc, "mallopt"):
+        # Otherwise each batch-sized temporary is mapped afresh, and costs a fault for every page.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    os.set_inheritable(control, False)
+    Worker(folder, Channel(socket.socket(fileno=control))).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+package org.flinkgpu.operators;
+
+import org.apache.flink.runtime.taskmanager.TaskManagerRuntimeInfo;
+import org.apache.flink.streaming.api.operators.AbstractStreamOperator;
+import org.apache.flink.streaming.api.operators.BoundedOneInput;
+import org.apache.flink.streaming.api.operators.OneInputStreamOperator;
+import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
+import org.apache.flink.streaming.runtime.streamrecord.StreamRecord;
+import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.arrow.BatchReader;
+import org.flinkgpu.session.Session;
+import org.flinkgpu.session.SessionMetrics;
+import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.session.TaskIdentity;
+
+/** An operator that holds one session, and emits the rows that the worker sends. */
+abstract class SessionOperator extends AbstractStreamOperator<RowData>
+    implements OneInputStreamOperator<RowData, RowData>, BoundedOneInput, Session.Listener {
+  private static final long serialVersionUID = 1L;
+
+  final SessionSpec spec;
+  final RowType inputType;
+  transient Session session;
+  transient StreamRecord<RowData> record;
+
+  SessionOperator(SessionSpec spec, RowType inputType) {
+    this.spec = spec;
+    this.inputType = inputType;
+  }
+
+  @Override
+  public void open() throws Exception {
+    super.open();
+    record = new StreamRecord<>(null);
+    StreamingRuntimeContext context = getRuntimeContext();
+    TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
+    TaskIdentity task =
+        new TaskIdentity(
+            context.getJobInfo().getJobId().toString(),
+            context.getTaskInfo(),
+            taskManager.getTaskManagerExternalAddress(),
+            context.getExternalResourceInfos("gpu"),
+            taskManager.getConfiguration());
+    session = Session.open(spec, inputType, task, this);
+    SessionMetrics.register(getMetricGroup(), session);
+  }
+
+  @Override
+  public void onBatch(BatchReader batch) {
+    for (int row = 0; row < batch.rows(); row++) {
+      output.collect(record.replace(batch.row(row)));
+    }
+  }
+
+  @Override
+  public void endInput() throws Exception {
+    session.finish();
+    SessionMetrics.accumulate(getRuntimeContext(), session);
+    // The worker is free for the next operator of a chain, which may only now get its rows.
+    session.close();
+  }
+
+  @Override
+  public void close() throws Exception {
+    if (session != null) {
+      session.close();
+    }
+    super.close();
+  }
+}

@@ -1,0 +1,131 @@
+package org.flinkgpu.operators;
+
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.flink.api.common.RuntimeExecutionMode;
+import org.apache.flink.api.common.typeinfo.TypeInformation;
+import org.apache.flink.api.dag.Transformation;
+import org.apache.flink.configuration.BatchExecutionOptions;
+import org.apache.flink.configuration.ExecutionOptions;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
+import org.apache.flink.streaming.api.datastream.DataStream;
+import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
+import org.apache.flink.streaming.api.operators.ChainingStrategy;
+import org.apache.flink.streaming.api.transformations.OneInputTransformation;
+import org.apache.flink.table.data.GenericRowData;
+import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.data.StringData;
+import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
+import org.apache.flink.table.types.logical.LogicalType;
+import org.apache.flink.table.types.logical.RowType;
+import org.apache.flink.table.types.logical.VarCharType;
+import org.flinkgpu.GpuException;
+import org.flinkgpu.session.Json;
+import org.flinkgpu.session.SessionSpec;
+
+/** Adds sessions to streams of {@link RowData}. */
+public final class Sessions {
+  /** Keeps the input's parallelism, so that the operator is chained to it. */
+  public static final int SAME_PARALLELISM = 0;
+
+  public static final RowType TICKET =
+      RowType.of(false, new LogicalType[] {VarCharType.STRING_TYPE}, new String[] {"ticket"});
+
+  private Sessions() {}
+
+  /**
+   * Feeds {@code input} to a session whose source is the ring. Where the plan's sink has a {@code
+   * result}, each row gets one result, with the columns that it lists.
+   */
+  public static DataStream<RowData> feed(
+      DataStream<RowData> input, SessionSpec spec, int parallelism) {
+    RowType inputType = rowType(input);
+    RowType received = spec.receivedType();
+    boolean streaming = !isBatch(input);
+    JsonNode result = spec.plan().path("sink").path("result");
+    DataStream<RowData> dealt = parallelism == SAME_PARALLELISM ? input : input.rebalance();
+    if (result.isMissingNode()) {
+      return attach(dealt, new FeedOperator(spec, inputType, streaming), received, parallelism);
+    }
+    List<RowType.RowField> fields = new ArrayList<>();
+    for (JsonNode name : result) {
+      RowType origin = received.getFieldIndex(name.asText()) >= 0 ? received : inputType;
+      fields.add(origin.getFields().get(origin.getFieldIndex(name.asText())));
+    }
+    RowType type = new RowType(false, fields);
+    return attach(dealt, new MapOperator(spec, inputType, type, streaming), type, parallelism);
+  }
+
+  /** One ticket for each of {@code shares} subtasks. */
+  public static DataStream<RowData> tickets(StreamExecutionEnvironment env, int shares) {
+    return env.fromSequence(0, shares - 1)
+        .name("Shares")
+        .setParallelism(shares)
+        .map(share -> ticket(share, shares), InternalTypeInfo.of(TICKET))
+        .name("Tickets")
+        .setParallelism(shares);
+  }
+
+  /** Runs a session whose source is blocks or files, once for each ticket. */
+  public static DataStream<RowData> read(DataStream<RowData> tickets, SessionSpec spec) {
+    // Trades live in the JobManager's memory, so nothing that outlives it may depend on them.
+    boolean trades =
+        isBatch(tickets)
+            && !tickets
+                .getExecutionEnvironment()
+                .getConfiguration()
+                .get(BatchExecutionOptions.JOB_RECOVERY_ENABLED);
+    ShareOperator operator = new ShareOperator(spec, TICKET, trades);
+    return attach(tickets, operator, spec.receivedType(), SAME_PARALLELISM);
+  }
+
+  /** Publishes what the writers' receipts name, in one subtask. */
+  public static DataStream<RowData> commit(DataStream<RowData> receipts, SessionSpec spec) {
+    CommitOperator operator = new CommitOperator(spec, rowType(receipts));
+    DataStream<RowData> committed = attach(receipts, operator, spec.receivedType(), 1);
+    committed.getTransformation().setMaxParallelism(1);
+    return committed;
+  }
+
+  /** Runs a gang. The all-to-all edge makes its ranks start and restart together. */
+  public static DataStream<RowData> gang(DataStream<RowData> input, SessionSpec spec, int ranks) {
+    GangOperator operator = new GangOperator(spec, rowType(input));
+    return attach(input.rebalance(), operator, spec.receivedType(), ranks);
+  }
+
+  public static RowType rowType(DataStream<RowData> rows) {
+    TypeInformation<RowData> type = rows.getType();
+    if (type instanceof InternalTypeInfo<RowData> internal) {
+      return internal.toRowType();
+    }
+    throw GpuException.usage(
+        "The stream's type is " + type + ". Declare it with InternalTypeInfo.of(rowType).");
+  }
+
+  private static RowData ticket(long share, int shares) {
+    String json = Json.object().put("share", share).put("shares", shares).toString();
+    return GenericRowData.of(StringData.fromString(json));
+  }
+
+  private static boolean isBatch(DataStream<RowData> stream) {
+    return stream.getExecutionEnvironment().getConfiguration().get(ExecutionOptions.RUNTIME_MODE)
+        == RuntimeExecutionMode.BATCH;
+  }
+
+  /** Builds the transformation without registering it, so it only runs where a sink needs it. */
+  private static DataStream<RowData> attach(
+      DataStream<RowData> input, SessionOperator operator, RowType type, int parallelism) {
+    Transformation<RowData> upstream = input.getTransformation();
+    boolean same = parallelism == SAME_PARALLELISM;
+    OneInputTransformation<RowData, RowData> transformation =
+        new OneInputTransformation<>(
+            upstream,
+            operator.spec.plan().path("name").asText("GPU"),
+            operator,
+            InternalTypeInfo.of(type),
+            same ? upstream.getParallelism() : parallelism,
+            !same || upstream.isParallelismConfigured());
+    transformation.setChainingStrategy(ChainingStrategy.ALWAYS);
+    return new DataStream<>(input.getExecutionEnvironment(), transformation);
+  }
+}

@@ -1,0 +1,73 @@
+package org.flinkgpu.planning;
+
+import java.util.Map;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
+import org.apache.flink.api.common.JobExecutionResult;
+import org.apache.flink.core.execution.JobClient;
+import org.flinkgpu.session.Json;
+
+/** A running job, in a form that a Python client can wait for in short steps. */
+public final class SubmittedJob {
+  private final JobClient client;
+  private final CompletableFuture<JobExecutionResult> result;
+  private final int slots;
+
+  SubmittedJob(JobClient client, int slots) {
+    this.client = client;
+    this.result = client.getJobExecutionResult();
+    this.slots = slots;
+  }
+
+  public String id() {
+    return client.getJobID().toString();
+  }
+
+  /** The slots that the job needs where all its tasks run at once. */
+  public int slots() {
+    return slots;
+  }
+
+  /** Whether the job ended, well or badly, within the time. */
+  public boolean awaitEnd(long timeoutMillis) throws InterruptedException {
+    try {
+      result.get(timeoutMillis, TimeUnit.MILLISECONDS);
+    } catch (TimeoutException | ExecutionException notFinished) {
+      return result.isDone();
+    }
+    return true;
+  }
+
+  /** Waits for the job, and throws its failure. */
+  public JobExecutionResult result() throws ExecutionException, InterruptedException {
+    return result.get();
+  }
+
+  /** The finished job's duration and accumulators, as JSON. */
+  public String report() throws ExecutionException, InterruptedException {
+    Map<String, Object> accumulators = result().getAllAccumulatorResults();
+    var report = Json.object().put("millis", result().getNetRuntime());
+    accumulators.forEach(
+        (name, value) -> {
+          if (name.startsWith("gpu.")) {
+            report.put(name.substring("gpu.".length()), (Long) value);
+          }
+        });
+    return report.toString();
+  }
+
+  /** Cancels the job unless it has ended, and gives it some time to stop. */
+  public void cancelAndWait(long timeoutMillis) throws InterruptedException {
+    if (result.isDone()) {
+      return;
+    }
+    try {
+      client.cancel();
+      awaitEnd(timeoutMillis);
+    } catch (IllegalStateException clusterGone) {
+      // An embedded cluster shuts down when its job ends, and then there is nothing to cancel.
+    }
+  }
+}

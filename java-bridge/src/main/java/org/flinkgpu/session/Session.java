@@ -1,0 +1,350 @@
+package org.flinkgpu.session;
+
+import java.io.IOException;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.ArrayDeque;
+import java.util.Objects;
+import java.util.stream.Stream;
+import org.apache.flink.core.memory.MemorySegment;
+import org.apache.flink.core.memory.MemorySegmentFactory;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
+import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.types.logical.RowType;
+import org.apache.flink.util.IOUtils;
+import org.flinkgpu.GpuException;
+import org.flinkgpu.arrow.BatchLayout;
+import org.flinkgpu.arrow.BatchReader;
+import org.flinkgpu.arrow.BatchWriter;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
+
+/**
+ * One subtask's conversation with a device worker.
+ *
+ * <p>Rows are packed into ring slots and several slots are in flight, so packing, computing and
+ * emitting overlap. Results reach the listener in order, on the calling thread, from within any
+ * call that sends or waits. One thread at a time may use a session.
+ */
+public final class Session implements AutoCloseable {
+  private static final Logger LOG = LoggerFactory.getLogger(Session.class);
+  private static final long EXIT_REPORT_MILLIS = 5_000;
+
+  /** Receives what the worker sends. */
+  public interface Listener {
+    /** The batch is valid until this returns; the values read from it stay valid. */
+    void onBatch(BatchReader batch) throws Exception;
+
+    /** Answers a gang rank's address with those of all ranks. */
+    default JsonNode exchange(JsonNode announcement) throws Exception {
+      throw new IllegalStateException("Only a gang exchanges addresses.");
+    }
+  }
+
+  private final Listener listener;
+  private final BatchWriter writer;
+  private final RowType receivedType;
+  private final ArrayDeque<Integer> freeSlots = new ArrayDeque<>();
+  private GpuOptions options;
+  private Channel lease;
+  private Channel worker;
+  private Ring ring;
+  private JsonNode ready;
+  private int batchBytes;
+  private int batchRows;
+  private int filling = -1;
+  private int unanswered;
+  private boolean finished;
+  private volatile JsonNode metrics = Json.object();
+
+  private Session(SessionSpec spec, RowType inputType, Listener listener) {
+    this.listener = listener;
+    this.writer = new BatchWriter(inputType, spec.sentPositions(inputType));
+    this.receivedType = spec.receivedType();
+  }
+
+  /** Takes a worker from the pool, and opens a session whose input rows have {@code inputType}. */
+  public static Session open(
+      SessionSpec spec, RowType inputType, TaskIdentity task, Listener listener) throws Exception {
+    Session session = new Session(spec, inputType, listener);
+    try {
+      session.start(spec, task);
+      return session;
+    } catch (Exception failure) {
+      session.close();
+      throw failure;
+    }
+  }
+
+  /** The job's options, completed by the TaskManager's. */
+  public GpuOptions options() {
+    return options;
+  }
+
+  /** The worker's description of the session: its device, the reason for it, and more. */
+  public JsonNode ready() {
+    return ready;
+  }
+
+  /** The worker's latest counters. Safe to read from any thread. */
+  public JsonNode metrics() {
+    return metrics;
+  }
+
+  /** The size at which a batch leaves. */
+  public int batchBytes() {
+    return batchBytes;
+  }
+
+  /** Whether the worker has ended the session. A gang rank may do so before its input ends. */
+  public boolean isFinished() {
+    return finished;
+  }
+
+  /** Whether rows wait in a batch that has not left. */
+  public boolean isFilling() {
+    return filling >= 0;
+  }
+
+  /** Whether the worker owes results for batches that have left. */
+  public boolean isAwaitingResults() {
+    return freeSlots.size() + (isFilling() ? 1 : 0) < ring.slots();
+  }
+
+  /** Adds a row to the current batch, which leaves when full. Waits while all slots are busy. */
+  public void append(RowData row) throws Exception {
+    if (filling < 0) {
+      while (freeSlots.isEmpty() && !finished) {
+        receive(Channel.FOREVER);
+      }
+      if (finished) {
+        return;
+      }
+      filling = freeSlots.pop();
+      writer.begin(ring.input(filling));
+    }
+    writer.append(row);
+    if (writer.rows() >= batchRows || writer.bytes() >= batchBytes) {
+      sendBatch();
+    }
+  }
+
+  /** Sends the current batch, full or not, and delivers the results that are ready. */
+  public void sendBatch() throws Exception {
+    if (filling >= 0 && !finished) {
+      MemorySegment slot = ring.input(filling);
+      // A batch that outgrew its slot travels in the frame.
+      byte[] payload = new byte[writer.bytes() > slot.size() ? Math.toIntExact(writer.bytes()) : 0];
+      BatchLayout layout =
+          writer.finish(payload.length > 0 ? MemorySegmentFactory.wrap(payload) : slot);
+      ObjectNode header = Json.message("batch").put("slot", filling).put("rows", layout.rows());
+      header.set("nodes", Json.of(layout.nodes()));
+      header.set("buffers", Json.of(layout.buffers()));
+      filling = -1;
+      send(header, payload);
+    }
+    poll(0);
+  }
+
+  /** Delivers the results that are ready, waiting at most this long for the first. */
+  public void poll(long timeoutMillis) throws Exception {
+    for (long wait = timeoutMillis; !finished && receive(wait); ) {
+      wait = 0;
+    }
+  }
+
+  /** Delivers the results of every row appended so far. */
+  public void drain() throws Exception {
+    sendBatch();
+    while (!finished && isAwaitingResults()) {
+      receive(Channel.FOREVER);
+    }
+  }
+
+  /** Drains, and has a sink that gathers rows write them out. */
+  public void flush() throws Exception {
+    request(Json.message("flush"));
+  }
+
+  /** Has a block or file source read the share that {@code ticket} names, to its end. */
+  public void read(JsonNode ticket) throws Exception {
+    request(Json.message("read").set("ticket", ticket));
+  }
+
+  /** Ends the input, and delivers everything that is left. */
+  public void finish() throws Exception {
+    request(Json.message("end"));
+  }
+
+  /** Frees the worker and the ring. Before {@link #finish}, this cancels the session. */
+  @Override
+  public void close() {
+    finished = true;
+    IOUtils.closeAllQuietly(worker, lease, ring);
+    ring = null;
+  }
+
+  private void start(SessionSpec spec, TaskIdentity task) throws Exception {
+    options = spec.options().orElse(GpuOptions.from(task.taskManager()));
+    JsonNode plan = spec.plan();
+    JsonNode grant = acquire(spec, plan.path("worker"), task);
+    if (grant.path("announce").asBoolean()) {
+      LOG.info("Running on {}: {}", grant.get("device").asText(), grant.get("reason").asText());
+    }
+    try {
+      worker = new Channel(Path.of(grant.get("socket").asText()));
+    } catch (IOException gone) {
+      throw workerLost();
+    }
+    ObjectNode open = Json.message("open").put("blobs", spec.blobs().size());
+    open.set("plan", plan);
+    open.set("options", Json.of(options.toMap()));
+    open.set("task", task.toJson());
+    open.set("grant", grant);
+    send(open, spec.code().archive());
+    for (byte[] blob : spec.blobs()) {
+      send(Json.message("blob"), blob);
+    }
+    while (ready == null) {
+      receive(Channel.FOREVER);
+    }
+  }
+
+  private JsonNode acquire(SessionSpec spec, JsonNode needs, TaskIdentity task) throws Exception {
+    String python =
+        Stream.of(
+                options.get("gpu.python.executable"),
+                needs.path("executable").asText(null),
+                spec.python(),
+                task.taskManager().getString("python.executable", "python3"))
+            .filter(Objects::nonNull)
+            .findFirst()
+            .orElseThrow();
+    Duration timeout = options.duration("gpu.worker.start-timeout");
+    lease = WorkerPool.connect(python, needs.path("package_path").asText(null), timeout);
+    ObjectNode request =
+        Json.message("acquire")
+            .put("version", GpuOptions.VERSION)
+            .put("code", spec.code().digest());
+    request.set("needs", needs.isObject() ? needs : Json.object());
+    request.set("options", Json.of(options.toMap()));
+    request.set("task", task.toJson());
+    request.set("gpus", Json.of(task.gpuIndices()));
+    Channel.Frame reply = null;
+    try {
+      lease.send(request);
+      while (reply == null) {
+        reply = lease.receive(Channel.FOREVER); // The supervisor enforces the start timeout.
+      }
+    } catch (IOException gone) {
+      throw GpuException.worker("The workers' supervisor was killed. Run the job again.");
+    }
+    if (reply.type().equals("error")) {
+      throw error(reply.header());
+    }
+    return reply.header();
+  }
+
+  private void request(JsonNode message) throws Exception {
+    sendBatch();
+    if (!finished) {
+      unanswered++;
+      send(message, new byte[0]);
+    }
+    while (unanswered > 0 && !finished) {
+      receive(Channel.FOREVER);
+    }
+  }
+
+  private void send(JsonNode header, byte[] payload) throws Exception {
+    try {
+      worker.send(header, payload);
+    } catch (IOException closed) {
+      // The next receive finds the worker's last words, or that it left none.
+      LOG.debug("The worker closed its socket.", closed);
+    }
+  }
+
+  private boolean receive(long timeoutMillis) throws Exception {
+    Channel.Frame frame;
+    try {
+      frame = worker.receive(timeoutMillis);
+    } catch (IOException closed) {
+      throw workerLost();
+    }
+    if (frame == null) {
+      return false;
+    }
+    JsonNode header = frame.header();
+    if (header.has("metrics")) {
+      metrics = header.get("metrics");
+    }
+    switch (frame.type()) {
+      case "ready" -> mapRing(header);
+      case "batch" -> deliver(header, frame.payload());
+      case "consumed" -> freeSlots.push(header.get("slot").asInt());
+      case "answered" -> unanswered--;
+      case "announce" ->
+          send(
+              Json.message("peers").set("peers", listener.exchange(header.get("value"))),
+              new byte[0]);
+      case "finished" -> finished = true;
+      case "error" -> throw error(header);
+      default -> throw GpuException.worker("The worker sent an unknown message: " + frame.type());
+    }
+    return true;
+  }
+
+  private void mapRing(JsonNode header) throws InterruptedException {
+    try {
+      ring =
+          new Ring(
+              Path.of(header.get("ring").asText()),
+              header.get("slots").asInt(),
+              header.get("slot_bytes").asInt());
+    } catch (IOException gone) {
+      throw workerLost();
+    }
+    for (int slot = 0; slot < ring.slots(); slot++) {
+      freeSlots.add(slot);
+    }
+    batchBytes = header.get("batch_bytes").asInt();
+    batchRows = header.get("batch_rows").asInt();
+    ready = header;
+    try {
+      worker.send(Json.message("mapped"));
+    } catch (IOException gone) {
+      throw workerLost();
+    }
+  }
+
+  private void deliver(JsonNode header, byte[] payload) throws Exception {
+    int slot = header.get("slot").asInt();
+    MemorySegment memory =
+        payload.length > 0 ? MemorySegmentFactory.wrap(payload) : ring.output(slot);
+    BatchLayout layout =
+        new BatchLayout(
+            header.get("rows").asInt(),
+            Json.ints(header.get("nodes")),
+            Json.ints(header.get("buffers")));
+    listener.onBatch(new BatchReader(receivedType, layout, memory));
+    send(Json.message("free").put("slot", slot), new byte[0]);
+  }
+
+  private GpuException workerLost() throws InterruptedException {
+    try {
+      Channel.Frame report = lease.receive(EXIT_REPORT_MILLIS);
+      if (report != null) {
+        return error(report.header());
+      }
+    } catch (IOException supervisorGone) {
+      LOG.debug("The supervisor is gone too.", supervisorGone);
+    }
+    return GpuException.worker("The connection to the device worker was lost. Run the job again.");
+  }
+
+  private static GpuException error(JsonNode header) {
+    return new GpuException(header.get("kind").asText(), header.get("message").asText());
+  }
+}

@@ -1,0 +1,52 @@
+package org.flinkgpu.session;
+
+import java.util.List;
+import org.apache.flink.api.common.functions.RuntimeContext;
+import org.apache.flink.metrics.Gauge;
+import org.apache.flink.metrics.MetricGroup;
+
+/** Publishes a session's counters. The worker counts them in {@code runtime/metrics.py}. */
+public final class SessionMetrics {
+  private static final List<String> COUNTERS =
+      List.of(
+          "rowsIn",
+          "rowsOut",
+          "bytesIn",
+          "bytesOut",
+          "batches",
+          "transferMillis",
+          "computeMillis",
+          "bytesToDevice",
+          "bytesFromDevice",
+          "fallbacks",
+          "retries",
+          "cacheHits",
+          "cacheMisses");
+
+  private SessionMetrics() {}
+
+  /** Registers gauges in the group {@code gpu}. */
+  public static void register(MetricGroup operator, Session session) {
+    MetricGroup group = operator.addGroup("gpu");
+    for (String name : List.of("device", "deviceReason")) {
+      group.gauge(name, (Gauge<String>) () -> session.metrics().path(name).asText());
+    }
+    COUNTERS.forEach(name -> registerNumber(group, session, name));
+    registerNumber(group, session, "deviceMemoryBytes");
+    registerNumber(group, session, "workerPid");
+  }
+
+  /** Adds a finished session's counters to the job's accumulators, which outlive the job. */
+  public static void accumulate(RuntimeContext context, Session session) {
+    for (String name : COUNTERS) {
+      context.getLongCounter("gpu." + name).add(session.metrics().path(name).asLong());
+    }
+    context.getLongCounter("gpu.sessions").add(1);
+    context.getLongCounter("gpu.sessions." + session.metrics().path("device").asText()).add(1);
+    context.getLongCounter("gpu.workersStarted").add(session.ready().path("cold").asInt());
+  }
+
+  private static void registerNumber(MetricGroup group, Session session, String name) {
+    group.gauge(name, (Gauge<Long>) () -> session.metrics().path(name).asLong());
+  }
+}

@@ -1,0 +1,62 @@
+package org.flinkgpu.session;
+
+import java.io.Serializable;
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.flink.configuration.Configuration;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
+import org.apache.flink.table.types.logical.RowType;
+import org.apache.flink.table.types.logical.utils.LogicalTypeParser;
+
+/**
+ * All that a worker needs to run a session, fixed when the job is planned.
+ *
+ * @param planJson the source, stages and sink, as {@code worker/plan.py} describes them
+ * @param blobs functions and weights, which the plan refers to by position
+ * @param options the job's {@code gpu.} options
+ * @param code the user's modules
+ * @param python Flink's own {@code python.executable}, or null
+ */
+public record SessionSpec(
+    String planJson, List<byte[]> blobs, GpuOptions options, UserCode code, String python)
+    implements Serializable {
+
+  public static SessionSpec of(String planJson, List<byte[]> blobs, Configuration configuration) {
+    return new SessionSpec(
+        planJson,
+        new ArrayList<>(blobs),
+        GpuOptions.from(configuration),
+        UserCode.from(configuration),
+        configuration.getString("python.executable", null));
+  }
+
+  public JsonNode plan() {
+    return Json.parse(planJson);
+  }
+
+  /** Whether the session's rows come from the JVM. */
+  public boolean readsRing() {
+    return plan().path("source").path("kind").asText().equals("ring");
+  }
+
+  /** The positions in {@code input} of the columns that the worker reads. */
+  public int[] sentPositions(RowType input) {
+    if (!readsRing()) {
+      return new int[0];
+    }
+    List<String> names = plan().path("source").path("columns").findValuesAsText("name");
+    return names.stream().mapToInt(input::getFieldIndex).toArray();
+  }
+
+  /** The columns that the worker sends back. */
+  public RowType receivedType() {
+    ClassLoader loader = Thread.currentThread().getContextClassLoader();
+    List<RowType.RowField> fields = new ArrayList<>();
+    for (JsonNode column : plan().path("sink").path("columns")) {
+      String type = column.get("type").asText();
+      fields.add(
+          new RowType.RowField(column.get("name").asText(), LogicalTypeParser.parse(type, loader)));
+    }
+    return new RowType(false, fields);
+  }
+}

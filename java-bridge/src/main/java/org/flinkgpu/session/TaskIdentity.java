@@ -1,0 +1,42 @@
+package org.flinkgpu.session;
+
+import java.util.List;
+import java.util.Set;
+import org.apache.flink.api.common.TaskInfo;
+import org.apache.flink.api.common.externalresource.ExternalResourceInfo;
+import org.apache.flink.configuration.Configuration;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
+
+/**
+ * Who opens a session, and where.
+ *
+ * @param job the job's id
+ * @param task the subtask
+ * @param host the TaskManager's address, on which a gang listens; empty when embedded
+ * @param gpus what Flink's external resource {@code gpu} gives this TaskManager
+ * @param taskManager the configuration that the TaskManager was started with
+ */
+public record TaskIdentity(
+    String job,
+    TaskInfo task,
+    String host,
+    Set<ExternalResourceInfo> gpus,
+    Configuration taskManager) {
+
+  ObjectNode toJson() {
+    return Json.object()
+        .put("job", job)
+        .put("index", task.getIndexOfThisSubtask())
+        .put("parallelism", task.getNumberOfParallelSubtasks())
+        .put("attempt", task.getAttemptNumber())
+        .put("host", host.isEmpty() ? "127.0.0.1" : host);
+  }
+
+  /** The granted GPU indices, or null where Flink does not manage GPUs. */
+  List<String> gpuIndices() {
+    if (gpus.isEmpty()) {
+      return null;
+    }
+    return gpus.stream().flatMap(gpu -> gpu.getProperty("index").stream()).sorted().toList();
+  }
+}

@@ -1,0 +1,148 @@
+package org.flinkgpu.session;
+
+import java.io.File;
+import java.io.IOException;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.FileAlreadyExistsException;
+import java.nio.file.Files;
+import java.nio.file.LinkOption;
+import java.nio.file.Path;
+import java.nio.file.attribute.PosixFilePermission;
+import java.nio.file.attribute.PosixFilePermissions;
+import java.time.Duration;
+import java.util.Objects;
+import java.util.Set;
+import java.util.concurrent.TimeUnit;
+import org.flinkgpu.GpuException;
+
+/**
+ * Finds this JVM's supervisor, which owns its workers, and starts one where there is none.
+ *
+ * <p>Statics do not outlive a job's class loader, so the supervisor is found by its socket. The
+ * Python side, which must derive the same folder, is {@code worker/pool.py}.
+ */
+final class WorkerPool {
+  private static final Set<PosixFilePermission> PRIVATE =
+      PosixFilePermissions.fromString("rwx------");
+  private static final Path SELF = Path.of("/proc/self");
+
+  private WorkerPool() {}
+
+  /** Connects to the supervisor. {@code packagePath} locates a package that is not installed. */
+  static Channel connect(String python, String packagePath, Duration timeout)
+      throws IOException, InterruptedException {
+    Path interpreter = locate(python);
+    Path folder = folder(interpreter);
+    long deadline = System.nanoTime() + timeout.toNanos();
+    Process starting = null;
+    while (true) {
+      ensurePrivate(folder);
+      try {
+        return new Channel(folder.resolve("pool.sock"));
+      } catch (IOException notListening) {
+        // Of several supervisors started at once, all but the lock's holder exit with 0.
+        if (starting == null) {
+          starting = start(interpreter, folder, packagePath);
+        } else if (!starting.isAlive() && starting.exitValue() != 0) {
+          discard(folder);
+          throw startFailure(interpreter, starting);
+        } else if (System.nanoTime() > deadline) {
+          starting.destroyForcibly();
+          throw GpuException.worker(
+              String.format(
+                  "%s did not start within %d s. Raise gpu.worker.start-timeout if the machine is"
+                      + " overloaded.",
+                  interpreter, timeout.toSeconds()));
+        }
+        TimeUnit.MILLISECONDS.sleep(10);
+      }
+    }
+  }
+
+  private static Path locate(String python) {
+    String directories = python.contains("/") ? "" : System.getenv().getOrDefault("PATH", "");
+    for (String directory : directories.split(File.pathSeparator)) {
+      Path candidate = Path.of(directory).resolve(python).toAbsolutePath();
+      if (Files.isRegularFile(candidate) && Files.isExecutable(candidate)) {
+        return candidate;
+      }
+    }
+    throw GpuException.setup(
+        String.format(
+            "The TaskManager has no Python at '%s'. Install Python 3.11 or 3.12 with flink-gpu %s"
+                + " there, and point gpu.python.executable at it.",
+            python, GpuOptions.VERSION));
+  }
+
+  private static Path folder(Path interpreter) throws IOException {
+    String stat = Files.readString(SELF.resolve("stat"), StandardCharsets.ISO_8859_1);
+    String startTime = stat.substring(stat.lastIndexOf(')') + 2).split(" ")[19];
+    // The folder tells virtual environments apart; the real path joins python and python3.
+    String key =
+        interpreter.getParent().toRealPath()
+            + "\n"
+            + interpreter.toRealPath()
+            + "\n"
+            + GpuOptions.VERSION;
+    String name =
+        String.format(
+            "flink-gpu-%d-%s-%s",
+            ProcessHandle.current().pid(), startTime, UserCode.shortDigest(key));
+    return Path.of(
+        Objects.requireNonNullElse(System.getenv("FLINK_GPU_RUNTIME_DIR"), "/tmp"), name);
+  }
+
+  private static void ensurePrivate(Path folder) throws IOException {
+    try {
+      Files.createDirectory(folder, PosixFilePermissions.asFileAttribute(PRIVATE));
+    } catch (FileAlreadyExistsException existing) {
+      Object owner = Files.getAttribute(folder, "unix:uid", LinkOption.NOFOLLOW_LINKS);
+      if (!owner.equals(Files.getAttribute(SELF, "unix:uid"))
+          || !Files.getPosixFilePermissions(folder, LinkOption.NOFOLLOW_LINKS).equals(PRIVATE)) {
+        throw GpuException.setup(folder + " is not private to this user. Remove it.");
+      }
+    } catch (IOException failure) {
+      throw GpuException.setup(
+          "Cannot create " + folder + ". Set FLINK_GPU_RUNTIME_DIR to a writable local folder.");
+    }
+  }
+
+  private static Process start(Path interpreter, Path folder, String packagePath)
+      throws IOException {
+    String pid = Long.toString(ProcessHandle.current().pid());
+    ProcessBuilder builder =
+        new ProcessBuilder(
+                interpreter.toString(), "-m", "flink_gpu.worker.supervisor", folder.toString(), pid)
+            .redirectInput(new File("/dev/null"))
+            .redirectOutput(ProcessBuilder.Redirect.INHERIT);
+    builder.environment().put("PYTHONSAFEPATH", "1");
+    if (packagePath != null) {
+      builder.environment().merge("PYTHONPATH", packagePath, (old, added) -> added + ":" + old);
+    }
+    return builder.start();
+  }
+
+  private static void discard(Path folder) {
+    try {
+      Files.deleteIfExists(folder);
+    } catch (IOException inUse) {
+      // Another subtask's supervisor has moved in, and will clean up.
+    }
+  }
+
+  private static GpuException startFailure(Path interpreter, Process process) throws IOException {
+    String output = new String(process.getErrorStream().readAllBytes(), StandardCharsets.UTF_8);
+    if (output.contains("No module named") && output.contains("flink_gpu")) {
+      return GpuException.setup(
+          String.format(
+              "The TaskManager's Python, %s, lacks the flink-gpu package. Install version %s there,"
+                  + " or point gpu.python.executable at a Python that has it.",
+              interpreter, GpuOptions.VERSION));
+    }
+    return GpuException.setup(
+        String.format(
+            "The TaskManager's Python, %s, cannot run flink-gpu %s (exit code %d). It must be"
+                + " Python 3.11 or 3.12.%n%s",
+            interpreter, GpuOptions.VERSION, process.exitValue(), output.strip()));
+  }
+}
