@@ -74,7 +74,7 @@ def test_sparse_svd_matches_arpack_on_any_number_of_ranks(device, market, name):
 def test_svd_reports_what_it_cannot_do(ranks, market):
     with pytest.raises(NumericalError, match="did not converge in 2 iterations"):
         run_svd(ranks, "cpu", market("jagmesh7"), 5, max_iterations=2)
-    with pytest.raises(UsageError, match="only 2 components"):
+    with pytest.raises(UsageError, match="at most 2 components"):
         run_svd(ranks, "cpu", np.ones((5, 2)), 3)
     with pytest.raises(DataError, match="NaN"):
         run_svd(ranks, "cpu", np.array([[1, np.nan], [1, 2]]), 1)

@@ -119,7 +119,7 @@ torch.manual_seed(0)
 base = torch.rand(1, 20) + 1
 queries, corpus = base + torch.randn(9, 20) * 1e-3, base + torch.randn(1300, 20) * 1e-3
 corpus[::2] = torch.randn(650, 20)
-for metric in knn.METRICS:
+for metric in ("cosine", "dot", "l2"):
     knn.select = knn_select.select_reference
     expected = knn.nearest(queries, [corpus], 5, metric)
     knn.select = knn_select.select_fused

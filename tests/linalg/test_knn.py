@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from flink_gpu.compute.linalg.knn import METRICS, nearest
+from flink_gpu.compute.linalg.knn import nearest
+from flink_gpu.compute.linalg.task import METRICS
 from flink_gpu.errors import DataError, UsageError
 
 pytestmark = pytest.mark.parametrize("metric", METRICS)
@@ -19,10 +20,7 @@ def search(device, queries, corpus, k, metric, block_rows=1500):
 
 def brute_force(queries, corpus, k, metric):
     queries, corpus = queries.astype(float), corpus.astype(float)
-    if metric == "l2":
-        scores = cdist(queries, corpus)
-    else:
-        scores = queries @ corpus.T
+    scores = cdist(queries, corpus) if metric == "l2" else queries @ corpus.T
     if metric == "cosine":
         lengths = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(corpus, axis=1))
         scores = scores / np.where(lengths > 0, lengths, 1)

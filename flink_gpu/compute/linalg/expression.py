@@ -5,7 +5,7 @@ The client builds and prints these trees, so this module does not import torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -165,6 +165,11 @@ def walk(*roots: Node) -> Iterator[Node]:
             yield node
 
 
+def flatten(roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """All nodes, operands first, and then the roots. Pickled in that order, no tree is too deep."""
+    return list(walk(*roots)), list(roots)
+
+
 def bind(root: Node, shapes: Mapping[str, Shape]) -> Node:
     """Give the sources the shapes that have become known, by name, and check the whole tree again."""
     bound: dict[Node, Node] = {}
@@ -174,6 +179,22 @@ def bind(root: Node, shapes: Mapping[str, Shape]) -> Node:
         else:
             bound[node] = with_inputs(node, *(bound[operand] for operand in node.inputs))
     return bound[root]
+
+
+def check_rank(shape: Shape, k: int) -> None:
+    if any(size is not None and k > size for size in shape):
+        most = min(size for size in shape if size is not None)
+        raise UsageError(f"k is {k}, but a {show(shape)} matrix has at most {most} components.")
+
+
+def check_system(matrix: Shape, targets: Shape, square: bool) -> None:
+    """Check what is known of the shapes of A and b in Ax = b."""
+    if square and None not in matrix and matrix[0] != matrix[1]:
+        raise UsageError(f"solve needs a square matrix, but this one is {show(matrix)}.\nUse lstsq for it.")
+    if None not in (matrix[0], targets[0]) and matrix[0] != targets[0]:
+        raise UsageError(f"The matrix has {matrix[0]:,} rows, but the right-hand side has {targets[0]:,}.")
+    if targets[1] == 0:
+        raise UsageError("The right-hand side has no columns.")
 
 
 def show(shape: Shape) -> str:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
 from flink_gpu.compute.linalg.sparse import index_type
+from flink_gpu.errors import DataError
 from flink_gpu.runtime.collectives import Group
+from flink_gpu.runtime.stored import StoredRows
 
 # Integer ids are tensors, on the device. Strings are Arrow arrays.
 Ids = torch.Tensor | pa.Array
@@ -76,3 +79,28 @@ def _of_integers(group: Group, device: torch.device, read: Callable[[], Iterable
         return Dictionary(pa.array(ids.cpu().numpy()), lambda part: shifted(part).to(kind))
     codes = (present.cumsum(0) - 1).to(kind)
     return Dictionary(pa.array(ids.cpu().numpy()), lambda part: codes.index_select(0, shifted(part)))
+
+
+def holds_strings(table: StoredRows, column: str) -> bool:
+    return table.schema[column].arrow == pa.string()
+
+
+def read_ids(table: StoredRows, column: str) -> Iterator[Ids]:
+    """Yield a column of ids, block by block. A NULL is an error."""
+    if not holds_strings(table, column):
+        yield from (part for (part,) in table.tensors([column]))
+        return
+    for batch in table.arrow([column]):
+        if batch.column(0).null_count:
+            raise DataError(
+                f"Column {column!r} holds a NULL, where an id is needed.\nFilter on {column} IS NOT NULL first."
+            )
+        yield batch.column(0)
+
+
+def locate(ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return the place of each wanted id among the ascending `ids`, or `len(ids)` where it is not there."""
+    places = np.searchsorted(ids, wanted)
+    inside = np.flatnonzero(places < len(ids))
+    places[inside[ids[places[inside]] != wanted[inside]]] = len(ids)
+    return places

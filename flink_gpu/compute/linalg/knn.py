@@ -15,11 +15,10 @@ from collections.abc import Iterable
 
 import torch
 
+from flink_gpu.compute.linalg.task import check_metric
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
-from flink_gpu.errors import DataError, UsageError
+from flink_gpu.errors import DataError
 from flink_gpu.kernels.knn_select import Corpus, rounding_error, select
-
-METRICS = ("cosine", "dot", "l2")
 
 _FIRST_CHUNK_ROWS = 1024
 _CHUNK_GROWTH = 3
@@ -36,8 +35,7 @@ def nearest(
     scores the earlier row wins. A zero vector has cosine 0 with everything, and a vector that holds NaN or
     infinity matches nothing. Places left unfilled have position -1. `blocks` is read once.
     """
-    if metric not in METRICS:
-        raise UsageError(f"Unknown metric {metric!r}. Choose one of {', '.join(METRICS)}.")
+    check_metric(metric)
     device = queries.device
     searches: list[_Search] = []
     center = None

@@ -15,6 +15,7 @@ import torch
 from flink_gpu.compute.linalg import blocks, products
 from flink_gpu.compute.linalg.blocks import Block
 from flink_gpu.compute.linalg.exchange import agree
+from flink_gpu.compute.linalg.expression import check_rank
 from flink_gpu.compute.linalg.products import require_finite
 from flink_gpu.compute.linalg.qr import qr
 from flink_gpu.compute.linalg.rows import Rows
@@ -60,7 +61,7 @@ class Components:
 
 def svd(rows: Rows, k: int, iteration: Iteration) -> Decomposition:
     """Return the k largest singular values and their vectors. Each row of vt has its largest value positive."""
-    _check_rank(rows, k)
+    check_rank(rows.shape, k)
     if _is_narrow(rows):
         return _decompose(_Operator(rows), k, products.gram(rows), iteration)
     return _decompose(_Operator(rows.kept()), k, None, iteration)
@@ -68,7 +69,7 @@ def svd(rows: Rows, k: int, iteration: Iteration) -> Decomposition:
 
 def pca(rows: Rows, k: int, iteration: Iteration) -> Components:
     """Return the SVD of the matrix less its column means, which is never stored."""
-    _check_rank(rows, k)
+    check_rank(rows.shape, k)
     if rows.shape[0] < 2:
         raise UsageError("pca needs at least two rows.")
     rows = (rows.to(torch.float64) if rows.sparse else rows).kept()
@@ -86,14 +87,6 @@ def pca(rows: Rows, k: int, iteration: Iteration) -> Components:
 
 def _is_narrow(rows: Rows) -> bool:
     return not rows.sparse and rows.columns <= GRAM_COLUMNS
-
-
-def _check_rank(rows: Rows, k: int) -> None:
-    count, columns = rows.shape
-    if k > min(count, columns):
-        raise UsageError(
-            f"k is {k}, but a {count} x {columns} matrix has only {min(count, columns)} components."
-        )
 
 
 class _Operator:

@@ -1,0 +1,141 @@
+"""Matrices from a gang's inputs, and into its outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from flink_gpu.compute.linalg.blocks import HOST, Shelf
+from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds, reduce_integer
+from flink_gpu.compute.linalg.expression import Node, Source
+from flink_gpu.compute.linalg.rows import Layout, Rows, zip_rows
+from flink_gpu.compute.linalg.sparse import Csr, index_type
+from flink_gpu.compute.linalg.task import Gang
+from flink_gpu.errors import DataError
+from flink_gpu.runtime.batches import arrow_from_dense, dense_view
+from flink_gpu.runtime.collectives import Group
+from flink_gpu.runtime.stored import StoredRows
+
+
+def read_matrix(gang: Gang, node: Node) -> Rows:
+    """This rank's rows of the matrix that a source node describes."""
+    source: Source = node.detail
+    table, dtype = gang.inputs[source.name], getattr(torch, node.dtype)
+    if source.form == "entries":
+        return _read_entries(gang, table, node, dtype)
+    index = source.index
+    layout = Layout(
+        gang.group, gang.device, table.rows, None if index is None else lambda: _index(table, index)
+    )
+    if source.form == "sparse rows":
+        return _read_sparse_rows(table, layout, node, dtype)
+
+    def read() -> Iterator[torch.Tensor]:
+        return (block.to(dtype) for (block,) in table.tensors(source.fields))
+
+    own = [block.shape[1] for block in itertools.islice(read(), 1)]
+    widths = [width for ranks in gang.group.all_gather_objects(own) for width in ranks] or [
+        node.shape[1] or 0
+    ]
+    if other := [width for width in widths if width != widths[0]]:
+        raise DataError(
+            f"Column {source.fields[0]!r} holds a vector of {other[0]} values after vectors of {widths[0]}.\n"
+            f"Filter on CARDINALITY({source.fields[0]})."
+        )
+    return Rows(layout, widths[0], dtype, False, read)
+
+
+def _index(table: StoredRows, column: str) -> pa.Array:
+    kind = pa.large_string() if table.schema[column].arrow == pa.string() else pa.int64()
+    # Each part is copied, so that it does not keep its whole block in memory.
+    parts = [pa.concat_arrays([batch.column(0).cast(kind)]) for batch in table.arrow([column])]
+    return pa.concat_arrays([pa.array([], kind), *parts])
+
+
+def _size(group: Group, column: str, indices: Iterator[torch.Tensor], declared: int | None) -> int:
+    """Check a column of indices from 0, and return the size that they index."""
+    ranges = [tuple(map(int, part.aminmax())) for part in indices if len(part)] or [(0, -1)]
+    low = reduce_integer(group, min(low for low, _ in ranges), "min")
+    high = reduce_integer(group, max(high for _, high in ranges), "max")
+    if low < 0 or (declared is not None and high >= declared):
+        limit = "" if declared is None else f" and end at {declared - 1:,}"
+        raise DataError(
+            f"Column {column!r} holds the index {low if low < 0 else high:,}, but they start at 0{limit}."
+        )
+    if high >= 2**31:
+        raise DataError(
+            f"Column {column!r} holds the index {high:,}, and a matrix has fewer than 2^31 rows and columns.\n"
+            "Number the distinct values from 0 first."
+        )
+    return high + 1 if declared is None else declared
+
+
+def _read_entries(gang: Gang, table: StoredRows, node: Node, dtype: torch.dtype) -> Rows:
+    fields = node.detail.fields
+    count, columns = (
+        _size(gang.group, name, (part for (part,) in table.tensors([name])), declared)
+        for name, declared in zip(fields[:2], node.shape, strict=True)
+    )
+    entries: Iterator[Entries] = ((row, column, value) for row, column, value in table.tensors(fields))
+    own = collect_rows(gang.group, entries, even_bounds(count, gang.group.size), columns, dtype)
+    return Rows.of(own.summed(), Layout.even(gang.group, gang.device, count))
+
+
+def _read_sparse_rows(table: StoredRows, layout: Layout, node: Node, dtype: torch.dtype) -> Rows:
+    names = node.detail.fields
+    found = (_elements(batch.column(0), names[0]) for batch in table.arrow(names[:1]))
+    columns = _size(layout.group, names[0], found, node.shape[1])
+    shelf: Shelf[Csr] = Shelf(layout.device)
+    start = table.start
+    for batch in table.arrow(names):
+        indices, values = (_elements(batch.column(name), name) for name in names)
+        lengths, others = (pc.list_value_length(batch.column(name)).to_numpy() for name in names)
+        if (unequal := np.flatnonzero(lengths != others)).size:
+            row = unequal[0]
+            raise DataError(
+                f"Row {start + row:,} has {lengths[row]} values in {names[0]!r} but {others[row]} in {names[1]!r}.\n"
+                "Each index needs exactly one value."
+            )
+        kind = index_type(len(values), columns)
+        offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()])).to(kind)
+        shelf.add(Csr(offsets, indices.to(kind), values.to(dtype), columns).summed())
+        start += batch.num_rows
+    return Rows(layout, columns, dtype, True, shelf.__iter__)
+
+
+def _elements(lists: pa.Array, column: str) -> torch.Tensor:
+    elements = lists.flatten()
+    if lists.null_count or elements.null_count:
+        raise DataError(f"Column {column!r} holds a NULL.\nUse empty arrays for a row of zeros.")
+    return torch.tensor(dense_view(elements))
+
+
+def write_matrix(gang: Gang, name: str, rows: Rows, form: str) -> None:
+    """Write "rows", as id and vector or as id, indices and entries; or "entries", without a dense matrix's zeros."""
+    index = rows.layout.own_index()
+    nothing = torch.empty((0, rows.columns), dtype=rows.dtype)
+    first = (index[:0], Csr.from_scipy(nothing.numpy()) if rows.sparse else nothing)
+    for ids, block in itertools.chain([first], zip_rows([index], rows)):
+        block = block.to(HOST)
+        if form == "entries":
+            block = block if rows.sparse else Csr.from_scipy(block.numpy())
+            columns = {
+                "row_index": ids.take(block.entry_rows().numpy()),
+                "column_index": block.indices.long().numpy(),
+                "entry": block.values.numpy(),
+            }
+        elif rows.sparse:
+            offsets = pa.array(block.offsets.int().numpy())
+            indices, entries = (
+                pa.ListArray.from_arrays(offsets, part.numpy())
+                for part in (block.indices.int(), block.values)
+            )
+            columns = {"id": ids, "indices": indices, "entries": entries}
+        else:
+            columns = {"id": ids, "vector": arrow_from_dense(block.numpy())}
+        gang.write(name, pa.table(columns))

@@ -1,0 +1,125 @@
+"""ALS on tables. A model is two of them, "users" and "items": id, vector and bias, in ascending order of id."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from flink_gpu.compute.linalg.blocks import Shelf
+from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds
+from flink_gpu.compute.linalg.ids import build_dictionary, holds_strings, locate, read_ids
+from flink_gpu.compute.linalg.task import Gang
+from flink_gpu.compute.recommend.als import Settings, als
+from flink_gpu.compute.recommend.ranking import top_items
+from flink_gpu.errors import DataError
+from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.stored import StoredRows
+
+
+def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -> float:
+    """Train on the input "ratings", write the model, and return its mean. Without `rating`, each row counts 1."""
+    table, group = gang.inputs["ratings"], gang.group
+    users, items = (
+        build_dictionary(
+            group, gang.device, functools.partial(read_ids, table, name), holds_strings(table, name)
+        )
+        for name in (user, item)
+    )
+    entries: Shelf[Entries] = Shelf(gang.device)
+    ratings = table.tensors([rating]) if rating else None
+    for user_ids, item_ids in zip(read_ids(table, user), read_ids(table, item), strict=True):
+        values = next(ratings)[0] if ratings else torch.ones(len(user_ids))
+        entries.add((users.encode(user_ids), items.encode(item_ids), values.float()))
+    factors = als(group, gang.device, entries.__iter__, (len(users), len(items)), Settings(**settings))
+    sides = {
+        "users": (users.ids, factors.users, factors.user_biases),
+        "items": (items.ids, factors.items, factors.item_biases),
+    }
+    for name, (ids, vectors, biases) in sides.items():
+        own = slice(*even_bounds(len(ids), group.size)[group.rank : group.rank + 2])
+        columns = [ids[own], arrow_from_dense(vectors[own].cpu().numpy()), biases[own].cpu().numpy()]
+        gang.write(name, pa.table(columns, names=["id", "vector", "bias"]))
+    return factors.mean
+
+
+class _Side:
+    """All users or all items. `features` has a last row for ids that the model does not know.
+
+    The dot product of a user's features and an item's is the score.
+    """
+
+    def __init__(self, table: StoredRows, device: torch.device, mean: float | None = None) -> None:
+        table = table.slice(0, table.total_rows)
+        self.ids = table.to_arrow(["id"]).column(0).combine_chunks()
+        self._sorted = self.ids.to_numpy(zero_copy_only=False)
+        parts = [
+            torch.cat([vectors, biases[:, None]], dim=1)
+            for vectors, biases in table.tensors(["vector", "bias"])
+        ]
+        known = torch.cat([*parts, torch.zeros_like(parts[0][:1])]).to(device)
+        vectors, biases, ones = known[:, :-1], known[:, -1:], torch.ones_like(known[:, -1:])
+        self.features = torch.cat(
+            [vectors, biases, ones] if mean is None else [vectors, ones, biases + mean], dim=1
+        )
+
+    def codes(self, ids: pa.Array) -> torch.Tensor:
+        """The row of `features` for each id. NULL is unknown."""
+        encoded = pc.dictionary_encode(ids)
+        places = np.append(
+            locate(self._sorted, encoded.dictionary.to_numpy(zero_copy_only=False)), len(self.ids)
+        )
+        return torch.from_numpy(places[encoded.indices.fill_null(-1).to_numpy()])
+
+
+class Predictor:
+    """The stage that scores (user, item) pairs."""
+
+    def __init__(self, users: StoredRows, items: StoredRows, mean: float, device: torch.device) -> None:
+        self._users, self._items = _Side(users, device, mean), _Side(items, device)
+
+    def __call__(self, user_ids: pa.Array, item_ids: pa.Array) -> pa.Array:
+        users, items = self._users, self._items
+        scores = (users.features[users.codes(user_ids)] * items.features[items.codes(item_ids)]).sum(dim=1)
+        missing = pc.or_(user_ids.is_null(), item_ids.is_null())
+        return pa.array(scores.cpu().numpy(), mask=missing.to_numpy(zero_copy_only=False))
+
+
+def recommend(gang: Gang, user: str, item: str, mean: float, k: int, wanted: Sequence[Any] | None) -> None:
+    """Write the best items of the `wanted` users, or of all, but for the pairs in the input "seen"."""
+    users, items = _Side(gang.inputs["users"], gang.device, mean), _Side(gang.inputs["items"], gang.device)
+    chosen = torch.arange(len(users.ids)) if wanted is None else users.codes(pa.array(wanted, users.ids.type))
+    if wanted and (chosen == len(users.ids)).any():
+        raise DataError(
+            f"The model has no user {wanted[int(chosen.argmax())]!r}: they had no ratings in training."
+        )
+    chosen = chosen.unique()
+    bounds = even_bounds(len(chosen), gang.group.size)
+    own = chosen[bounds[gang.group.rank] : bounds[gang.group.rank + 1]]
+
+    def seen_entries() -> Iterator[Entries]:
+        places = torch.full((len(users.ids) + 1,), -1).index_copy_(0, chosen, torch.arange(len(chosen)))
+        for batch in gang.inputs["seen"].arrow([user, item]):
+            rows, columns = places[users.codes(batch.column(user))], items.codes(batch.column(item))
+            known = (rows >= 0) & (columns < len(items.ids))
+            yield rows[known], columns[known], torch.ones(int(known.sum()))
+
+    seen = None
+    if "seen" in gang.inputs:
+        seen = collect_rows(gang.group, seen_entries(), bounds, len(items.ids), torch.float32)
+    nothing = (own[:0], own[:0], torch.empty(0, dtype=torch.float32), own[:0])
+    ranked = top_items(users.features[own], items.features[:-1], k, seen)
+    for rows, columns, scores, ranks in itertools.chain([nothing], ranked):
+        values = [
+            users.ids.take(own[rows].numpy()),
+            items.ids.take(columns.numpy()),
+            scores.numpy(),
+            ranks.int().numpy(),
+        ]
+        gang.write("result", pa.table(values, names=[user, item, "score", "item_rank"]))

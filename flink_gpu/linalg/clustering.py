@@ -1,0 +1,88 @@
+"""k-means on a column of vectors."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pyflink.table import Table
+
+from flink_gpu.compute.linalg import expression
+from flink_gpu.compute.linalg.task import float_type
+from flink_gpu.errors import UsageError
+from flink_gpu.linalg import calls
+from flink_gpu.operators.environment import check_count
+from flink_gpu.operators.flow import Placement, add_stage
+from flink_gpu.runtime.types import parse_type
+from flink_gpu.worker.plan import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class KMeansModel:
+    centers: np.ndarray
+    """One row for each cluster."""
+    sizes: np.ndarray
+    """How many of the training rows are nearest to each centre."""
+    inertia: float
+    """The sum of the squared distances from each training row to its centre."""
+    iterations: int
+    vector: str
+    """The column that was clustered."""
+
+    def predict(
+        self, table: Table, *, vector: str | None = None, output: str = "cluster", device: str | None = None
+    ) -> Table:
+        """The table's columns, plus the number of each row's nearest centre. Lazy; the table may be a stream."""
+        vector = vector or self.vector
+        calls.column_type(table, vector, "arrays of numbers", "vector")
+        stage = Stage(
+            name="kmeans",
+            inputs=[vector],
+            outputs={output: parse_type("INT")},
+            library="torch",
+            function="flink_gpu.compute.linalg.stages:assign",
+            pickled=pickle.dumps((None, {"centers": self.centers})),
+            constants={"column": vector},
+            trusted=True,
+        )
+        return add_stage(table, stage, Placement(device, stay_on_cpu=calls.too_small_for_a_gpu([table])))
+
+
+def kmeans(
+    table: Table,
+    k: int,
+    *,
+    vector: str = "vector",
+    init: Any = None,
+    iterations: int | None = None,
+    max_iterations: int | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    device: str | None = None,
+) -> KMeansModel:
+    """Cluster the vectors with Lloyd's algorithm, now. The counterpart is scikit-learn's `KMeans`.
+
+    Args:
+        init: The `k` centres to start from. Unset, greedy k-means++ chooses them from a sample.
+        iterations: Run this many rounds, or fewer if nothing moves, and do not ask for convergence.
+        max_iterations: Raise `NumericalError` if this many rounds do not converge. Unset, 300.
+        tolerance: Converged is when the centres' squared movement is at most this times the mean variance
+            of a column. Unset, 1e-4.
+    """
+    dtype = float_type(calls.column_type(table, vector, "arrays of numbers", "vector"))
+    options: dict[str, Any] = {"k": check_count(k, "k"), "seed": calls.check_seed(seed), "init": None}
+    options |= calls.check_stopping(iterations, max_iterations, tolerance)
+    if init is not None:
+        init = options["init"] = calls.real_array(init, "init").astype(np.float64)
+        if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():
+            raise UsageError(f"init must be {k} rows of finite numbers; this one has shape {init.shape}.")
+    root = expression.source(expression.Source("points", "rows", (vector,)), (None, None), dtype)
+    arguments = {"graph": expression.flatten([root]), "action": "kmeans", "options": options}
+    inputs = {"points": calls.narrowed(table, [vector])}
+    _, found = calls.run(
+        "kmeans", "linalg.jobs:run", inputs, arguments, workers=workers, device=device
+    ).values[0]
+    return KMeansModel(**found, vector=vector)

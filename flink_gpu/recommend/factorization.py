@@ -1,0 +1,160 @@
+"""Matrix factorisation by alternating least squares."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyflink.table import Table
+
+from flink_gpu.errors import UsageError
+from flink_gpu.linalg import calls
+from flink_gpu.operators.environment import check_count
+from flink_gpu.operators.flow import Placement, add_stage, manifest_of, schema_of_table
+from flink_gpu.runtime.types import parse_type
+from flink_gpu.worker.plan import Stage
+
+
+@dataclass(frozen=True, eq=False)
+class ALSModel:
+    """A pair's score is `mean`, plus both biases, plus the dot product of both vectors.
+
+    An implicit model's mean and biases are 0.
+    """
+
+    users: Table = field(repr=False)
+    """A persisted table of `id`, `vector` and `bias`."""
+    items: Table = field(repr=False)
+    """Likewise. `gpu.linalg.knn(model.items, model.items)` finds similar items."""
+    mean: float
+    user_column: str
+    item_column: str
+    _ratings: Table = field(repr=False)
+
+    def predict(self, table: Table, *, output: str = "score", device: str | None = None) -> Table:
+        """The table's columns, plus the score of each row's user and item. Lazy; the table may be a stream.
+
+        A user or item that had no ratings has a vector and a bias of 0. A NULL id gives NULL.
+        """
+        self._check_pairs(table)
+        references = {}
+        for name, factors in (("users", self.users), ("items", self.items)):
+            manifest = manifest_of(factors)
+            assert manifest is not None
+            references[name] = manifest.reference
+        stage = Stage(
+            name="als",
+            inputs=[self.user_column, self.item_column],
+            outputs={output: parse_type("FLOAT")},
+            library="arrow",
+            function="flink_gpu.compute.recommend.als_jobs:Predictor",
+            constants={"mean": self.mean},
+            tables=references,
+            trusted=True,
+        )
+        return add_stage(
+            table, stage, Placement(device, stay_on_cpu="one dot product a row cannot pay for a GPU")
+        )
+
+    def recommend(
+        self,
+        k: int = 10,
+        *,
+        users: Any = None,
+        exclude: Table | bool = True,
+        workers: int | None = None,
+        device: str | None = None,
+    ) -> Table:
+        """Each user's `k` best items, now: the user and item columns, `score`, and `item_rank` from 1.
+
+        Args:
+            users: An id or several. Unset, all users.
+            exclude: A table of the pairs to leave out. True reads the training ratings again for them,
+                and False leaves out none.
+        """
+        strings = calls.holds_strings(self.users, "id", "users")
+        arguments = {
+            "user": self.user_column,
+            "item": self.item_column,
+            "mean": self.mean,
+            "k": check_count(k, "k"),
+            "wanted": None if users is None else calls.id_list(users, strings, "users"),
+        }
+        inputs = {"users": self.users, "items": self.items}
+        if exclude is not False:
+            seen = self._ratings if exclude is True else exclude
+            self._check_pairs(seen)
+            inputs["seen"] = calls.narrowed(seen, [self.user_column, self.item_column])
+        function = "recommend.als_jobs:recommend"
+        done = calls.run(
+            "recommend", function, inputs, arguments, outputs=["result"], workers=workers, device=device
+        )
+        return done.tables["result"]
+
+    def _check_pairs(self, table: Table) -> None:
+        for name, factors in ((self.user_column, self.users), (self.item_column, self.items)):
+            if name not in schema_of_table(table):
+                raise UsageError(
+                    f"The table has no column {name!r}, as the training ratings had. Rename one to it."
+                )
+            if calls.holds_strings(table, name, "an id") != (
+                strings := calls.holds_strings(factors, "id", "an id")
+            ):
+                raise UsageError(
+                    f"Column {name!r} held {'strings' if strings else 'integers'} in training. Cast it."
+                )
+
+
+def als(
+    ratings: Table,
+    rank: int = 32,
+    *,
+    user: str = "user",
+    item: str = "item",
+    rating: str | None = "rating",
+    implicit: bool = False,
+    iterations: int = 10,
+    regularization: float = 0.1,
+    alpha: float | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    device: str | None = None,
+) -> ALSModel:
+    """Learn a vector of `rank` values for each user and each item, now.
+
+    Args:
+        user, item: Columns of integer or string ids.
+        rating: A column of numbers. With `implicit`, None counts each row as one event.
+        implicit: The numbers are counts or strengths, and every pair that has none is a weak "no".
+        regularization: The ridge on each vector, for each of its ratings.
+        alpha: With `implicit`, a pair's confidence is 1 + alpha times its summed rating. Unset, 1.
+    """
+    calls.holds_strings(ratings, user, "user")
+    calls.holds_strings(ratings, item, "item")
+    if user == item or {user, item} & {"score", "item_rank"}:
+        raise UsageError(
+            "user and item must be two different columns, and named neither score nor item_rank."
+        )
+    if rating is not None:
+        calls.column_type(ratings, rating, "numbers", "rating")
+    if not implicit and (rating is None or alpha is not None):
+        raise UsageError(
+            f"{'rating=None' if rating is None else 'alpha'} is for implicit feedback. Pass implicit=True."
+        )
+    arguments = {
+        "user": user,
+        "item": item,
+        "rating": rating,
+        "rank": check_count(rank, "rank"),
+        "implicit": bool(implicit),
+        "iterations": check_count(iterations, "iterations"),
+        "regularization": calls.check_number(regularization, "regularization"),
+        "alpha": 1.0 if alpha is None else calls.check_number(alpha, "alpha"),
+        "seed": calls.check_seed(seed),
+    }
+    inputs = {"ratings": calls.narrowed(ratings, [user, item, rating])}
+    outputs = ["users", "items"]
+    done = calls.run(
+        "als", "recommend.als_jobs:fit", inputs, arguments, outputs=outputs, workers=workers, device=device
+    )
+    return ALSModel(done.tables["users"], done.tables["items"], done.values[0], user, item, inputs["ratings"])
