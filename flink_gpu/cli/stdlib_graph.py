@@ -82,7 +82,7 @@ def _module_edges(path: Path, root: Path) -> Iterator[Edge]:
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """Every statement in source order. `ast.walk` would also visit every expression, at ten times the cost."""
+    """Every statement in source order. `ast.walk` would also visit every expression."""
     for field in ("body", "handlers", "orelse", "finalbody"):
         for child in getattr(node, field, ()):
             yield child

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -55,8 +56,7 @@ class Ranker:
         candidates: int | None = None,
         seed: int = 0,
     ) -> None:
-        if candidates is not None and candidates < 1:
-            raise UsageError(f"candidates must be at least 1, not {candidates}.")
+        check_candidates(candidates, seed)
         if not len(test_T3):
             raise DataError(
                 f"None of the {unseen:,} edges to rank has a head, relation and tail that training saw. "
@@ -79,7 +79,9 @@ class Ranker:
         places = torch.searchsorted(keys_U, keys).clamp_max_(len(keys_U) - 1)
         is_relevant = keys_U[places] == keys
         if self._columns < entities:
-            sample = torch.randperm(entities, generator=torch.Generator().manual_seed(seed))[: self._columns]
+            sample = torch.randperm(entities, generator=torch.Generator().manual_seed(int(seed)))[
+                : self._columns
+            ]
             self._candidates_N = sample.sort().values.to(device)
             columns = torch.searchsorted(self._candidates_N, answers).clamp_max_(self._columns - 1)
             is_relevant &= self._candidates_N[columns] == answers
@@ -160,6 +162,12 @@ class Ranker:
         rows = torch.repeat_interleave(counts_Q)
         places = torch.arange(len(rows), device=rows.device) + (last_Q - counts_Q.cumsum(0))[rows]
         scores_QN[rows, self._answers[places] % self._columns - start] = -math.inf
+
+
+def check_candidates(candidates: int | None, seed: int) -> None:
+    for name, value, least in (("candidates", 1 if candidates is None else candidates, 1), ("seed", seed, 0)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+            raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def _both_directions(triples_T3: Tensor, relations: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -69,6 +69,11 @@ class Embeddings:
             module=None if self.module is None else copy.deepcopy(self.module).to(device),
         )
 
+    def only_relation(self) -> str:
+        if len(self.relation_names) > 1:
+            raise UsageError("This model has several relations, so each edge must name its relation.")
+        return self.relation_names.names[0].as_py()
+
     def evaluate(
         self, test: pa.Table, known: Iterable[pa.Table] = (), *, candidates: int | None = None, seed: int = 0
     ) -> Metrics:
@@ -100,7 +105,7 @@ class Embeddings:
         if isinstance(k, bool) or not isinstance(k, int) or k < 1:
             raise UsageError(f"k must be a positive integer, not {k!r}.")
         if relation is None and len(self.relation_names) == 1 and (head is None or tail is None):
-            relation = self.relation_names.names[0].as_py()
+            relation = self.only_relation()
         parts = (head, relation, tail)
         if parts.count(None) != 1:
             raise UsageError("Give two of head, relation and tail; the third is predicted.")

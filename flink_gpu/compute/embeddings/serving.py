@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from flink_gpu.compute.embeddings import storage
 from flink_gpu.compute.embeddings.model import Embeddings
 
 Source = str | os.PathLike[str] | Embeddings
+Names = Sequence[str] | Tensor
+"""Strings, or integer ids."""
 
 
 class TripleScorer:
@@ -24,9 +27,17 @@ class TripleScorer:
         # A model with a custom decoder is refused now, and not at the first row.
         _ = self._model.decoder
 
-    def __call__(self, heads: Sequence[str], relations: Sequence[str], tails: Sequence[str]) -> Tensor:
-        """Return one float32 score for each triple, on the scorer's device."""
-        return self._model.score(heads, relations, tails)
+    def __call__(self, heads: Names, relations: Names, tails: Names | None = None) -> Tensor:
+        """Return one float32 score for each triple, on the scorer's device.
+
+        A model with one relation also takes just heads and tails.
+        """
+        if tails is None:
+            relations, tails = [self._model.only_relation()], relations
+        columns = [_as_list(names) for names in (heads, relations, tails)]
+        # A SQL literal may arrive as a column of length one.
+        rows = max(map(len, columns)) if all(columns) else 0
+        return self._model.score(*(names * rows if len(names) == 1 else names for names in columns))
 
 
 class EntityLookup:
@@ -36,11 +47,15 @@ class EntityLookup:
         self._model = _open(folder, device)
         self.dim = self._model.config.dim
 
-    def __call__(self, names: Sequence[str]) -> Tensor:
+    def __call__(self, names: Names) -> Tensor:
         """Return float32 vectors of shape [len(names), dim], on the lookup's device."""
         entities_ED = self._model.entities_ED
-        rows = self._model.entity_names.look_up(names).to(entities_ED.device)
+        rows = self._model.entity_names.look_up(_as_list(names)).to(entities_ED.device)
         return entities_ED[rows.clamp_min(0)].masked_fill_((rows < 0)[:, None], math.nan)
+
+
+def _as_list(names: Names) -> list[Any]:
+    return names.tolist() if isinstance(names, Tensor) else list(names)
 
 
 def _open(source: Source, device: torch.device | None) -> Embeddings:

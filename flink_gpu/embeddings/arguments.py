@@ -1,0 +1,47 @@
+"""Checks that run on the client, before a job starts."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from flink_gpu.errors import UsageError
+
+if TYPE_CHECKING:
+    from pyflink.table import Table
+
+PathLike = str | os.PathLike[str]
+
+
+def check_edges(table: Table, argument: str) -> None:
+    from flink_gpu.operators.flow import bridge_of, schema_of_table
+
+    bridge_of(table)
+    schema = schema_of_table(table)
+    if "head" not in schema or "tail" not in schema:
+        raise UsageError(
+            f"{argument} needs the columns head and tail, and may have relation and weight, but it has "
+            f"{', '.join(schema)}. Rename them in a SELECT."
+        )
+    for name in schema.keys() & {"head", "relation", "tail"}:
+        if not (pa.types.is_string(schema[name].arrow) or pa.types.is_integer(schema[name].arrow)):
+            raise UsageError(f"Column {name!r} of {argument} is {schema[name].text}. CAST it to STRING.")
+    if "weight" in schema:
+        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+        if not any(is_kind(schema["weight"].arrow) for is_kind in kinds):
+            raise UsageError(f"Column 'weight' of {argument} is {schema['weight'].text}. CAST it to DOUBLE.")
+
+
+def allows_cpu(table: Table, device: str | None) -> bool:
+    from flink_gpu.operators.flow import bridge_of
+
+    return (device or bridge_of(table).options()["gpu.device"]) == "auto"
+
+
+def local_path(path: PathLike, argument: str) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
+        raise UsageError(f"{argument} must be a local or mounted path, not {path!r}.")
+    return Path(path).expanduser().absolute()
