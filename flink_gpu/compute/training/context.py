@@ -52,10 +52,10 @@ class Context:
         rank, world_size: This rank's number, and how many there are. The ranks form torch.distributed's
             default process group, so its collectives and DistributedDataParallel work as usual.
         device: Where the batches are, and where the model belongs.
+        device_name: The device as flink-gpu names it, such as `cuda:1` or `simulated:1`.
         group: The same ranks, with shorthands such as `all_reduce` and `all_gather_objects`.
         seed: The run's seed. Python's, NumPy's and torch's generators start from it on every rank.
         attempt: How many times Flink has restarted the run.
-        folder: The run's folder, which all ranks share.
         total_rows: The size of a persisted table, or None for streamed input.
         trial: The parameters of this trial of a sweep; otherwise empty.
     """
@@ -66,13 +66,15 @@ class Context:
         self.rank: int = gang.rank
         self.world_size: int = gang.size
         self.device: torch.device = gang.device
+        self.device_name = str(gang.placement)
         self.group: Group = gang.group
         self.seed = seed
         self.attempt: int = gang.attempt
-        self.folder: Path = folder or gang.folder
         self.trial = dict(trial or {})
         self.total_rows: int | None = None
 
+        self._gang = gang
+        self._folder = folder
         self._position = Position()
         self._weights = GradientWeights()
         self._offloads: list[Offload] = []
@@ -88,6 +90,11 @@ class Context:
         else:
             self._input = StreamedInput(gang.stream, self.rank, self.device, self._lockstep)
         state.seed_generators(seed)
+
+    @property
+    def folder(self) -> Path:
+        """The run's folder, which all ranks share: the `output` if there is one, else a temporary one."""
+        return self._folder or self._gang.folder
 
     @property
     def step(self) -> int:
@@ -302,7 +309,7 @@ class Context:
         position = self._position
         return {
             "attempt": self.attempt,
-            "device": str(self.device),
+            "device": self.device_name,
             "step": position.step,
             "rows": position.rows,
             "pass": position.passes,

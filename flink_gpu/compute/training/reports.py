@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Real
 from typing import Any
 
@@ -17,6 +17,8 @@ from flink_gpu.compute.training.parallel import is_sharded
 from flink_gpu.errors import UsageError
 
 _INTERVAL_SECONDS = 0.25
+# A rank that makes no progress still reports, which lets the client show that, and cancel a sweep.
+_IDLE_INTERVAL_SECONDS = 2.0
 
 
 class Reporter:
@@ -34,14 +36,18 @@ class Reporter:
         self._points: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._warnings: set[str] = set()
         self._reported: dict[str, Any] = {}
+        self._reported_at = 0.0
+        self._stream: torch.cuda.Stream | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="progress-reporter", daemon=True)
         self._thread.start()
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        self._points.append(
-            (step, time.time(), {str(name): _snapshot(name, v) for name, v in values.items()})
-        )
+        snapshots = {str(name): _snapshot(name, value) for name, value in values.items()}
+        for value in snapshots.values():
+            if isinstance(value, torch.Tensor):
+                self._stream = torch.cuda.current_stream(value.device)
+        self._points.append((step, time.time(), snapshots))
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:
@@ -62,10 +68,13 @@ class Reporter:
     def _flush(self) -> None:
         progress = self._progress()
         logged = [self._points.popleft() for _ in range(len(self._points))]
-        if not logged and progress == self._reported:
+        is_due = time.monotonic() - self._reported_at > _IDLE_INTERVAL_SECONDS
+        if not (logged or is_due or progress != self._reported):
             return
-        self._reported = progress
-        numbers = iter(_fetch([value for _, _, values in logged for value in values.values()]))
+        self._reported, self._reported_at = progress, time.monotonic()
+        # On the loop's own stream, the values are read after the kernels that compute them.
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            numbers = iter(_fetch([value for _, _, values in logged for value in values.values()]))
         points = [[step, at, {name: repr(next(numbers)) for name in values}] for step, at, values in logged]
         self._emit(
             {"kind": "progress", "rank": self._rank, "time": time.time(), **progress, "points": points}
