@@ -10,6 +10,9 @@ __version__ = "0.1.0"
 
 _SUBMODULES = ("datasets", "embeddings", "graph", "linalg", "recommend")
 _NAMES_BY_MODULE = {
+    "compute.training.checkpoints": ("load_checkpoint",),
+    "compute.training.context": ("Context",),
+    "compute.training.rows": ("Batch", "Ragged"),
     "errors": (
         "DataError",
         "DeviceError",
@@ -37,6 +40,7 @@ _NAMES_BY_MODULE = {
     "operators.interchange": ("from_arrow", "from_numpy", "to_arrow", "to_numpy"),
     "operators.mapping": ("flat_map_batches", "map_batches"),
     "operators.persistence": ("persist", "persisted", "unpersist"),
+    "operators.progress": ("LogRecord",),
     "operators.scalar": ("udf",),
     "operators.sweeping": ("sweep",),
     "operators.training": ("train",),

@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 
 # The tests' JVMs are short-lived, so the optimising compiler and parallel collector only cost time.
 os.environ.setdefault("JVM_ARGS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+# The S3 tests use a local server, and the AWS libraries must look for nothing else.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 ROOT = Path(__file__).parent.parent
 
@@ -61,3 +64,43 @@ def make_env(tables_folder):
 def t_env(make_env):
     """A shared batch environment of parallelism 2. Tests that change settings make their own."""
     return make_env()
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory, tables_folder):
+    """A JobManager and two TaskManager processes of two slots each. Tests leave it as they found it."""
+    from flink_gpu.operators.cluster import LocalCluster
+
+    config = {
+        "gpu.persist.dir": str(tables_folder),
+        "env.java.opts.jobmanager": os.environ["JVM_ARGS"],
+        "env.java.opts.taskmanager": os.environ["JVM_ARGS"],
+        "taskmanager.load-balance.mode": "SLOTS",
+    }
+    folder = tmp_path_factory.mktemp("cluster")
+    with LocalCluster.start(folder, task_managers=2, slots=2, port=0, config=config) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cluster_env(make_env, cluster):
+    return make_env(cluster=cluster.address)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Mounts a file system of a given size, such as "64m"."""
+    mounted = []
+
+    def mount(size):
+        folder = tmp_path / f"disk-{len(mounted)}"
+        folder.mkdir()
+        command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+        if subprocess.run(command, capture_output=True).returncode:
+            pytest.skip("mounting a small file system needs root")
+        mounted.append(folder)
+        return folder
+
+    yield mount
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)

@@ -14,6 +14,7 @@ from flink_gpu.errors import UsageError
 from flink_gpu.formats.scan import Scan
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.failures import flink_failures
+from flink_gpu.runtime.leases import Lease
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.store import Manifest
 from flink_gpu.runtime.types import Schema, schema_to_json, select_columns
@@ -62,6 +63,7 @@ class RowSource:
 @dataclass(frozen=True)
 class BlockSource:
     manifest: Manifest
+    lease: Lease
     name: str | None = None
     parallelism: int = SAME_PARALLELISM
 
@@ -73,8 +75,13 @@ class BlockSource:
     def most_shares(self) -> int:
         return self.manifest.rows
 
+    def readable(self) -> Manifest:
+        if not self.lease.is_held:
+            raise UsageError("The table has been unpersisted. Persist it again, or unpersist it later.")
+        return self.manifest
+
     def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
-        return {"kind": "blocks", "table": self.manifest.reference}
+        return {"kind": "blocks", "table": self.readable().reference}
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,10 @@ class Flow:
     @property
     def keeps_rows(self) -> bool:
         return all(stage.shape == "map" for stage in self.stages)
+
+    @property
+    def needs_cupy(self) -> bool:
+        return any(stage.library == "array" for stage in self.stages)
 
     @property
     def rowtime(self) -> str | None:
@@ -199,7 +210,7 @@ class Flow:
                 "device": placement.device,
                 "exclusive": placement.isolated,
                 "stay_on_cpu": placement.stay_on_cpu,
-                "cupy": any(stage.library == "array" for stage in self.stages),
+                "cupy": self.needs_cupy,
             },
         }
 
@@ -242,12 +253,17 @@ def flow_of(table: Table) -> Flow:
 
 def manifest_of(table: Table) -> Manifest | None:
     """The blocks of a table that is exactly a persisted one."""
+    source = persisted_source(table)
+    return None if source is None else source.readable()
+
+
+def persisted_source(table: Table) -> BlockSource | None:
     if (
         isinstance(table, FlowTable)
         and isinstance(table._flow.source, BlockSource)
         and not table._flow.stages
     ):
-        return table._flow.source.manifest
+        return table._flow.source
     return None
 
 

@@ -10,15 +10,15 @@ from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.flow import BlockSource, Flow, FlowTable, Placement, flow_of, manifest_of
+from flink_gpu.operators.flow import BlockSource, Flow, FlowTable, Placement, flow_of, manifest_of, persisted_source
 from flink_gpu.runtime.leases import Lease
 from flink_gpu.runtime.store import Manifest, Store, check_level, check_name
 from flink_gpu.runtime.types import schema_to_json
 from flink_gpu.worker import plan
 
 # Flink's plans may refer to a table long after its Python object is gone, so only `unpersist` or
-# the program's end lets go of it.
-_kept: dict[int, tuple[BlockSource, Store, Lease]] = {}
+# the program's end lets go of its lease. Each is kept with its store's root.
+_kept: dict[Lease, str] = {}
 
 
 def persist(
@@ -56,20 +56,20 @@ def persisted(t_env: TableEnvironment, name: str) -> Table:
 
 def unpersist(table: Table) -> None:
     """Remove a persisted table, and its name if that still points at it. Running readers finish."""
-    if manifest_of(table) is None:
+    source = persisted_source(table)
+    if source is None:
         raise UsageError("This table is not a persisted one. Pass the table that persist returned.")
-    if kept := _kept.pop(id(table._flow.source), None):
-        source, store, lease = kept
+    if _kept.pop(source.lease, None) is not None:
+        store = Store(source.manifest.root)
         if source.name is not None:
-            store.drop(source.name, only_generation=lease.generation)
-        discard(store, lease)
+            store.drop(source.name, only_generation=source.manifest.generation)
+        discard(store, source.lease)
 
 
 def keep(bridge: Bridge, manifest: Manifest, lease: Lease, name: str | None = None) -> Table:
     """A table of the manifest's blocks, which stay until it is unpersisted or the program ends."""
-    source = BlockSource(manifest, name)
-    _kept[id(source)] = source, Store(manifest.root), lease
-    return FlowTable(Flow(bridge, source))
+    _kept[lease] = manifest.root
+    return FlowTable(Flow(bridge, BlockSource(manifest, lease, name)))
 
 
 def discard(store: Store, lease: Lease) -> None:
@@ -137,11 +137,9 @@ def commit(bridge: Bridge, receipts: object, sink: dict[str, object], action: st
 
 @atexit.register
 def _release_all() -> None:
-    stores = {store.root: store for _, store, _ in _kept.values()}
-    for _, _, lease in _kept.values():
+    for lease in _kept:
         with suppress(StorageError):
             lease.release()
-    _kept.clear()
-    for store in stores.values():
+    for root in set(_kept.values()):
         with suppress(StorageError):
-            store.collect()
+            Store(root).collect()

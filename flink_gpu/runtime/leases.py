@@ -43,6 +43,10 @@ class Lease:
         _start_renewing()
         _held.add(self)
 
+    @property
+    def is_held(self) -> bool:
+        return self in _held
+
     def release(self) -> None:
         with _renewing:
             _held.discard(self)
@@ -98,7 +102,7 @@ def _start_renewing() -> None:
             time.sleep(RENEW_SECONDS)
             for lease in list(_held):
                 with _renewing, suppress(StorageError):
-                    if lease in _held:
+                    if lease.is_held:
                         lease._write()
 
     threading.Thread(target=renew, name="flink-gpu leases", daemon=True).start()

@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import threading
+from contextlib import suppress
 from typing import Any
 
 from flink_gpu import errors
@@ -88,6 +89,9 @@ class Channel:
         return decode_header(self._read(header_bytes)), self._read(payload_bytes)
 
     def close(self) -> None:
+        # Closing alone would not tell the peer while another thread waits to receive.
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
     def _read(self, size: int) -> bytes:

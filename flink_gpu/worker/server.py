@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from flink_gpu.errors import FlinkGpuError, StorageError, WorkerError
@@ -52,7 +53,7 @@ class Worker:
         while True:
             connection, _ = listener.accept()
             if is_same_user(connection):
-                _in_background(lambda channel=Channel(connection): self._greet(channel))  # type: ignore[misc]
+                _in_background(partial(self._greet, Channel(connection)))
             else:
                 connection.close()
 

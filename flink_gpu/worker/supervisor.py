@@ -147,6 +147,8 @@ class Supervisor:
                 if any(not lease.exclusive for lease in child.leases.values()):
                     return child
         idle = [child for child in candidates if not child.leases]
+        # Ties keep each worker in its role, with the imports and cache that go with it.
+        idle = idle[::-1] if exclusive else idle
         return max(idle, key=lambda child: len(child.holds & wanted), default=None)
 
     def _start(self, key: str, device: str, environment: dict[str, str]) -> Child:

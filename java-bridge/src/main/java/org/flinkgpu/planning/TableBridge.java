@@ -14,6 +14,7 @@ import org.apache.flink.configuration.CoreOptions;
 import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.configuration.ExecutionOptions;
 import org.apache.flink.configuration.PipelineOptions;
+import org.apache.flink.configuration.RestOptions;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
@@ -187,6 +188,9 @@ public final class TableBridge {
     if (!streaming) {
       configuration.set(PipelineOptions.OBJECT_REUSE, true);
     }
+    if (isEmbedded() && !configuration.contains(RestOptions.BIND_ADDRESS)) {
+      configuration.set(RestOptions.BIND_ADDRESS, "127.0.0.1");
+    }
     overrides.forEach(configuration::setString);
 
     StreamExecutionEnvironment env = environment(configuration);
@@ -212,7 +216,9 @@ public final class TableBridge {
   private StreamExecutionEnvironment environment(Configuration configuration) {
     // The original's loader knows how to submit in application mode too.
     PipelineExecutorServiceLoader executors =
-        Reflection.field(StreamExecutionEnvironment.class, original, "executorServiceLoader");
+        isEmbedded()
+            ? new EmbeddedExecutors()
+            : Reflection.field(StreamExecutionEnvironment.class, original, "executorServiceLoader");
     ResourceManager resources = internal("resourceManager");
     return new StreamExecutionEnvironment(executors, configuration, resources.getUserClassLoader());
   }

@@ -1,0 +1,77 @@
+"""`explain`: which GPU calls share a session, and where each session will run."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from pyflink.table import ExplainDetail, Table
+
+from flink_gpu.errors import DeviceError
+from flink_gpu.operators.flow import BlockSource, FileSource, Flow, FlowTable, RowSource, bridge_of
+from flink_gpu.runtime import discovery
+from flink_gpu.runtime.dispatch import choose_device
+from flink_gpu.worker.plan import needed_columns
+
+
+def explain(table: Table) -> str:
+    """The sessions that make the table, first to last. Nothing runs.
+
+    For a table that a Flink operation made, this is Flink's plan, whose `GPU[...]` nodes are sessions.
+    """
+    bridge_of(table)
+    if not isinstance(table, FlowTable):
+        return table.explain(ExplainDetail.JSON_EXECUTION_PLAN)
+    flows = [table._flow]
+    while isinstance(source := flows[0].source, RowSource) and source.upstream is not None:
+        flows.insert(0, source.upstream)
+    return "\n".join(_describe(flow, number) for number, flow in enumerate(flows, start=1))
+
+
+def _describe(flow: Flow, number: int) -> str:
+    lines = [f"Session {number} on {_device(flow)}", f"  source  {_source(flow)}"]
+    for position, stage in enumerate(flow.stages):
+        outputs = ", ".join(f"{name} {type_.text}" for name, type_ in stage.outputs.items())
+        label = "fused " if position or not isinstance(flow.source, RowSource) else "stage "
+        lines.append(f"  {label}  {stage.name}({', '.join(stage.inputs)}) -> {outputs}")
+    return "\n".join(lines)
+
+
+def _source(flow: Flow) -> str:
+    source = flow.source
+    if isinstance(source, BlockSource):
+        manifest, named = source.manifest, "" if source.name is None else f" {source.name!r}"
+        size = f"{manifest.rows:,} rows, {len(manifest.blocks)} blocks, level {manifest.level}"
+        return f"persisted table{named} ({size}), read by the workers"
+    if isinstance(source, FileSource):
+        files = {split.file.path for split in source.scan.splits}
+        return f"{len(files)} files in {len(source.scan.splits)} splits, read by the workers"
+    made = [name for stage in flow.stages for name in stage.outputs]
+    sent = needed_columns(flow.stages, [name for name in flow.schema if name in made or not flow.keeps_rows])
+    return f"rows from Flink, through the ring ({', '.join(sent[0])})"
+
+
+def _device(flow: Flow) -> str:
+    options, placement = flow.bridge.options(), flow.placement
+    request = placement.device or options["gpu.device"]
+    process = ", in a process of its own" if placement.isolated else ""
+    if not flow.stages:
+        return "the CPU (nothing is computed)"
+    if request != "cpu" and not flow.bridge.java.isEmbedded():
+        return f"device {request!r}, as each TaskManager finds it{process}"
+    simulated = options["gpu.testing.simulated-gpus"]
+    try:
+        decision = choose_device(
+            request,
+            lambda: discovery.simulated_gpus(simulated) if simulated else _local_gpus(),
+            needs_cupy=flow.needs_cupy,
+            stay_on_cpu=placement.stay_on_cpu,
+        )
+    except DeviceError as failure:
+        return f"no device ({failure})"
+    return f"{decision.device} ({decision.reason}){process}"
+
+
+@cache
+def _local_gpus() -> list[discovery.DeviceInfo]:
+    return discovery.find_gpus(os.environ)
