@@ -189,6 +189,8 @@ def _default_group(
         "NCCL_SOCKET_IFNAME": f"={interface}",
         # On a timeout, abort the communicator but keep the process, which has an error to report.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+        # torch's flight recorder complains whenever a process returns under another rank.
+        "TORCH_FR_BUFFER_SIZE": "0",
     }
     added = {key: value for key, value in settings.items() if key not in os.environ}
     os.environ.update(added)

@@ -99,6 +99,7 @@ def run_rank(group, loop, *, stream=None, stored=None, folder=None, device="cpu"
         size=group.size,
         group=group,
         device=torch.device("cuda:0" if device == "cuda" else device),
+        placement=device,
         attempt=0,
         folder=folder,
         emit=([] if events is None else events).append,
