@@ -13,6 +13,7 @@ from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.types import schema_from_json
 from flink_gpu.worker.context import Context
 from flink_gpu.worker.functions import unpickle
+from flink_gpu.worker.naming import NamedSource
 
 Spec = Mapping[str, Any]
 
@@ -27,7 +28,7 @@ class Source(Protocol):
 
 def open_source(spec: Spec, context: Context) -> Source | None:
     """The source, or None where rows come through the ring or not at all."""
-    kinds = {"blocks": BlockSource, "files": FileSource}
+    kinds = {"blocks": BlockSource, "files": FileSource, "named": NamedSource}
     return kinds[spec["kind"]](spec, context) if spec["kind"] not in ("ring", "none") else None
 
 

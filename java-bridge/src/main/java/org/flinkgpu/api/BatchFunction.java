@@ -1,0 +1,126 @@
+package org.flinkgpu.api;
+
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
+import org.apache.flink.table.types.DataType;
+import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.GpuException;
+import org.flinkgpu.session.Json;
+import org.flinkgpu.sql.calls.Placement;
+import org.flinkgpu.sql.calls.Plans;
+import org.flinkgpu.sql.calls.Stage;
+import org.flinkgpu.sql.models.ModelFile;
+
+/**
+ * What {@link Gpu#mapBatches} applies: a Python function or a stored model, with its columns. A row
+ * with a NULL input is not shown to it, and gets NULL outputs.
+ *
+ * <pre>{@code
+ * BatchFunction.python("scoring:scale")
+ *     .inputs("vector")
+ *     .output("scaled", DataTypes.ARRAY(DataTypes.FLOAT()))
+ *     .constant("factor", 2)
+ * }</pre>
+ */
+public final class BatchFunction {
+  private final String target;
+  private final ModelFile file;
+  private final List<RowType.RowField> outputs = new ArrayList<>();
+  private final ObjectNode constants = Json.object();
+  private List<String> inputs = List.of();
+  private String library = "array";
+  private Placement placement = Placement.on(null);
+
+  private BatchFunction(String target, ModelFile file) {
+    this.target = target;
+    this.file = file;
+  }
+
+  /**
+   * A Python function or class, as {@code package.module:name}. The option {@code python.files}
+   * ships its module.
+   */
+  public static BatchFunction python(String function) {
+    return new BatchFunction(function, null);
+  }
+
+  /** A file of {@code torch.export.save}, at a path that every TaskManager sees. */
+  public static BatchFunction torchExport(String path) {
+    return new BatchFunction(path, ModelFile.TORCH_EXPORT);
+  }
+
+  /** The folder of a model that flink-gpu trained, at a path that every TaskManager sees. */
+  public static BatchFunction trained(String folder) {
+    return new BatchFunction(folder, ModelFile.TRAINED);
+  }
+
+  /** The columns that it takes, in order. */
+  public BatchFunction inputs(String... columns) {
+    inputs = List.of(columns);
+    return this;
+  }
+
+  /** Adds a column that it returns. One of the same name in the input is replaced. */
+  public BatchFunction output(String name, DataType type) {
+    if (outputs.stream().anyMatch(output -> output.getName().equals(name))) {
+      throw GpuException.usage("The output '" + name + "' is declared twice.");
+    }
+    outputs.add(new RowType.RowField(name, type.getLogicalType()));
+    return this;
+  }
+
+  /** A keyword argument of a Python function: a number, string, boolean, array, list or map. */
+  public BatchFunction constant(String name, Object value) {
+    requirePython("constants");
+    constants.set(name, Json.of(value));
+    return this;
+  }
+
+  /** What a Python function takes: {@code array} (the default), {@code torch} or {@code arrow}. */
+  public BatchFunction library(String name) {
+    requirePython("library");
+    library = name;
+    return this;
+  }
+
+  /** {@code auto}, {@code cpu}, {@code cuda} or {@code cuda:N}. Unset, {@code gpu.device}. */
+  public BatchFunction device(String name) {
+    placement = new Placement(name, placement.isolated(), null);
+    return this;
+  }
+
+  /** Gives each subtask a process of its own, for code that holds the GIL or may crash. */
+  public BatchFunction isolated() {
+    placement = new Placement(placement.device(), true, null);
+    return this;
+  }
+
+  Placement placement() {
+    return placement;
+  }
+
+  /** The stage for rows of the type {@code available}. */
+  Stage stage(RowType available) {
+    if (inputs.isEmpty() || outputs.isEmpty()) {
+      throw GpuException.usage(target + " needs both inputs(...) and output(...).");
+    }
+    RowType read = Plans.select(available, inputs);
+    RowType returned = new RowType(false, outputs);
+    if (file != null && read.getFieldCount() < inputs.size()) {
+      throw GpuException.usage("The inputs " + inputs + " repeat. Select the column twice.");
+    }
+    Stage stage =
+        file == null
+            ? Stage.python(target, library, inputs, returned, constants)
+            : file.stage("Model " + target, target, read, returned);
+    stage.requireNullableOutputs();
+    return stage;
+  }
+
+  private void requirePython(String setting) {
+    if (file != null) {
+      throw GpuException.usage("A stored model takes no " + setting + ". Remove the call.");
+    }
+  }
+}

@@ -1,0 +1,167 @@
+package org.flinkgpu.api;
+
+import java.util.ArrayList;
+import java.util.LinkedHashSet;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.concurrent.TimeUnit;
+import org.apache.flink.configuration.ReadableConfig;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
+import org.apache.flink.streaming.api.datastream.AsyncDataStream;
+import org.apache.flink.streaming.api.datastream.DataStream;
+import org.apache.flink.streaming.api.datastream.DataStreamSink;
+import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
+import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
+import org.apache.flink.table.types.logical.ArrayType;
+import org.apache.flink.table.types.logical.DoubleType;
+import org.apache.flink.table.types.logical.FloatType;
+import org.apache.flink.table.types.logical.IntType;
+import org.apache.flink.table.types.logical.LogicalType;
+import org.apache.flink.table.types.logical.LogicalTypeFamily;
+import org.apache.flink.table.types.logical.LogicalTypeRoot;
+import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.GpuException;
+import org.flinkgpu.operators.Sessions;
+import org.flinkgpu.session.Json;
+import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.sql.cache.CachedTable;
+import org.flinkgpu.sql.cache.Search;
+import org.flinkgpu.sql.calls.InFlight;
+import org.flinkgpu.sql.calls.Placement;
+import org.flinkgpu.sql.calls.Plans;
+import org.flinkgpu.sql.calls.Stage;
+
+/**
+ * The operations of {@link Gpu} on streams of {@link RowData}, whose type must be an {@link
+ * InternalTypeInfo}. All are lazy. The {@code gpu.} options are those of the stream's environment.
+ */
+public final class GpuStreams {
+  private GpuStreams() {}
+
+  /** Each row, plus or replaced by the function's outputs. Order and timestamps are kept. */
+  public static DataStream<RowData> mapBatches(DataStream<RowData> rows, BatchFunction function) {
+    return apply(rows, function.stage(Sessions.rowType(rows)), function.placement());
+  }
+
+  /** Each row, with the predictions of a trained model. Unknown names give NULL. */
+  public static DataStream<RowData> predict(
+      DataStream<RowData> rows, String folder, String output, String... inputs) {
+    return mapBatches(rows, Gpu.prediction(folder, output, inputs));
+  }
+
+  /** Each row, with {@code column} times {@code weights} as the column {@code output}. */
+  public static DataStream<RowData> matmul(
+      DataStream<RowData> rows, String column, Weights weights, String output) {
+    RowType input = Plans.select(Sessions.rowType(rows), List.of(column));
+    boolean floats = elementOf(input, column).is(LogicalTypeRoot.FLOAT);
+    RowType result =
+        Plans.row(List.of(output), new ArrayType(floats ? new FloatType() : new DoubleType()));
+    ObjectNode constants = Json.object();
+    constants.set("inputs", Plans.columns(input));
+    constants.set("outputs", Plans.columns(result));
+    Stage stage =
+        new Stage(
+            "matmul",
+            "flink_gpu.worker.serving:WeightMatrix",
+            "torch",
+            List.of(column),
+            result,
+            constants,
+            Map.of("contents", weights.npy()),
+            true);
+    return apply(rows, stage, Placement.on(null));
+  }
+
+  /**
+   * Each query once for each of its neighbours in the persisted table {@code corpus}, with the
+   * columns {@code neighbor}, {@code score} and {@code neighbor_rank} (from 1). A query without
+   * neighbours gets one row with NULLs.
+   *
+   * @param corpusType the corpus's columns, or at least its ids and vectors
+   */
+  public static DataStream<RowData> knn(
+      DataStream<RowData> queries, String corpus, RowType corpusType, Knn knn) {
+    RowType type = Sessions.rowType(queries);
+    RowType query = Plans.select(type, List.of(knn.queryColumn()));
+    elementOf(query, knn.queryColumn());
+    LogicalType id = Plans.select(corpusType, List.of(knn.idColumn())).getTypeAt(0).copy(true);
+    List<RowType.RowField> fields = new ArrayList<>(type.getFields());
+    List<String> added = List.of("neighbor", "score", "neighbor_rank");
+    for (RowType.RowField field :
+        Plans.row(added, id, new DoubleType(), new IntType()).getFields()) {
+      if (type.getFieldIndex(field.getName()) >= 0) {
+        throw GpuException.usage(
+            "The queries have a column '" + field.getName() + "', which knn adds. Rename it.");
+      }
+      fields.add(field);
+    }
+    int inFlight = InFlight.VECTOR_SEARCH.preferred();
+    Search search =
+        Search.of(
+                new CachedTable(corpus, corpusType, settings(queries)),
+                knn.vectorColumn(),
+                List.of(knn.idColumn()),
+                knn.metric(),
+                Placement.on(knn.device()),
+                inFlight)
+            .withQueries(query.getTypeAt(0));
+    NeighborFunction function =
+        new NeighborFunction(search, knn.k(), type.getFieldIndex(knn.queryColumn()));
+    var found =
+        AsyncDataStream.orderedWait(queries, function, 0, TimeUnit.SECONDS, inFlight)
+            .name("GPU[knn]");
+    found.getTransformation().setOutputType(InternalTypeInfo.of(new RowType(false, fields)));
+    found
+        .getTransformation()
+        .setParallelism(
+            queries.getParallelism(), queries.getTransformation().isParallelismConfigured());
+    return found;
+  }
+
+  /** Adds a sink that replaces the persisted table {@code name} when the bounded stream ends. */
+  public static DataStreamSink<?> persist(DataStream<RowData> rows, String name) {
+    return persist(rows, name, "device");
+  }
+
+  /** With {@code level}, the highest cache: {@code device}, {@code host} or {@code disk}. */
+  public static DataStreamSink<?> persist(DataStream<RowData> rows, String name, String level) {
+    return new CachedTable(name, Sessions.rowType(rows), settings(rows))
+        .write(rows, level, Placement.on(null), Sessions.SAME_PARALLELISM);
+  }
+
+  /** The {@code columns} of the table that is persisted under {@code name} when the job runs. */
+  public static DataStream<RowData> persisted(
+      StreamExecutionEnvironment env, String name, RowType columns) {
+    return new CachedTable(name, columns, env.getConfiguration())
+        .read(env, columns, Math.max(1, env.getParallelism()));
+  }
+
+  private static DataStream<RowData> apply(
+      DataStream<RowData> rows, Stage stage, Placement placement) {
+    RowType type = Sessions.rowType(rows);
+    Set<String> result = new LinkedHashSet<>(type.getFieldNames());
+    result.addAll(stage.outputs().getFieldNames());
+    ObjectNode sink = Plans.ring(stage.outputs()).set("result", Json.of(result));
+    ObjectNode source = Plans.ring(Plans.select(type, stage.inputs()));
+    SessionSpec spec =
+        Plans.session(stage.name(), source, List.of(stage), sink, placement, settings(rows));
+    return Sessions.feed(rows, spec, Sessions.SAME_PARALLELISM);
+  }
+
+  private static LogicalType elementOf(RowType vectors, String column) {
+    if (vectors.getTypeAt(0) instanceof ArrayType array
+        && array.getElementType().is(LogicalTypeFamily.NUMERIC)) {
+      return array.getElementType();
+    }
+    throw GpuException.usage(
+        String.format(
+            "Column '%s' is %s, but vectors such as ARRAY<FLOAT> are needed.",
+            column, vectors.getTypeAt(0)));
+  }
+
+  private static ReadableConfig settings(DataStream<RowData> rows) {
+    return rows.getExecutionEnvironment().getConfiguration();
+  }
+}

@@ -1,0 +1,52 @@
+package org.flinkgpu.sql.calls;
+
+import java.lang.reflect.Field;
+import org.apache.flink.api.common.functions.RuntimeContext;
+import org.apache.flink.runtime.taskmanager.TaskManagerRuntimeInfo;
+import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
+import org.apache.flink.table.functions.FunctionContext;
+import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.GpuException;
+import org.flinkgpu.session.Session;
+import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.session.TaskIdentity;
+
+/**
+ * The subtask that a function runs in. Flink shows functions neither the TaskManager's settings nor
+ * the job's accumulators, so this takes the operator's context out of its wrappers.
+ */
+public record Subtask(StreamingRuntimeContext context) {
+  public static Subtask of(FunctionContext context) {
+    return of(unwrap(context, "context"));
+  }
+
+  public static Subtask of(RuntimeContext context) {
+    return context instanceof StreamingRuntimeContext operator
+        ? new Subtask(operator)
+        : of(unwrap(context, "runtimeContext"));
+  }
+
+  public Session open(SessionSpec spec, RowType inputType, Session.Listener listener)
+      throws Exception {
+    TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
+    TaskIdentity task =
+        new TaskIdentity(
+            context.getJobInfo().getJobId().toString(),
+            context.getTaskInfo(),
+            taskManager.getTaskManagerExternalAddress(),
+            context.getExternalResourceInfos("gpu"),
+            taskManager.getConfiguration());
+    return Session.open(spec, inputType, task, listener);
+  }
+
+  private static RuntimeContext unwrap(Object wrapper, String name) {
+    try {
+      Field field = wrapper.getClass().getDeclaredField(name);
+      field.setAccessible(true);
+      return (RuntimeContext) field.get(wrapper);
+    } catch (ReflectiveOperationException missing) {
+      throw GpuException.setup(
+          "flink-gpu needs Flink 2.3, and this is another version: " + missing);
+    }
+  }
+}
