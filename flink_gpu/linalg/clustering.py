@@ -34,7 +34,7 @@ class KMeansModel:
     def predict(
         self, table: Table, *, vector: str | None = None, output: str = "cluster", device: str | None = None
     ) -> Table:
-        """The table's columns, plus the number of each row's nearest centre. Lazy; the table may be a stream."""
+        """The table's columns, plus the number of each row's nearest centre. Lazy, and fit for streams."""
         vector = vector or self.vector
         calls.column_type(table, vector, "arrays of numbers", "vector")
         stage = Stage(

@@ -80,7 +80,7 @@ class Matrix:
     ) -> Matrix:
         """A sparse matrix from a table of its entries. Rows and columns count from 0, and repeats add up.
 
-        Unset, `shape` is that of the file for a table from `read_matrix_market`, and else just fits the entries.
+        Unset, `shape` just fits the entries, or is the file's for a table from `read_matrix_market`.
         """
         column_type(table, row, "integers", "row")
         column_type(table, column, "integers", "column")
@@ -249,7 +249,7 @@ class Matrix:
         return done.tables["matrix"]
 
     def persist(self, *, workers: int | None = None, device: str | None = None) -> Matrix:
-        """Compute the matrix now, and return one that reads the stored result until it is no longer referred to."""
+        """Compute the matrix now, and return one that reads the result, which is kept while it is in use."""
         done = self._run("persist", writes=True, workers=workers, device=device)
         transposed, shape = done.values[0]
         stored = _of_output(done, shape, self._node.dtype, self.is_sparse)
@@ -266,7 +266,7 @@ class Matrix:
         workers: int | None = None,
         device: str | None = None,
     ) -> tuple[Matrix, np.ndarray, np.ndarray]:
-        """The `k` largest singular values and their vectors: `u`, a Matrix with these rows, then `s` and `vt`.
+        """The `k` largest singular values and their vectors: `u`, which is a Matrix, then `s` and `vt`.
 
         A dense matrix of up to 1,024 columns is solved directly. Any other is iterated from a random start.
 
@@ -295,14 +295,14 @@ class Matrix:
         workers: int | None = None,
         device: str | None = None,
     ) -> PCA:
-        """The `k` principal components of the rows. The options are `svd`'s, and a sparse matrix stays sparse."""
+        """The `k` principal components of the rows. The options are `svd`'s, and sparse stays sparse."""
         options = self._spectral_options(k, tolerance, max_iterations, seed)
         count, squares, mean, s, vt = self._run("pca", workers=workers, device=device, **options).values[0]
         parts = (vt, mean, s, s**2 / (count - 1), s**2 / (squares or np.inf))
         return PCA(*(part.astype(self.dtype) for part in parts))
 
     def qr(self, *, workers: int | None = None, device: str | None = None) -> tuple[Matrix, np.ndarray]:
-        """The thin QR of a tall matrix: `q`, a dense Matrix with these rows, and `r`, whose diagonal is not negative."""
+        """The thin QR of a tall matrix: `q`, a dense Matrix, and `r`, whose diagonal is not negative."""
         done = self._run("qr", writes=True, workers=workers, device=device)
         shape, r = done.values[0]
         return _of_output(done, shape, self._node.dtype), r.astype(self.dtype)
@@ -317,11 +317,11 @@ class Matrix:
         workers: int | None = None,
         device: str | None = None,
     ) -> np.ndarray:
-        """The float64 x that minimises ‖Ax - b‖² + ridge ‖x‖². Dependent columns without a ridge are an error.
+        """The float64 x that minimises ‖Ax - b‖² + ridge ‖x‖². Dependent columns need a ridge.
 
         Args:
             b: An array or a Matrix, of one column or several.
-            tolerance: A sparse matrix is iterated to this relative residual of the normal equations. Unset, 1e-12.
+            tolerance: For a sparse matrix, the relative residual of the normal equations. Unset, 1e-12.
             max_iterations: As for `solve`. A dense matrix is factorised, and takes neither option.
         """
         options = calls.check_stopping(None, max_iterations, tolerance)
@@ -340,12 +340,12 @@ class Matrix:
         workers: int | None = None,
         device: str | None = None,
     ) -> np.ndarray:
-        """The float64 x of Ax = b, for a symmetric positive definite A, by preconditioned conjugate gradients.
+        """The float64 x of Ax = b, for a symmetric positive definite A, by conjugate gradients.
 
         Args:
             b: An array or a Matrix, of one column or several.
             tolerance: The largest ‖Ax - b‖ / ‖b‖ to accept. Unset, 1e-10.
-            max_iterations: Raise `NumericalError` after this many. Unset, ten for each unknown and at least 1,000.
+            max_iterations: Raise `NumericalError` after this many. Unset, ten a row and at least 1,000.
         """
         return self._solved(
             "solve", b, workers, device, **calls.check_stopping(None, max_iterations, tolerance)

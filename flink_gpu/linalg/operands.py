@@ -59,7 +59,7 @@ def run(
         unpersist(_unused.pop())
     for root in roots:
         bound(root, operands)
-    # Products of two tables can be large however small the tables are, and a user's function may expect a GPU.
+    # A product of two small tables can be large, and a user's function may expect a GPU.
     may_be_small = len(operands) == 1 and not any(node.op == "map_blocks" for node in expression.walk(*roots))
     result = calls.run(
         name,

@@ -30,7 +30,7 @@ def matmul(
     array of numbers in float64. A NULL vector gives NULL.
 
     Args:
-        weights: A matrix of shape (length of a vector, length of a result). A 1-D array gives each row a number.
+        weights: A matrix of shape (length of a vector, length of a result). A 1-D array gives numbers.
     """
     dtype = float_type(column_type(table, column, "arrays of numbers", "column"))
     weights = real_array(weights, "weights").astype(dtype, order="C")
@@ -66,7 +66,7 @@ def knn(
     corpus_id: str = "id",
     device: str | None = None,
 ) -> Table:
-    """Each query's `k` exact nearest neighbours: its own columns, plus `neighbor`, `score` and `neighbor_rank`.
+    """Each query's `k` exact neighbours: its own columns, plus `neighbor`, `score` and `neighbor_rank`.
 
     The queries are lazy and may be a stream. The corpus is persisted now, unless it is already, and may be
     larger than the device. Rank 1 is the best, and of equal scores the corpus's earlier row wins. A query

@@ -54,6 +54,14 @@ def test_svd_keeps_small_singular_values(ranks, device, method, dtype, decades, 
     assert_allclose(u.T @ u, np.eye(20), atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_svd_of_a_flat_tail_under_one_huge_value(device, method, dtype):
+    matrix = (1000 + np.random.default_rng(0).standard_normal((600, 80))).astype(dtype)
+    u, s, vt = run_svd(2, device, matrix, 5)
+    assert_allclose(s, np.linalg.svd(matrix.astype(float), compute_uv=False)[:5], rtol=1e-4)
+    assert_allclose(u.T @ matrix.astype(float) @ vt.T, np.diag(s), atol=1e-6 * s[0])
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 def test_svd_beyond_the_rank_gives_zeros_and_orthonormal_vectors(device, method, rank):
     matrix = with_spectrum(80, np.arange(40.0, 0, -1) * (np.arange(40) < rank))

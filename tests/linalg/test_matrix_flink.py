@@ -115,9 +115,9 @@ def test_sparse_pca_matches_scikit_learn(t_env, device):
 
 def test_qr_and_lstsq_over_blocks_that_no_cache_can_hold(make_env, device):
     limits = {
-        "gpu.persist.block-size": "256b",
-        "gpu.cache.host-limit": "512b",
-        "gpu.cache.device-limit": "512b",
+        "gpu.persist.block-size": "1kb",
+        "gpu.cache.host-limit": "1kb",
+        "gpu.cache.device-limit": "1kb",
     }
     t_env = make_env(config=limits)
     a = dense(t_env, DENSE)

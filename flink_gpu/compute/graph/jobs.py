@@ -1,4 +1,4 @@
-"""The bodies of the graph gangs. Each reads the inputs "edges" and, if given, "nodes", and writes "result"."""
+"""The graph gangs. Each reads the inputs "edges" and, if given, "nodes", and writes "result"."""
 
 from __future__ import annotations
 
@@ -79,8 +79,9 @@ def _checked(weights: torch.Tensor, column: str) -> torch.Tensor:
     bad = ~((weights >= 0) & weights.isfinite())
     if bad.any():
         raise DataError(
-            f"Column {column!r} holds the weight {float(weights[bad][0]):g}, but weights must be finite and not "
-            "negative.\nFilter out or replace such edges."
+            f"Column {column!r} holds the weight {float(weights[bad][0]):g}, but weights must be finite and "
+            "not negative.\n"
+            "Filter out or replace such edges."
         )
     return weights
 
@@ -89,7 +90,8 @@ def _codes(gang: Gang, ids: pa.Array, sources: Sequence[Any]) -> torch.Tensor:
     codes = pc.index_in(pa.array(sources, ids.type), value_set=ids).fill_null(-1).to_pylist()
     if -1 in codes:
         raise DataError(
-            f"The graph has no node {sources[codes.index(-1)]!r}.\nA node without edges must be listed in nodes=."
+            f"The graph has no node {sources[codes.index(-1)]!r}.\n"
+            "A node without edges must be listed in nodes=."
         )
     return torch.tensor(codes, device=gang.device)
 

@@ -60,8 +60,8 @@ def pagerank(
                 return scores
     if iterations is None:
         raise NumericalError(
-            f"PageRank did not converge in {max_iterations} iterations: the scores still change by {change:.1e}, "
-            f"and the tolerance is {tolerance:.1e}.\n"
+            f"PageRank did not converge in {max_iterations} iterations: the scores still change by "
+            f"{change:.1e}, and the tolerance is {tolerance:.1e}.\n"
             "Raise max_iterations or tolerance, or pass iterations= for a fixed number of rounds."
         )
     return scores

@@ -130,7 +130,8 @@ class Evaluator:
         widths = set().union(*self._group.all_gather_objects(widths)) or {rows.columns}
         if len(widths) > 1:
             raise DataError(
-                f"The map_blocks function's results must all have one number of columns, not {sorted(widths)}."
+                "The map_blocks function's results must all have one number of columns, not "
+                f"{sorted(widths)}."
             )
         return Rows(rows.layout, widths.pop(), rows.dtype, node.sparse, shelf.__iter__)
 

@@ -93,7 +93,8 @@ def read_ids(table: StoredRows, column: str) -> Iterator[Ids]:
     for batch in table.arrow([column]):
         if batch.column(0).null_count:
             raise DataError(
-                f"Column {column!r} holds a NULL, where an id is needed.\nFilter on {column} IS NOT NULL first."
+                f"Column {column!r} holds a NULL, where an id is needed.\n"
+                f"Filter on {column} IS NOT NULL first."
             )
         yield batch.column(0)
 

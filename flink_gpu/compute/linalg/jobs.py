@@ -73,7 +73,7 @@ class _Actions:
     def svd(
         self, plan: Plan, k: int, repeatable: bool, **iteration: Any
     ) -> tuple[int, bool, np.ndarray, np.ndarray]:
-        """The row count, whether u was written, s and vt. A `repeatable` matrix can give u when it is needed."""
+        """The row count, whether u was written, s and vt. A `repeatable` matrix can give u later."""
         rows = self._rows(plan, "svd")
         found = svd.svd(rows, k, svd.Iteration(**iteration))
         u = found.u

@@ -19,6 +19,8 @@ from flink_gpu.compute.linalg.rows import Rows, zip_rows
 from flink_gpu.errors import DataError, NumericalError, UsageError
 from flink_gpu.kernels.matmul import matmul
 
+# With few clusters, a GPU's atomic additions would queue on the same sums; a product has no such wait.
+_PRODUCT_CLUSTERS = 512
 _SAMPLE_ROWS = 8192
 _SAMPLE_ROWS_PER_CLUSTER = 32
 
@@ -111,12 +113,15 @@ def _counts(labels: torch.Tensor, k: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _cluster_sums(tile: torch.Tensor, labels: torch.Tensor, k: int) -> torch.Tensor:
+    if tile.is_cuda and k <= _PRODUCT_CLUSTERS:
+        members = tile.new_zeros((len(tile), k)).scatter_(1, labels[:, None], 1)
+        return matmul(members.T, tile)
     if tile.is_cuda:
         # Atomic additions come in any order, which float64 hides.
         return tile.new_zeros((k, tile.shape[1]), dtype=torch.float64).index_add_(0, labels, tile.double())
     values = tile.numpy()
-    members = (np.ones(len(values), values.dtype), labels.numpy(), np.arange(len(values) + 1))
-    return torch.from_numpy(scipy.sparse.csc_array(members, shape=(k, len(values))) @ values)
+    entries = (np.ones(len(values), values.dtype), labels.numpy(), np.arange(len(values) + 1))
+    return torch.from_numpy(scipy.sparse.csc_array(entries, shape=(k, len(values))) @ values)
 
 
 def _next_centers(rows: Rows, centers: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,9 @@ def solve(
     if (diagonal <= 0).any():
         row = int(diagonal.argmin())
         raise NumericalError(
-            f"The matrix is singular or indefinite: its diagonal holds {float(diagonal[row]):g} in row {row}.\n{advice}"
+            f"The matrix is singular or indefinite: its diagonal holds {float(diagonal[row]):g} in row "
+            f"{row}.\n"
+            f"{advice}"
         )
     flat = f"The matrix is singular or indefinite.\n{advice}"
     return _conjugate_gradients(
@@ -69,7 +71,8 @@ def lstsq(
     diagonal = require_finite(products.column_sums(rows, squared=True)) + ridge
     if (diagonal == 0).any():
         raise NumericalError(
-            f"The least-squares problem is singular: column {int(diagonal.argmin())} is all zeros.\n{_USE_RIDGE}"
+            f"The least-squares problem is singular: column {int(diagonal.argmin())} is all zeros.\n"
+            f"{_USE_RIDGE}"
         )
 
     def normal_times(vectors: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,8 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from flink_gpu.kernels.matmul import matmul
+
 _SCATTER_VALUES = 1 << 24
 
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)", module=__name__)
@@ -163,6 +165,8 @@ class Csr:
     def times_in_torch(self, dense: torch.Tensor) -> torch.Tensor:
         if len(self.values) == 0 or dense.numel() == 0:
             return dense.new_zeros((len(self), dense.shape[1]))
+        if len(self.values) > len(self) * self.columns:  # cuSPARSE refuses so many repeats.
+            return matmul(self.to_dense(), dense)
         matrix = torch.sparse_csr_tensor(
             self.offsets, self.indices, self.values, self.shape, check_invariants=False
         )

@@ -17,8 +17,9 @@ def project(vectors: torch.Tensor, *, weights: torch.Tensor, column: str) -> tor
     """Return `vectors @ weights`, in the weights' type."""
     if vectors.shape[1] != len(weights):
         raise DataError(
-            f"Column {column!r} holds vectors of {vectors.shape[1]} values, but the weights have {len(weights)} "
-            "rows.\nPass weights of shape (length of a vector, length of a result)."
+            f"Column {column!r} holds vectors of {vectors.shape[1]} values, but the weights have "
+            f"{len(weights)} rows.\n"
+            "Pass weights of shape (length of a vector, length of a result)."
         )
     product = matmul(vectors.to(weights.dtype), weights.reshape(len(weights), -1))
     return product if weights.dim() == 2 else product[:, 0]
@@ -28,7 +29,8 @@ def assign(vectors: torch.Tensor, *, centers: torch.Tensor, column: str) -> pa.A
     """Return the number of each vector's nearest centre, or NULL where it holds NaN or infinity."""
     if vectors.shape[1] != centers.shape[1]:
         raise DataError(
-            f"Column {column!r} holds vectors of {vectors.shape[1]} values, but the centres have {centers.shape[1]}."
+            f"Column {column!r} holds vectors of {vectors.shape[1]} values, but the centres have "
+            f"{centers.shape[1]}."
         )
     vectors = _floats(vectors)
     labels = Assigner(centers, vectors.dtype).labels(vectors).int()
@@ -53,7 +55,7 @@ def neighbors(
 
 
 def take(table: StoredRows, column: str, positions: np.ndarray) -> pa.Array:
-    """The column's values at `positions`, NULL for -1. It holds one block at a time, and skips the unneeded."""
+    """The column's values at `positions`, NULL for -1. It reads the blocks that it needs, in turn."""
     wanted, places = np.unique(positions, return_inverse=True)
     parts = [pa.nulls(int((wanted < 0).sum()), table.schema[column].arrow)]
     start = 0

@@ -1,14 +1,14 @@
 """Truncated SVD and PCA, from the leading eigenvectors of AᵀA.
 
 A narrow dense matrix forms AᵀA in one pass. Any other runs a randomised block Krylov iteration, which
-only multiplies by A and Aᵀ. Singular values too small to survive the squaring are then taken from a QR of
-A times the vectors.
+only multiplies by A and Aᵀ. Singular values too small to survive the squaring are taken from QR
+factors instead.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,13 +17,15 @@ from flink_gpu.compute.linalg.blocks import Block
 from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.expression import check_rank
 from flink_gpu.compute.linalg.products import require_finite
-from flink_gpu.compute.linalg.qr import qr
+from flink_gpu.compute.linalg.qr import qr, r_factor
 from flink_gpu.compute.linalg.rows import Rows
 from flink_gpu.errors import NumericalError, UsageError
 from flink_gpu.kernels.matmul import matmul
 
 _OVERSAMPLING = 10
 _BASIS_BLOCKS = 5
+# Rounding's share of the largest value, in units of the type's epsilon.
+_NOISE = 100
 # Up to this many columns, one pass for AᵀA costs less than the iteration's many thin ones.
 GRAM_COLUMNS = 1024
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}
@@ -33,9 +35,9 @@ _TRUSTED_SHARES = {torch.float32: 1e-4, torch.float64: 1e-6}
 
 @dataclass(frozen=True, kw_only=True)
 class Iteration:
-    """Stop when each residual ‖AᵀAv - s²v‖ is at most `tolerance` times s²."""
+    """Stop when each residual ‖AᵀAv - s²v‖ is at most `tolerance` times s². 0 is the type's default."""
 
-    tolerance: float | None = None
+    tolerance: float = 0.0
     max_iterations: int = 300
     seed: int = 0
 
@@ -60,11 +62,15 @@ class Components:
 
 
 def svd(rows: Rows, k: int, iteration: Iteration) -> Decomposition:
-    """Return the k largest singular values and their vectors. Each row of vt has its largest value positive."""
+    """Return the k largest singular values and their vectors. A row of vt has its largest value positive."""
     check_rank(rows.shape, k)
-    if _is_narrow(rows):
-        return _decompose(_Operator(rows), k, products.gram(rows), iteration)
-    return _decompose(_Operator(rows.kept()), k, None, iteration)
+    operator = _Operator(rows if _is_narrow(rows) else rows.kept())
+    s, vectors = _spectrum(operator, k, products.gram(rows) if _is_narrow(rows) else None, iteration)
+    if _is_trusted(rows, s.square()):
+        return Decomposition(None, s, vectors.T)
+    # Dividing by such small values would magnify rounding. Q is the unit form of orthogonal columns.
+    u, _ = qr(operator.in_float64().times(rows.group.broadcast(vectors.contiguous())))
+    return Decomposition(u.to(rows.dtype), s, vectors.T)
 
 
 def pca(rows: Rows, k: int, iteration: Iteration) -> Components:
@@ -76,13 +82,13 @@ def pca(rows: Rows, k: int, iteration: Iteration) -> Components:
     if _is_narrow(rows):
         moments = products.moments(rows)
         mean, squares = moments.mean, moments.scatter.trace()
-        found = _decompose(_Operator(rows, mean), k, moments.scatter, iteration)
+        s, vectors = _spectrum(_Operator(rows, mean), k, moments.scatter, iteration)
     else:
         mean = require_finite(products.column_sums(rows)) / rows.shape[0]
         operator = _Operator(rows, mean)
         squares = operator.total_squares()
-        found = _decompose(operator, k, None, iteration)
-    return Components(mean, found.s, found.vt, max(0.0, float(squares)))
+        s, vectors = _spectrum(operator, k, None, iteration)
+    return Components(mean, s, vectors.T, max(0.0, float(squares)))
 
 
 def _is_narrow(rows: Rows) -> bool:
@@ -93,10 +99,17 @@ class _Operator:
     """A matrix less a mean row. Dense tiles are centred as they pass; sparse ones, through their products."""
 
     def __init__(self, rows: Rows, mean: torch.Tensor | None = None) -> None:
-        self.rows = rows
+        self.rows, self._mean = rows, mean
         self._shift = None if mean is None or rows.sparse else mean.to(rows.dtype)
         # What the shift leaves: the whole mean of a sparse matrix, the rounding of a dense one's.
         self._rest = mean if mean is None or self._shift is None else mean - self._shift
+
+    def in_float64(self) -> _Operator:
+        return _Operator(self.rows.to(torch.float64), self._mean)
+
+    def centered(self) -> Rows:
+        """The operator itself, for a dense float64 matrix."""
+        return self.rows.map(self._shifted)
 
     def _shifted(self, tile: Block) -> Block:
         return tile if self._shift is None else blocks.dense(tile) - self._shift
@@ -132,26 +145,50 @@ class _Operator:
         return squares.sum() - rows.shape[0] * self._rest.square().sum()
 
 
-def _decompose(operator: _Operator, k: int, gram: torch.Tensor | None, iteration: Iteration) -> Decomposition:
-    rows = operator.rows
-    width = min(k + _OVERSAMPLING, *rows.shape)
-    if gram is None:
-        values, vectors = _krylov(operator, k, width, iteration)
-    else:
-        values, vectors = _leading(require_finite(gram), width)
-    if agree(rows.group, values[k - 1] > _TRUSTED_SHARES[rows.dtype] * values[0]):
-        return Decomposition(None, values[:k].sqrt(), (vectors * _signs(vectors))[:, :k].T)
+def _is_trusted(rows: Rows, eigenvalues: torch.Tensor) -> bool:
+    return agree(rows.group, eigenvalues[-1] > _TRUSTED_SHARES[rows.dtype] * eigenvalues[0])
 
-    # The vectors are now graded, so these products err in proportion to each one's own singular value.
-    for _ in range(2):
-        vectors = torch.linalg.qr(operator.gram_times(rows.group.broadcast(vectors.contiguous()))).Q
-    vectors = rows.group.broadcast(vectors.contiguous())
-    q, r = qr(operator.times(vectors))
-    left, s, right = torch.linalg.svd(r)
-    vectors = matmul(vectors, right.T[:, :k])
-    signs = _signs(vectors)
-    turn = rows.group.broadcast((left[:, :k] * signs).to(rows.dtype).contiguous())
-    return Decomposition(q.map(lambda tile: matmul(tile, turn), columns=k), s[:k], (vectors * signs).T)
+
+def _spectrum(
+    operator: _Operator, k: int, gram: torch.Tensor | None, iteration: Iteration
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the k largest singular values, and their right vectors as columns."""
+    rows = operator.rows
+    iteration = replace(iteration, tolerance=iteration.tolerance or _TOLERANCES[rows.dtype])
+    width = min(k + _OVERSAMPLING, *rows.shape)
+    values, vectors = (
+        _krylov(operator, k, width, iteration) if gram is None else _leading(require_finite(gram), k)
+    )
+    if _is_trusted(rows, values[:k]):
+        s = values.sqrt()
+    elif gram is not None:
+        _, s, vt = torch.linalg.svd(r_factor(operator.in_float64().centered()))
+        vectors = vt.T
+    elif rows.dtype == torch.float32:
+        return _spectrum(operator.in_float64(), k, None, iteration)
+    else:
+        s, vectors = _refine(operator, k, vectors, iteration)
+    return s[:k], (vectors * _signs(vectors))[:, :k]
+
+
+def _refine(
+    operator: _Operator, k: int, vectors: torch.Tensor, iteration: Iteration
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Subspace iteration that never squares: each vector errs in proportion to its own singular value."""
+    group, previous = operator.rows.group, operator.rows.zeros(k)
+    for _ in range(iteration.max_iterations):
+        vectors = group.broadcast(vectors.contiguous())
+        _, s, turn = torch.linalg.svd(r_factor(operator.times(vectors)))
+        vectors = group.broadcast(matmul(vectors, turn.T))
+        allowed = iteration.tolerance * s[:k] + _NOISE * torch.finfo(s.dtype).eps * s[0]
+        if agree(group, ((s[:k] - previous).abs() <= allowed).all()):
+            return s, vectors
+        previous, vectors = s[:k], torch.linalg.qr(operator.gram_times(vectors)).Q
+    raise NumericalError(
+        f"The smallest of the {k} singular values did not converge in {iteration.max_iterations} "
+        "iterations.\n"
+        "Lower k, or raise max_iterations or tolerance."
+    )
 
 
 def _leading(symmetric: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -171,8 +208,8 @@ def _krylov(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Grow a basis by the residuals of its best vectors, and cut it back to those when it is full."""
     rows = operator.rows
-    tolerance = iteration.tolerance or _TOLERANCES[rows.dtype]
-    noise = 100 * torch.finfo(rows.dtype).eps
+    tolerance = iteration.tolerance
+    noise = _NOISE * torch.finfo(rows.dtype).eps
     generator = torch.Generator().manual_seed(iteration.seed)
     directions = torch.randn((rows.columns, width), generator=generator, dtype=torch.float64).to(rows.device)
     basis = images = rows.zeros(rows.columns, 0)
@@ -193,8 +230,9 @@ def _krylov(
         if basis.shape[1] >= _BASIS_BLOCKS * width:
             basis, images = vectors, vector_images
     raise NumericalError(
-        f"The singular vectors did not converge in {iteration.max_iterations} iterations: the largest relative "
-        f"residual is {float((excess[:k] / values[:k]).max()):.1e}, and the tolerance {tolerance:.1e}.\n"
+        f"The singular vectors did not converge in {iteration.max_iterations} iterations: the largest "
+        f"relative residual is {float((excess[:k] / values[:k]).max()):.1e}, and the tolerance "
+        f"{tolerance:.1e}.\n"
         "Raise max_iterations or tolerance."
     )
 

@@ -69,7 +69,8 @@ def _size(group: Group, column: str, indices: Iterator[torch.Tensor], declared: 
         )
     if high >= 2**31:
         raise DataError(
-            f"Column {column!r} holds the index {high:,}, and a matrix has fewer than 2^31 rows and columns.\n"
+            f"Column {column!r} holds the index {high:,}, and a matrix has fewer than 2^31 rows and "
+            "columns.\n"
             "Number the distinct values from 0 first."
         )
     return high + 1 if declared is None else declared
@@ -98,7 +99,8 @@ def _read_sparse_rows(table: StoredRows, layout: Layout, node: Node, dtype: torc
         if (unequal := np.flatnonzero(lengths != others)).size:
             row = unequal[0]
             raise DataError(
-                f"Row {start + row:,} has {lengths[row]} values in {names[0]!r} but {others[row]} in {names[1]!r}.\n"
+                f"Row {start + row:,} has {lengths[row]} values in {names[0]!r} but {others[row]} in "
+                f"{names[1]!r}.\n"
                 "Each index needs exactly one value."
             )
         kind = index_type(len(values), columns)
@@ -116,7 +118,7 @@ def _elements(lists: pa.Array, column: str) -> torch.Tensor:
 
 
 def write_matrix(gang: Gang, name: str, rows: Rows, form: str) -> None:
-    """Write "rows", as id and vector or as id, indices and entries; or "entries", without a dense matrix's zeros."""
+    """Write an output in a form that `Matrix.to_table` describes. A dense matrix's zeros are not entries."""
     index = rows.layout.own_index()
     nothing = torch.empty((0, rows.columns), dtype=rows.dtype)
     first = (index[:0], Csr.from_scipy(nothing.numpy()) if rows.sparse else nothing)

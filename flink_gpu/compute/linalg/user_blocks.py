@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,30 @@ import torch
 from flink_gpu.compute.linalg.blocks import Block
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.errors import DataError, FunctionError, SetupError
+from flink_gpu.runtime import memory
+from flink_gpu.runtime.devices import Device
 
 
 def call_on_block(function: Callable[[Any], Any], library: str, block: Block, sparse: bool) -> Block:
     """Call `function` on a copy of `block`. `sparse` says which kind of result it has promised."""
-    argument = _copy_for(library, block)
+    with ExitStack() as stack:
+        return _checked(_call(function, _copy_for(library, block, stack)), block, sparse)
+
+
+def _call(function: Callable[[Any], Any], argument: Any) -> Any:
     try:
-        result = function(argument)
-    except torch.OutOfMemoryError:
-        raise
+        return function(argument)
     except Exception as error:
+        if memory.is_out_of_memory(error):
+            raise
         frames = error.__traceback__.tb_next if error.__traceback__ else None
         trace = "".join(traceback.format_exception(type(error), error, frames))
         raise FunctionError(
             f"The map_blocks function raised {type(error).__name__}: {error}\n{trace}"
         ) from None
+
+
+def _checked(result: Any, block: Block, sparse: bool) -> Block:
     if scipy.sparse.issparse(result) != sparse:
         kind = "dense" if sparse else "sparse"
         raise DataError(
@@ -49,7 +59,7 @@ def call_on_block(function: Callable[[Any], Any], library: str, block: Block, sp
     return converted.to(block.dtype).to(block.device)
 
 
-def _copy_for(library: str, block: Block) -> Any:
+def _copy_for(library: str, block: Block, stack: ExitStack) -> Any:
     if isinstance(block, Csr):
         return block.scipy.copy()
     if library == "torch":
@@ -60,8 +70,10 @@ def _copy_for(library: str, block: Block) -> Any:
         import cupy
     except ImportError:
         raise SetupError(
-            'map_blocks hands GPU blocks over as CuPy arrays, but CuPy is missing.\nInstall it, or pass library="torch".'
+            "map_blocks hands GPU blocks over as CuPy arrays, but CuPy is missing.\n"
+            'Install it, or pass library="torch".'
         ) from None
+    stack.enter_context(memory.cupy_on_torch_stream(Device("cuda", block.device.index)))
     return cupy.from_dlpack(block.clone())
 
 

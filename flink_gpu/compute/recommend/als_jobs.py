@@ -1,4 +1,4 @@
-"""ALS on tables. A model is two of them, "users" and "items": id, vector and bias, in ascending order of id."""
+"""ALS on tables. A model is two of them, "users" and "items": id, vector and bias, in order of id."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from flink_gpu.runtime.stored import StoredRows
 
 
 def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -> float:
-    """Train on the input "ratings", write the model, and return its mean. Without `rating`, each row counts 1."""
+    """Train on the input "ratings", write the model, and return its mean. With no `rating`, a row is 1."""
     table, group = gang.inputs["ratings"], gang.group
     users, items = (
         build_dictionary(

@@ -1,0 +1,47 @@
+"""Ten rounds of explicit ALS at rank 32 on generated ratings, beside Spark, with both held-out errors."""
+
+import numpy as np
+import pyarrow as pa
+
+import flink_gpu as gpu
+from benchmarks.linalg.bench import Bench
+
+RANK, ROUNDS, REGULARIZATION = 32, 10, 0.05
+
+
+def _ratings(count: int) -> pa.Table:
+    """Tastes of rank 8 under noise. A few items get most of the ratings."""
+    random = np.random.default_rng(0)
+    users, items = (random.standard_normal((size, 8)) / 8**0.25 for size in (count // 100, count // 400))
+    user = random.integers(len(users), size=count, dtype=np.int32)
+    item = (len(items) * random.random(count) ** 2).astype(np.int32)
+    rating = 3 + (users[user] * items[item]).sum(axis=1) + random.normal(0, 0.7, count)
+    return pa.table({"user": user, "item": item, "rating": rating.astype(np.float32)})
+
+
+def run(bench: Bench) -> None:
+    count = bench.size(2_000_000, 50_000_000)
+    ratings = _ratings(count + count // 20)
+    train, test = ratings[:count], ratings[count:]
+    table, what = gpu.from_arrow(bench.t_env, train), f"ALS, {count:,} ratings, rank {RANK}"
+    options = {"iterations": ROUNDS, "regularization": REGULARIZATION, **bench.options}
+    seconds, model = bench.ours(lambda: gpu.recommend.als(table, RANK, **options), repeats=1)
+    scores = gpu.to_numpy(model.predict(gpu.from_arrow(bench.t_env, test)), "score")
+    error = np.sqrt(np.mean((scores - test["rating"].to_numpy()) ** 2))
+    if not bench.spark.available():
+        bench.note(f"{what}: {seconds:.3f}s, held-out RMSE {error:.4f}")
+        return
+    from pyspark.ml.evaluation import RegressionEvaluator
+    from pyspark.ml.recommendation import ALS
+
+    # On one machine, more blocks than cores only add shuffling.
+    blocks = {"numUserBlocks": bench.spark.cores, "numItemBlocks": bench.spark.cores}
+    estimator = ALS(
+        rank=RANK, maxIter=ROUNDS, regParam=REGULARIZATION, seed=0, coldStartStrategy="drop", **blocks
+    )
+    frame, held_out = bench.spark.frame("ratings", train), bench.spark.frame("held-out", test)
+    estimator.fit(frame.limit(2000), {estimator.maxIter: 2})  # Warms the JVM up.
+    baseline, fitted = bench.best(lambda: estimator.fit(frame), repeats=1)
+    bench.faster(what, seconds, "Spark MLlib", baseline, 3)
+    theirs = RegressionEvaluator(labelCol="rating").evaluate(fitted.transform(held_out))
+    bench.note(f"held-out RMSE: ours {error:.4f}, Spark's {theirs:.4f}")

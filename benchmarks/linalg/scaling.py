@@ -1,0 +1,20 @@
+"""Ten times the rows, beside the same call on a tenth."""
+
+import flink_gpu as gpu
+from benchmarks.linalg.bench import Bench
+
+K, ROUNDS = 64, 10
+
+
+def run(bench: Bench) -> None:
+    rows, columns = bench.size(2_000_000, 2_000_000), 512 if bench.on_gpu else 128
+
+    def seconds(rows: int) -> float:
+        array, table = bench.points(rows, columns)
+        options = {"init": array[:K], "iterations": ROUNDS, **bench.options}
+        taken, model = bench.ours(lambda: gpu.linalg.kmeans(table, K, **options), repeats=2)
+        return taken * ROUNDS / model.iterations
+
+    bench.within(
+        f"k-means, {rows:,} x {columns}", seconds(rows), "a tenth of the rows", seconds(rows // 10), 12
+    )
