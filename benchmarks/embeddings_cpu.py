@@ -12,6 +12,7 @@ relations, cross-entropy, Adagrad 0.1 and a small start.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import json
 import logging
@@ -30,7 +31,6 @@ from benchmarks.embeddings_support import (
     Splits,
     parser,
     read_splits,
-    seconds_to_reach,
     show,
     training_seconds,
 )
@@ -148,7 +148,6 @@ def pykeen_curve(splits: Splits, dim: int, limit: float) -> list[tuple[float, fl
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=1e-3)
     names = [sorted(ids, key=ids.get) for ids in (triples.entity_to_id, triples.relation_to_id)]
-    sample = splits.valid.take(np.random.default_rng(0).permutation(len(splits.valid))[:5000])
     curve: list[tuple[float, float]] = []
 
     class Watch(TrainingCallback):
@@ -160,7 +159,7 @@ def pykeen_curve(splits: Splits, dim: int, limit: float) -> list[tuple[float, fl
                 entities, relations = model.entity_representations[0](), model.relation_representations[0]()
                 # PyKEEN puts each inverse relation right after its relation.
                 judged = as_embeddings(*names, entities, torch.cat([relations[0::2], relations[1::2]]))
-                curve.append((self.seconds, judged.evaluate(sample, [splits.train, splits.valid]).mrr))
+                curve.append((self.seconds, splits.validation_mrr(judged)))
                 if curve[-1][1] >= TARGET_MRR or self.seconds >= limit:
                     raise Stop
             self.since = time.perf_counter()
@@ -172,8 +171,25 @@ def pykeen_curve(splits: Splits, dim: int, limit: float) -> list[tuple[float, fl
         automatic_memory_optimization=False,
     )
     with contextlib.suppress(Stop):
-        loop.train(triples, 1000, batch_size=512, continue_training=True, callbacks=Watch(), use_tqdm=False)
+        loop.train(
+            triples,
+            1000,
+            batch_size=512,
+            continue_training=True,
+            callbacks=Watch(),
+            use_tqdm=False,
+            pin_memory=False,
+        )
     return curve
+
+
+def seconds_to_target(splits: Splits, config: TrainingConfig, device: torch.device) -> float | None:
+    """The training time of the shortest run, in whole epochs, that reaches the target."""
+    for epochs in range(1, 5):
+        model = trainer.train(splits.train, dataclasses.replace(config, epochs=epochs), device)
+        if splits.validation_mrr(model) >= TARGET_MRR:
+            return training_seconds(model)
+    return None
 
 
 def main() -> None:
@@ -189,7 +205,7 @@ def main() -> None:
     model = trainer.train(splits.train, speed, device)
     seconds, mrr = training_seconds(model), splits.test_mrr(model, device)
     fast = TrainingConfig.create("fast")
-    soon = seconds_to_reach(TARGET_MRR, splits, fast, device)
+    soon = seconds_to_target(splits, fast, device)
 
     curve = pykeen_curve(splits, fast.dim, 1 if options.quick else options.pykeen_seconds)
     print("PyKEEN:", ", ".join(f"{value:.3f} at {at:.1f} s" for at, value in curve))

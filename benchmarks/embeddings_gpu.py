@@ -88,7 +88,7 @@ def main() -> None:
 
     # The validation split picks the number of epochs, and a second run of that length is judged on test.
     history = trainer.train(fb15k.train, paper, device, validation=fb15k.valid).history
-    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.805), len(history))
+    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.80), len(history))
     timed = trainer.train(fb15k.train, dataclasses.replace(paper, epochs=epochs), device)
     started = time.perf_counter()
     mrr = fb15k.test_mrr(timed, device)

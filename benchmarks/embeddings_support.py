@@ -6,15 +6,12 @@ import argparse
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import torch
 from rich.console import Console
 from rich.table import Table
 
-from flink_gpu.compute.embeddings import trainer
-from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.formats.edges import scan_edges
 
@@ -27,6 +24,11 @@ class Splits:
 
     def test_mrr(self, model: Embeddings, device: torch.device) -> float:
         return model.to(device).evaluate(self.test, [self.train, self.valid]).mrr
+
+    def validation_mrr(self, model: Embeddings) -> float:
+        """On every fourth validation edge, filtered against all splits."""
+        sample = self.valid.take(list(range(0, len(self.valid), 4)))
+        return model.evaluate(sample, [self.train, self.valid, self.test]).mrr
 
 
 def parser(description: str | None, device: str) -> argparse.ArgumentParser:
@@ -53,29 +55,6 @@ def read_splits(data: Path, name: str) -> Splits:
 
 def training_seconds(model: Embeddings) -> float:
     return sum(epoch.seconds for epoch in model.history)
-
-
-class _Reached(Exception):
-    pass
-
-
-def seconds_to_reach(
-    mrr: float, splits: Splits, config: TrainingConfig, device: torch.device
-) -> float | None:
-    """Training time up to the first epoch whose validation MRR reaches `mrr`. Validation is not timed."""
-    seconds = []
-
-    def watch(event: dict[str, Any]) -> None:
-        if event["event"] == "epoch":
-            seconds.append(event["seconds"])
-            if event["mrr"] >= mrr:
-                raise _Reached
-
-    try:
-        trainer.train(splits.train, config, device, validation=splits.valid, emit=watch)
-    except _Reached:
-        return sum(seconds)
-    return None
 
 
 def show(title: str, rows: list[tuple[str, str, str, str, str]]) -> None:

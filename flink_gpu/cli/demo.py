@@ -93,7 +93,7 @@ def demo(
     neighbours = _neighbours(t_env, model, examples["head"].to_pylist())
     _print_neighbours(console, neighbours)
 
-    has_udfs = importlib.util.find_spec("apache_beam") is not None
+    has_udfs = _has_udfs()
     step(
         "5. Score each neighbour in its entity's place, "
         + ("with a SQL UDF" if has_udfs else "with map_batches: SQL UDFs need Apache Beam, which is missing")
@@ -152,6 +152,10 @@ def _neighbours(t_env: "TableEnvironment", model: "Model", names: list[str]) -> 
     )
     rows = gpu.to_arrow(found).select(["id", "neighbor", "score", "neighbor_rank"])
     return rows.filter(pc.not_equal(rows["id"], rows["neighbor"]))
+
+
+def _has_udfs() -> bool:
+    return importlib.util.find_spec("apache_beam") is not None
 
 
 def _scored(t_env: "TableEnvironment", model: "Model", has_udfs: bool) -> "Table":

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cloudpickle
 import numpy as np
@@ -26,7 +26,7 @@ from flink_gpu.runtime.options import check_device
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
 
-    Edges = Table | pa.Table
+    Edges: TypeAlias = Table | pa.Table
 
 
 class Model:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from typing import NamedTuple, Protocol
 
 import torch
@@ -130,7 +131,9 @@ class SparseOptimizer:
         means_UD = self.state["means"].index_select(0, ids_U).lerp_(gradients_UD, 1 - beta1)
         self.state["means"].index_copy_(0, ids_U, means_UD)
         steps = self.state["steps"].add_(1).double()
-        return means_UD.mul_((1 - beta2**steps).sqrt() / (1 - beta1**steps))
+        return means_UD.mul_(
+            (1 - (steps * math.log(beta2)).exp()).sqrt() / (1 - (steps * math.log(beta1)).exp())
+        )
 
 
 def merge_in_fixed_shape(ids_M: torch.Tensor, gradients_MD: torch.Tensor, owners: torch.Tensor) -> Merged:

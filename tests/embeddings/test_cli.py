@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import flink_gpu as gpu
-from flink_gpu.cli import main
+from flink_gpu.cli import demo, main
 from flink_gpu.cli.stdlib_graph import standard_library_edges
 from tests.embeddings.reference import families
 
@@ -23,6 +23,7 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
     rows = [row for part in families() for row in part.to_pylist()]
     (folder / "edges.tsv").write_text("".join(f"{r['head']}\t{r['tail']}\t{r['relation']}\n" for r in rows))
+    (folder / "pairs.txt").write_text("".join(f"{r['head']} {r['tail']}\n" for r in rows))
     (folder / "run.toml").write_text(
         '[train]\nedges = "edges.tsv"\ncolumns = ["head", "tail", "relation"]\noutput = "model"\n'
         'split = [0.8, 0.1, 0.1]\nmodel = "distmult"\ndim = 64\nlearning-rate = 0.2\n'
@@ -137,3 +138,13 @@ def test_the_demo(device):
     neighbours, scores = shown.split("\n4. ")[1].split("\n5. ")
     assert "lzma.LZMAFile" in neighbours and "asyncio.queues.Queue" in neighbours
     assert re.search(r"lzma\.LZMAFile\s+\(-?\d+\.\d\)", scores)
+
+
+@pytest.mark.flink
+def test_the_demo_takes_a_file_and_does_without_beam(home, monkeypatch):
+    monkeypatch.setattr(demo, "_has_udfs", lambda: False)
+    shown = run("demo", "--edges", home / "pairs.txt").output
+    assert "with map_batches" in shown and re.search(r"f\dm\d\s+\(-?\d+\.\d\)", shown.split("\n5. ")[1])
+    (home / "tiny.txt").write_text("a b\nc d\n")
+    with pytest.raises(gpu.DataError, match="too small or sparse"):
+        run("demo", "--edges", home / "tiny.txt")

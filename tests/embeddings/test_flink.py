@@ -51,12 +51,9 @@ def test_evaluation_in_a_job_equals_evaluation_on_the_client(t_env, model, edges
 
 
 def test_entities_and_scores_are_tables(t_env, model, folder, device):
-    entities = model.entities(t_env)
-    assert [str(type_) for type_ in entities.get_schema().get_field_data_types()] == [
-        "VARCHAR",
-        "ARRAY<FLOAT>",
-    ]
-    vectors = {row["id"]: torch.tensor(row["vector"]) for row in gpu.to_arrow(entities).to_pylist()}
+    entities = gpu.to_arrow(model.entities(t_env))
+    assert entities.schema.types == [pa.string(), pa.list_(pa.float32())]
+    vectors = {row["id"]: torch.tensor(row["vector"]) for row in entities.to_pylist()}
     asked = edge_table([("f0m0", "home", "house0"), ("f0m0", "home", "nowhere"), (None, "home", "house0")])
     known, unknown, null = gpu.to_arrow(model.score(gpu.from_arrow(t_env, asked), device=device))[
         "score"

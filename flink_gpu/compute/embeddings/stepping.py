@@ -69,10 +69,13 @@ class Stepper:
         self.path = dataclasses.replace(path, fallback=fallback or None)
         self.loss = entities_ED.new_zeros((), dtype=torch.float64)
         """The sum of the steps' losses. The caller reads it and sets it back to zero."""
-        self._run: Callable[[Batch], None] = _Replay(self._step) if path.graphed else self._step
+        self._replay = _Replay() if path.graphed else None
 
     def __call__(self, batch: Batch) -> None:
-        self._run(batch)
+        if self._replay is None:
+            self._step(batch)
+        else:
+            self._replay(self._step, batch)
 
     def state(self) -> dict[str, Tensor]:
         """The optimizers' own tensors, not copies."""
@@ -106,16 +109,18 @@ class Stepper:
 
 
 class _Replay:
-    """Runs a step eagerly at first, then records it as a CUDA graph and replays that."""
+    """Runs a step eagerly at first, then records it as a CUDA graph and replays that.
 
-    def __init__(self, step: Callable[[Batch], None]) -> None:
-        self._step = step
+    It does not keep the step: in a reference cycle, the graph could be freed during another's capture.
+    """
+
+    def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._graph = torch.cuda.CUDAGraph()
         self._inputs: Batch | None = None
         self._calls = 0
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, step: Callable[[Batch], None], batch: Batch) -> None:
         self._calls += 1
         if self._inputs is None:
             self._inputs = Batch(*(part.clone() for part in batch))
@@ -125,7 +130,7 @@ class _Replay:
         if self._calls <= _EAGER_STEPS:
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._step(self._inputs)
+                step(self._inputs)
             torch.cuda.current_stream().wait_stream(self._stream)
             return
         if self._calls == _EAGER_STEPS + 1:
@@ -134,7 +139,7 @@ class _Replay:
                 torch.cuda.stream(self._stream),
                 torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"),
             ):
-                self._step(self._inputs)
+                step(self._inputs)
         self._graph.replay()
 
 

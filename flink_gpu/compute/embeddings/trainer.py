@@ -114,7 +114,8 @@ class _Run:
                 candidates=_VALIDATION_CANDIDATES,
             )
 
-        path = choose_path(config, *sizes, device)
+        batch_size = max(min(config.batch_size or 1, len(triples_T3)), config.chunks or 1)
+        path = choose_path(dataclasses.replace(config, batch_size=batch_size), *sizes, device)
         self.model = model = _initial_model(graph, config, module, device)
         self._stepper = Stepper(config, model.decoder, model.entities_ED, model.relations_RD, path)
         model.run.update(
