@@ -79,6 +79,12 @@ def test_sparse_svd_matches_arpack_on_any_number_of_ranks(device, market, name):
     assert_allclose(together[2], alone[2], atol=1e-6)
 
 
+def test_sparse_svd_finds_every_copy_of_a_repeated_value(device):
+    values = np.concatenate([[9.0] * 6, np.linspace(8, 1, 300)])
+    _, s, _ = run_svd(1, device, scipy.sparse.diags_array(values, format="csr"), 8)
+    assert_allclose(s, values[:8])
+
+
 def test_svd_reports_what_it_cannot_do(ranks, market):
     with pytest.raises(NumericalError, match="did not converge in 2 iterations"):
         run_svd(ranks, "cpu", market("jagmesh7"), 5, max_iterations=2)

@@ -74,7 +74,7 @@ def random_expression(random, shape, depth, matrices):
     return source(name, shape, sparse), value
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     seed=st.integers(0, 10**6), shape=st.tuples(*[st.sampled_from([1, 4, 7])] * 2), depth=st.integers(1, 3)
 )

@@ -91,6 +91,14 @@ def test_knn_between_sql_tables_keeps_queries_that_find_nothing(t_env, device):
     ]
 
 
+def test_knn_of_a_stream(make_env):
+    t_env = make_env(streaming=True)
+    queries = t_env.sql_query("SELECT * FROM (VALUES (ARRAY[0.1, 0.9])) AS t(vector)")
+    found = gpu.linalg.knn(queries, gpu.from_numpy(t_env, np.eye(2)), k=1)
+    with found.select(found.neighbor).execute().collect() as rows:
+        assert [row[0] for row in rows] == [1]
+
+
 def test_kmeans_matches_scikit_learn_and_labels_rows(t_env, device):
     expected = KMeans(4, init=POINTS[:4], n_init=1, tol=0).fit(POINTS)
     model = gpu.linalg.kmeans(

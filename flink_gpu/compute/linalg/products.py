@@ -16,10 +16,14 @@ from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.errors import DataError
 from flink_gpu.kernels.matmul import matmul
 
+_GRAM_TILE_VALUES = 1 << 21
+
 
 def gram(rows: Rows) -> torch.Tensor:
     """Return AᵀA of a dense matrix."""
-    return rows.total(lambda tile: matmul(tile.T, tile), (rows.columns, rows.columns))
+    # Nothing else reads the tile, so it need not fit a cache, and syrk is faster on tall ones.
+    tall = _GRAM_TILE_VALUES // max(1, rows.columns)
+    return rows.total(lambda tile: matmul(tile.T, tile), (rows.columns, rows.columns), least_rows=tall)
 
 
 def cross(left: Rows, right: Rows) -> torch.Tensor:

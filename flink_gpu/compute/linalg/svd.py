@@ -206,29 +206,32 @@ def _signs(vectors: torch.Tensor) -> torch.Tensor:
 def _krylov(
     operator: _Operator, k: int, width: int, iteration: Iteration
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Grow a basis by the residuals of its best vectors, and cut it back to those when it is full."""
+    """Grow a basis by the residuals of its unconverged vectors, and cut it back when it is full."""
     rows = operator.rows
     tolerance = iteration.tolerance
     noise = _NOISE * torch.finfo(rows.dtype).eps
     generator = torch.Generator().manual_seed(iteration.seed)
     directions = torch.randn((rows.columns, width), generator=generator, dtype=torch.float64).to(rows.device)
-    basis = images = rows.zeros(rows.columns, 0)
+    # Held as rows, so that the part in use is contiguous and growing it copies nothing.
+    basis, images = rows.zeros(2, min((_BASIS_BLOCKS + 1) * width, rows.columns), rows.columns)
+    projected, used = rows.zeros(len(basis), len(basis)), 0
     for _ in range(iteration.max_iterations):
-        directions = rows.group.broadcast(_extension(basis, directions).contiguous())
-        basis = torch.cat([basis, directions], dim=1)
-        images = torch.cat([images, operator.gram_times(directions)], dim=1)
-        projected = matmul(basis.T, images)
-        values, turn = _leading((projected + projected.T) / 2, 2 * width)
-        vectors, vector_images = matmul(basis, turn), matmul(images, turn)
-        directions = (vector_images - vectors * values)[:, :width]
-        excess = torch.linalg.vector_norm(directions, dim=0) - noise * values[0].abs()
-        if (
-            agree(rows.group, (excess <= tolerance * values[:width].abs())[:k].all())
-            or basis.shape[1] == rows.columns
-        ):
-            return values[:width], vectors[:, :width]
-        if basis.shape[1] >= _BASIS_BLOCKS * width:
-            basis, images = vectors, vector_images
+        directions = rows.group.broadcast(_extension(basis[:used].T, directions).contiguous())
+        new = slice(used, used + directions.shape[1])
+        basis[new], images[new], used = directions.T, operator.gram_times(directions).T, new.stop
+        projected[new, :used] = matmul(images[new], basis[:used].T)  # eigh reads the lower triangle.
+        values, turn = _leading(projected[:used, :used], 2 * width)
+        best = turn[:, : k + 1].T
+        residuals = matmul(best, images[:used]) - matmul(best * values[: k + 1, None], basis[:used])
+        excess = torch.linalg.vector_norm(residuals, dim=1) - noise * values[0].abs()
+        unmet = rows.group.broadcast((excess > tolerance * values[: k + 1].abs()).int()).bool()
+        if not unmet[:k].any() or used == rows.columns:
+            return values[:width], matmul(basis[:used].T, turn[:, :width])
+        directions = residuals[unmet].T
+        if used >= _BASIS_BLOCKS * width:
+            kept = len(values)
+            basis[:kept], images[:kept] = matmul(turn.T, basis[:used]), matmul(turn.T, images[:used])
+            projected[:kept, :kept], used = values.diag(), kept
     raise NumericalError(
         f"The singular vectors did not converge in {iteration.max_iterations} iterations: the largest "
         f"relative residual is {float((excess[:k] / values[:k]).max()):.1e}, and the tolerance "

@@ -25,7 +25,7 @@ from flink_gpu.runtime.collectives import Group
 # Own rows [B], their rating counts [B], whom they rated [B, L], and the ratings [B, L].
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
-_BATCH_VALUES = {"cpu": 1 << 19, "cuda": 1 << 26}
+_BATCH_VALUES = {"cpu": 1 << 19, "cuda": 1 << 25}
 # An explicit row is regularised as if it had this many more ratings, so one rating cannot make a favourite.
 _PRIOR_RATINGS = 20
 
