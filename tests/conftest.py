@@ -23,6 +23,16 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, keep each folder's tests, and all that share the cluster, in one process."""
+    for item in items:
+        shares_cluster = "cluster" in item.fixturenames
+        item.add_marker(
+            pytest.mark.xdist_group("shared-cluster" if shares_cluster else item.path.parent.name)
+        )
+
+
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device(request):
     """Each device's name. The `cuda` case skips where there is no GPU."""

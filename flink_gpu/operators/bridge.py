@@ -126,3 +126,17 @@ class Bridge:
         ]
         if url not in jars:
             config.set("pipeline.jars", ";".join([*filter(None, jars), url]))
+            _share_class_loader()
+
+
+def _share_class_loader() -> None:
+    """Let calls from any Python thread see the attached jars.
+
+    py4j serves concurrent calls on separate Java threads, and PyFlink adds jars to the class loader of one.
+    The threads that py4j starts later inherit theirs from its server thread.
+    """
+    threads = get_gateway().jvm.Thread
+    loader = threads.currentThread().getContextClassLoader()
+    for thread, stack in threads.getAllStackTraces().items():
+        if len(stack) >= 2 and "py4j.Gateway" in stack[len(stack) - 2].getClassName():
+            thread.setContextClassLoader(loader)

@@ -59,5 +59,7 @@ def flink_failures(action: str) -> Iterator[None]:
         lines = [line for line in str(failure).splitlines() if not _FRAME.fullmatch(line)]
         causes = "\n".join(lines).split("\nCaused by: ")
         root = causes[-1].removeprefix(lines[0] + "\n: ").strip()
+        if ":" not in root:  # Without a message, only the place says anything.
+            root += "".join(str(failure).rpartition(root)[2].splitlines()[1:3]).replace("\t", " ")
         details = "".join(f"\nwithin {cause.splitlines()[0]}" for cause in reversed(causes[1:-1]))
         raise JobError(f"{action} failed: {root}{details}") from None

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from pyflink.java_gateway import get_gateway
 from pyflink.table import Table
 
 from flink_gpu.errors import FlinkGpuError, UsageError
@@ -72,7 +71,6 @@ def sweep(
     pickle_function(name_of(loop), (one_argument, [trial.parameters for trial in planned]))
     folder = make_folder(output)
     bridge = _plan_inputs(table, planned)
-    _share_class_loader()
     stopping = threading.Event()
 
     def run(trial: _Trial, display: Progress) -> None:
@@ -169,19 +167,6 @@ def _plan_inputs(source: Any, trials: list[_Trial]) -> Bridge:
     if len(errors) == len(trials):
         raise errors[0]
     return bridge_of(next(trial.table for trial in trials if trial.table is not None))
-
-
-def _share_class_loader() -> None:
-    """Let calls from any Python thread see the attached jars.
-
-    py4j serves concurrent calls on separate Java threads, and PyFlink adds jars to the class loader of one.
-    The threads that py4j starts later inherit theirs from its server thread.
-    """
-    threads = get_gateway().jvm.Thread
-    loader = threads.currentThread().getContextClassLoader()
-    for thread, stack in threads.getAllStackTraces().items():
-        if len(stack) >= 2 and "py4j.Gateway" in stack[len(stack) - 2].getClassName():
-            thread.setContextClassLoader(loader)
 
 
 def _trials_at_once(bridge: Bridge, trials: list[_Trial], workers: int | None, workers_per_trial: int) -> int:

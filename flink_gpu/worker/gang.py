@@ -114,6 +114,8 @@ class Gang:
         self.options = context.options
         self.placement = context.device
         self.device: torch.device = context.device.torch
+        self.device_reason: str = context.metrics()["deviceReason"]
+        self.note_fallback = context.note_fallback
         self.stream = stream
         self.inputs: dict[str, StoredRows] = {
             name: context.open_table(reference).share(self.rank, self.size)

@@ -66,7 +66,9 @@ def _target(spec: Spec, context: Context) -> tuple[Store, str]:
     """The generation that a client opened, or else one that follows from the job and a `salt`."""
     store = Store(absolute_location(spec.get("root") or context.options["gpu.persist.dir"]))
     if "generation" in spec:
+        # The client holds a lease too, but may die while its job runs on.
         store.require_open(spec["generation"])
+        context.resources.enter_context(store.lease(spec["generation"]))
         return store, spec["generation"]
     generation = hashlib.sha256(f"{context.task['job']}/{spec['salt']}".encode()).hexdigest()[:32]
     leases.reserve(store.leases, generation, RESERVATION_SECONDS)
@@ -78,7 +80,6 @@ class BlockSink(Sink):
     def __init__(self, spec: Spec, context: Context, link: Link) -> None:
         super().__init__(spec, context, link)
         store, generation = _target(spec, context)
-        context.resources.enter_context(store.lease(generation))
         self._writer = BlockWriter(
             store,
             generation,

@@ -19,7 +19,9 @@ import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.streaming.api.functions.sink.v2.DiscardingSink;
+import org.apache.flink.streaming.api.functions.source.legacy.InputFormatSourceFunction;
 import org.apache.flink.streaming.api.graph.StreamGraph;
+import org.apache.flink.streaming.api.transformations.LegacySourceTransformation;
 import org.apache.flink.streaming.api.transformations.WithBoundedness;
 import org.apache.flink.table.api.Schema;
 import org.apache.flink.table.api.Table;
@@ -162,8 +164,7 @@ public final class TableBridge {
   /** Refuses rows that may never end. */
   public static void requireBounded(DataStream<RowData> rows, String action) {
     for (Transformation<?> step : rows.getTransformation().getTransitivePredecessors()) {
-      if (step instanceof WithBoundedness source
-          && source.getBoundedness() != Boundedness.BOUNDED) {
+      if (isUnbounded(step)) {
         throw GpuException.usage(
             String.format(
                 "%s needs a table that ends, but the source '%s' is unbounded. Give the source an"
@@ -199,9 +200,22 @@ public final class TableBridge {
         .name("End")
         .setParallelism(Math.max(1, rows.getParallelism()));
     StreamGraph graph = env.getStreamGraph();
+    if (!graph.isDynamic()) {
+      AdaptivePlans.settle(graph, resources.getUserClassLoader(), configuration);
+    }
     int slots =
         graph.getStreamNodes().stream().mapToInt(node -> node.getParallelism()).max().orElse(1);
     return new SubmittedJob(env.executeAsync(graph), slots);
+  }
+
+  @SuppressWarnings("deprecation")
+  private static boolean isUnbounded(Transformation<?> step) {
+    // An input format always ends, though streaming mode labels it unbounded.
+    if (step instanceof LegacySourceTransformation<?> legacy
+        && legacy.getOperator().getUserFunction() instanceof InputFormatSourceFunction) {
+      return false;
+    }
+    return step instanceof WithBoundedness source && source.getBoundedness() != Boundedness.BOUNDED;
   }
 
   private static boolean isRowtime(DataType type) {

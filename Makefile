@@ -1,0 +1,60 @@
+# Every target installs what it needs into .venv. The machine needs Python 3.11 or 3.12, a JDK 17 and make.
+
+PYTHON ?= $(shell for name in python3 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
+	&& echo $$name && break; done)
+# The newest CUDA that the driver supports decides CuPy's build. Without a driver there is none.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Za-z ]*Version: *\([0-9]*\).*/\1/p' \
+	| awk '$$1 >= 13 {print "cuda13"} $$1 == 12 {print "cuda12"}')
+JAVAC := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/javac,javac)
+BIN := .venv/bin
+JAR := flink_gpu/jars/flink-gpu.jar
+COMMA := ,
+
+.PHONY: demo test lint java-test format docs jar check-tools clean
+
+demo: .venv/installed $(JAR)
+	$(BIN)/flink-gpu demo
+
+# Two processes, since a Flink test mostly waits. Tests on the shared cluster stay in one of them.
+test: .venv/installed-dev $(JAR)
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+java-test:
+	mvn --batch-mode --no-transfer-progress verify
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	mvn --batch-mode --quiet spotless:apply
+
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
+
+jar: $(JAR)
+
+$(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.json | .venv/installed
+	$(BIN)/python setup.py --quiet build_jar
+
+.venv/installed: pyproject.toml | check-tools
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "setuptools>=77" --editable ".$(if $(CUDA),[$(CUDA)])"
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[dev$(if $(CUDA),$(COMMA)$(CUDA))]"
+	touch $@
+
+check-tools:
+	@test -n "$(PYTHON)" || { echo "flink-gpu needs Python 3.11 or 3.12. Install one, or pass PYTHON=path."; exit 1; }
+	@$(JAVAC) -version 2>&1 | grep -Eq '^javac (1[7-9]|[2-9][0-9])' \
+		|| { echo "flink-gpu needs a JDK 17. Install one (such as openjdk-17-jdk-headless), or set JAVA_HOME."; exit 1; }
+
+clean:
+	rm -rf build dist flink_gpu/jars target java-bridge/target examples/java/target

@@ -1,0 +1,66 @@
+"""What the data-plane and persist benchmarks share: a cheap source, timing, and the results table."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+import uuid
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+from pyflink.table import Table, TableEnvironment
+from rich.console import Console
+from rich.table import Table as Listing
+
+import flink_gpu as gpu
+
+VECTOR = {"vector": "ARRAY<FLOAT>"}
+DISTINCT_VECTORS = 1000
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--device", default="cpu")
+    arguments.add_argument("--quick", action="store_true", help="a smoke run at a small size")
+    return arguments
+
+
+def generated_rows(t_env: TableEnvironment, rows: int, width: int) -> Table:
+    """`id` and `vector`, made in the JVM by a cross join, which costs next to nothing for each row."""
+    vectors = gpu.from_numpy(t_env, np.random.default_rng(0).random((DISTINCT_VECTORS, width)))
+    repeats = gpu.from_arrow(t_env, pa.table({"n": np.arange(max(1, rows // DISTINCT_VECTORS))}))
+    return t_env.sql_query(f"SELECT n * {DISTINCT_VECTORS} + id AS id, vector FROM {repeats}, {vectors}")
+
+
+def discard(t_env: TableEnvironment, table: Table) -> None:
+    """Run a table of `id` and `vector` as an ordinary Flink job."""
+    sink = f"hole_{uuid.uuid4().hex}"
+    t_env.execute_sql(
+        f"CREATE TEMPORARY TABLE {sink} (id BIGINT, vector ARRAY<FLOAT>) WITH ('connector' = 'blackhole')"
+    )
+    table.execute_insert(sink).wait()
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def rows_per_second(
+    t_env: TableEnvironment, make: Callable[[Table], Table], rows: int, width: int, runs: int
+) -> float:
+    """The median of `runs` jobs, less the time of the same job on a thousand rows."""
+    small, large = (make(generated_rows(t_env, count, width)) for count in (DISTINCT_VECTORS, rows))
+    start_up = min(seconds(lambda: discard(t_env, small)) for _ in range(2))
+    whole = statistics.median(seconds(lambda: discard(t_env, large)) for _ in range(runs))
+    return (rows - DISTINCT_VECTORS) / (whole - start_up)
+
+
+def show(lines: Iterable[tuple[str, ...]]) -> None:
+    listing = Listing("figure", "flink-gpu", "baseline", "ratio", "target", box=None)
+    for line in lines:
+        listing.add_row(*line)
+    Console(width=140).print(listing)
