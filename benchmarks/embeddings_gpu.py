@@ -87,15 +87,15 @@ def main() -> None:
         eager_rate = len(fb15k.train) / eager_epoch_seconds(fb15k, readme, device)
 
     # The validation split picks the number of epochs, and a second run of that length is judged on test.
-    history = trainer.train(fb15k.train, paper, device, validation=fb15k.valid).history
-    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.80), len(history))
+    history = trainer.train(fb15k.train, paper, device, validation=fb15k.valid, known=[fb15k.test]).history
+    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.805), len(history))
     timed = trainer.train(fb15k.train, dataclasses.replace(paper, epochs=epochs), device)
     started = time.perf_counter()
     mrr = fb15k.test_mrr(timed, device)
     evaluation_seconds = time.perf_counter() - started
 
     started = time.perf_counter()
-    strongest = trainer.train(fb15k237.train, best, device, validation=fb15k237.valid)
+    strongest = trainer.train(fb15k237.train, best, device, validation=fb15k237.valid, known=[fb15k237.test])
     best_seconds = time.perf_counter() - started
 
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"

@@ -14,7 +14,7 @@ else:
     files = gpu.datasets.download("fb15k-237")
     edges, valid, test = (gpu.persist(gpu.read_edges(t_env, path)) for path in files)
 
-model = gpu.embeddings.train(edges, preset="fast", validation=valid, patience=3, progress=True)
+model = gpu.embeddings.train(edges, preset="fast", validation=valid, known=[test], patience=3, progress=True)
 print(model.evaluate(test, known=[edges, valid]))
 
 edge = gpu.to_arrow(test).slice(0, 1).to_pylist()[0]

@@ -82,7 +82,7 @@ def demo(
     rows = gpu.to_arrow(training)
     epochs = min(max(200_000 // rows.num_rows, 2), 30)
     model = gpu.embeddings.train(
-        training, validation=validation, dim=64, negatives=200, epochs=epochs, progress=True
+        training, validation=validation, known=[test], dim=64, negatives=200, epochs=epochs, progress=True
     )
 
     step("3. Predict held-out edges")

@@ -77,6 +77,7 @@ def train(
     model = gpu.embeddings.train(
         training,
         validation=tables.get("valid"),
+        known=[tables["test"]] if len(tables) == 2 else [],
         output=output,
         preset=preset,
         resume=resume,

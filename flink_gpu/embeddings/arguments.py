@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -39,6 +39,11 @@ def allows_cpu(table: Table, device: str | None) -> bool:
     from flink_gpu.operators.flow import bridge_of
 
     return (device or bridge_of(table).options()["gpu.device"]) == "auto"
+
+
+def listed(tables: Any) -> list[Any]:
+    """One table may stand for a list of one."""
+    return list(tables) if isinstance(tables, list | tuple) else [tables]
 
 
 def local_path(path: PathLike, argument: str) -> Path:

@@ -18,7 +18,7 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
 from flink_gpu.compute.embeddings.model import Embeddings, Epoch, Prediction
 from flink_gpu.compute.embeddings.serving import TripleScorer
-from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, local_path
+from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, listed, local_path
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
@@ -70,7 +70,7 @@ class Model:
         """
         check_candidates(candidates, seed)
         _ = self._embeddings.decoder
-        known = _listed(known)
+        known = listed(known)
         if isinstance(test, pa.Table):
             here = self._embeddings.to(_client_device(device or "auto"))
             return here.evaluate(test, map(_as_arrow, known), candidates=candidates, seed=seed)
@@ -122,7 +122,7 @@ class Model:
         This runs on the client, and on its CPU unless `device` names a GPU.
         """
         here = self._embeddings.to(_client_device("cpu" if device in (None, "auto") else device))
-        return here.predict(head, relation, tail, k, map(_as_arrow, _listed(known)))
+        return here.predict(head, relation, tail, k, map(_as_arrow, listed(known)))
 
     def score(self, edges: Table, *, output: str = "score", device: str | None = None) -> Table:
         """The table's columns plus each edge's score, which is NaN where a name is unknown. Lazy."""
@@ -177,10 +177,6 @@ def load(folder: PathLike, *, decoder: torch.nn.Module | None = None) -> Model:
     A model that was trained with a torch module needs an instance of it as `decoder` to give scores.
     """
     return Model(storage.load(local_path(folder, "folder"), decoder))
-
-
-def _listed(known: Sequence[Edges]) -> list[Edges]:
-    return list(known) if isinstance(known, list | tuple) else [known]
 
 
 def _as_arrow(edges: Edges) -> pa.Table:

@@ -11,7 +11,7 @@ import torch
 from flink_gpu.compute.embeddings import ranks, splitting, trainer
 from flink_gpu.compute.embeddings.config import CUSTOM_MODEL, TrainingConfig
 from flink_gpu.compute.embeddings.decoders import make_decoder
-from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, local_path
+from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, listed, local_path
 from flink_gpu.embeddings.model import Model
 from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.errors import UsageError
@@ -25,6 +25,7 @@ def train(
     model: str | torch.nn.Module | None = None,
     *,
     validation: Table | None = None,
+    known: Sequence[Table] = (),
     output: PathLike | None = None,
     preset: str | None = None,
     resume: bool = False,
@@ -41,6 +42,8 @@ def train(
         model: "complex" (the default), "distmult", "dot", "transe", "rotate", or a torch module. A module's
             `forward(head, relation)` returns query vectors, or `forward(head, relation, tail)` scores.
         validation: Edges that are ranked after each epoch. The best epoch's vectors are kept.
+        known: Other true edges, such as the test split. They are not learnt from; they only do not count
+            against a validation rank.
         output: A folder for the model and its checkpoint, as the TaskManager sees it.
         preset: "fast" or "best". Other settings override it.
         resume: Go on from the checkpoint in `output`, if there is one.
@@ -65,6 +68,10 @@ def train(
         config, has_validation=validation is not None, has_output=output is not None, resume=resume
     )
     inputs = {"edges": edges} if validation is None else {"edges": edges, "validation": validation}
+    for index, table in enumerate(listed(known)):
+        if validation is None:
+            raise UsageError("known only filters the ranking of validation edges. Pass validation too.")
+        inputs[f"known[{index}]"] = table
     for name, table in inputs.items():
         check_edges(table, name)
     body = partial(

@@ -66,6 +66,7 @@ def test_train_takes_separate_files_and_resumes(home, trained):
         "--dim",
         16,
     ]
+    flags += ["--test", files / "test.csv"]
     shown = run(
         "embed", "train", files / "train.csv", *flags, "--learning-rate", 0.2, "--epochs", 9, "--resume"
     )

@@ -96,6 +96,7 @@ def test_faults_that_need_no_job(t_env, edges):
         ([edges], {"dims": 8}, "Did you mean 'dim'"),
         ([edges], {"output": "s3://bucket/model"}, "local or mounted"),
         ([edges], {"device": "tpu"}, "tpu"),
+        ([edges], {"known": [edges]}, "Pass validation too"),
         ([TRAIN], {}, "from_arrow"),
         ([table(source=["a"], target=["b"])], {}, "needs the columns head and tail"),
         ([table(head=[1.5], tail=["b"])], {}, "CAST it to STRING"),

@@ -140,6 +140,17 @@ def test_early_stopping_keeps_the_best_epoch_across_a_resume(tmp_path):
     assert_same(train(**run, output=tmp_path, resume=True), model)
 
 
+def test_known_edges_filter_validation_and_are_not_learnt():
+    validation, others = (
+        TEST.slice(0, 15),
+        edge_table([(f"f0m{at}", "kin", f"house{to}") for at in range(6) for to in range(6)]),
+    )
+    plain, filtered = (train(validation=validation, known=known, epochs=1) for known in ([], [others]))
+    assert torch.equal(plain.entities_ED, filtered.entities_ED)
+    assert filtered.history[0].mrr == pytest.approx(plain.evaluate(validation, [TRAIN, others]).mrr)
+    assert filtered.history[0].mrr > plain.history[0].mrr
+
+
 def test_resuming_refuses_other_data_or_settings_and_loses_nothing(tmp_path):
     with pytest.raises(Interrupted):
         train(output=tmp_path, checkpoint_every=1, emit=interrupt_after(2))

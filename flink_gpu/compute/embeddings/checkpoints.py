@@ -57,7 +57,7 @@ class Checkpoints:
         manifest, parts = folder.read(self._path)
         if manifest["checkpoint"]["fingerprint"] != self._fingerprint:
             raise DataError(
-                f"The training or validation edges have changed since {self._path} was written. "
+                f"The training, validation or known edges have changed since {self._path} was written. "
                 f"Resume on the same edges, or train into a new folder with warm_start={str(self._path)!r}, "
                 "which matches vectors by name."
             )

@@ -33,6 +33,7 @@ def train(
 ) -> Embeddings:
     edges = _edges(gang, "edges", "weight")
     validation = _edges(gang, "validation") if "validation" in gang.inputs else None
+    known = _known(gang)
     events: set[str] = set()
 
     def attempt(device: torch.device, reason: str) -> Embeddings:
@@ -45,6 +46,7 @@ def train(
             config,
             device,
             validation=validation,
+            known=known,
             module=module,
             output=output,
             resume=resume,
@@ -59,14 +61,18 @@ def train(
 def evaluate(
     gang: Any, *, root: str, generation: str, candidates: int | None, seed: int, may_use_cpu: bool
 ) -> Metrics:
-    """Rank the input "test", filtered by all the others, with the model that the client left in the store."""
+    """Rank the input "test", with the model that the client left in the store."""
     model: Embeddings = pickle.loads(Store(root).folder(generation).read(SHIPPED_MODEL))
-    test, known = _edges(gang, "test"), [_edges(gang, name) for name in gang.inputs if name != "test"]
+    test, known = _edges(gang, "test"), _known(gang)
 
     def attempt(device: torch.device, reason: str) -> Metrics:
         return model.to(device).evaluate(test, known, candidates=candidates, seed=seed)
 
     return _within_memory(gang, attempt, may_use_cpu)
+
+
+def _known(gang: Any) -> list[pa.Table]:
+    return [_edges(gang, name) for name in gang.inputs if name.startswith("known")]
 
 
 def _edges(gang: Any, name: str, *more_columns: str) -> pa.Table:
@@ -86,9 +92,7 @@ def _within_memory(
     has_evicted = False
     while True:
         try:
-            return attempt(
-                gang.device, getattr(gang, "device_reason", None) or gang._context._labels["deviceReason"]
-            )
+            return attempt(gang.device, gang.device_reason)
         except (OutOfMemoryError, torch.OutOfMemoryError):
             if not gang.placement.is_accelerator or not can_retry():
                 raise

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ def train(
     device: torch.device,
     *,
     validation: pa.Table | None = None,
+    known: Sequence[pa.Table] = (),
     module: torch.nn.Module | None = None,
     output: Path | None = None,
     resume: bool = False,
@@ -53,7 +54,7 @@ def train(
     """Train on `edges`, and return the model on the CPU. With `output`, also store it and its checkpoints.
 
     `emit` gets dictionaries whose "event" is "start", "step" or "epoch". With `validation`, the weights
-    of the epoch with the best MRR are kept.
+    of the epoch with the best MRR are kept. `known` edges only filter that ranking.
     """
     check_request(config, has_validation=validation is not None, has_output=output is not None, resume=resume)
     if output is not None:
@@ -61,7 +62,7 @@ def train(
     graph = Graph.from_arrow(edges)
     config = config.for_graph(len(graph.entities), len(graph.triples_T3))
     with _on(device, config, graph):
-        run = _Run(graph, config, device, validation, module, emit)
+        run = _Run(graph, config, device, validation, known, module, emit)
         checkpoints = None if output is None else Checkpoints(output, run.fingerprint())
         if checkpoints and resume and checkpoints.exists():
             run.restore(checkpoints.read(run.model))
@@ -90,6 +91,7 @@ class _Run:
         config: TrainingConfig,
         device: torch.device,
         validation: pa.Table | None,
+        known: Sequence[pa.Table],
         module: torch.nn.Module | None,
         emit: Emit,
     ) -> None:
@@ -100,15 +102,17 @@ class _Run:
         if device.type == "cpu" and _bytes_needed(config, graph) > psutil.virtual_memory().available:
             raise _too_large(config, graph, device)
 
-        self._validation_T3, unseen = triples_T3[:0].cpu(), 0
+        self._held_out_T3, unseen = triples_T3[:0].cpu(), 0
         self._ranker: Ranker | None = None
         if validation is not None:
             seen_T3, unseen = encode_edges(validation, graph.entities, graph.relations)
-            self._validation_T3 = seen_T3 = torch.from_numpy(np.unique(seen_T3.numpy(), axis=0))
+            others = [encode_edges(edges, graph.entities, graph.relations)[0] for edges in known]
+            seen_T3, others_T3 = _distinct(seen_T3), _distinct(torch.cat([seen_T3[:0], *others]))
+            self._held_out_T3 = torch.cat([seen_T3, others_T3])
             order = torch.randperm(len(seen_T3), generator=torch.Generator().manual_seed(0))
             self._ranker = Ranker(
                 seen_T3[order[: config.validation_edges]].to(device),
-                torch.cat([triples_T3, seen_T3.to(device)]),
+                torch.cat([triples_T3, self._held_out_T3.to(device)]),
                 *sizes,
                 unseen=unseen,
                 candidates=_VALIDATION_CANDIDATES,
@@ -128,7 +132,7 @@ class _Run:
         self._best: dict[str, Tensor] = {}
 
     def fingerprint(self) -> str:
-        validation = self._validation_T3.numpy().tobytes()
+        validation = self._held_out_T3.numpy().tobytes()
         return hashlib.sha256(self._graph.fingerprint().encode() + validation).hexdigest()
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -271,6 +275,10 @@ def _initial_model(
         relations_RD=relations_RD,
         module=module,
     )
+
+
+def _distinct(triples_T3: Tensor) -> Tensor:
+    return torch.from_numpy(np.unique(triples_T3.numpy(), axis=0))
 
 
 def _weights(model: Embeddings) -> dict[str, Tensor]:
