@@ -16,6 +16,7 @@ from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvi
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.java import check_java
+from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import Options
 
 _LOOPBACK = "127.0.0.1"
@@ -77,8 +78,10 @@ def environment(
 
 
 def attach(t_env: TableEnvironment) -> None:
-    """Add the jar to an environment. Only raw SQL needs this: every other call does it itself."""
-    Bridge.of(t_env).options()
+    """Add the jar and the SQL module to an environment. Only raw SQL needs this."""
+    bridge = Bridge.of(t_env)
+    bridge.options()
+    load_module(bridge)
 
 
 def check_count(value: object, name: str) -> int:

@@ -178,7 +178,7 @@ class Flow:
         """The Java stream of a session that ends in `sink`, which takes `columns`."""
         blobs: list[bytes] = []
         # Rows that only pass through are not worth a CUDA context, unless they are to be cached.
-        idle = not self.stages and sink.get("level", "disk") == "disk"
+        idle = not self.stages and self.placement.device is None and sink.get("level", "disk") == "disk"
         spec = self.bridge.spec(
             self.plan(sink, columns, blobs, name, Placement("cpu") if idle else None), blobs
         )

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from flink_gpu.runtime import processes
 from flink_gpu.worker import protocol
 from flink_gpu.worker.protocol import Header
 
@@ -48,8 +49,9 @@ class Child:
         self.retired = False
         self.obituary: str | None = None
         self.idle_since = time.monotonic()
-        self.idle_timeout = 0.0
+        self.idle_timeout = self.suspend_timeout = 0.0
         self.pid = 0
+        self._last_seen_running = time.monotonic()
         self._changed = changed
         self._imported: dict[str, float] = {}
         self._stderr_tail = b""
@@ -87,6 +89,13 @@ class Child:
         if self.pid and self.obituary is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+
+    def kill_if_suspended(self) -> None:
+        """A stopped worker would keep its sessions waiting for ever."""
+        if not self.pid or not processes.is_stopped(self.pid):
+            self._last_seen_running = time.monotonic()
+        elif time.monotonic() - self._last_seen_running > self.suspend_timeout:
+            self.kill(f"was suspended (SIGSTOP) for {self.suspend_timeout:g} s, and has been killed.")
 
     def is_stale(self) -> bool:
         """Whether a module has changed since the session that may have imported it began."""

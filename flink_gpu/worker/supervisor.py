@@ -63,6 +63,7 @@ class Supervisor:
     def _reap(self) -> None:
         self._children = [child for child in self._children if child.obituary is None]
         for child in self._children:
+            child.kill_if_suspended()
             idle = time.monotonic() - child.idle_since > child.idle_timeout
             # A retired worker drains: only sessions that will never end may be left.
             if all(lease.abandoned for lease in child.leases.values()) and (
@@ -115,6 +116,7 @@ class Supervisor:
         warm = self._pick(key, exclusive, set(wanted))
         child = warm or self._start(key, device, environment)
         child.idle_timeout = options["gpu.worker.idle-timeout"]
+        child.suspend_timeout = options["gpu.worker.suspend-timeout"]
         lease = Lease(next(self._numbers), exclusive, writer, index if needs.get("gang") else None)
         child.leases[lease.number] = lease
         try:

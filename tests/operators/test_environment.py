@@ -148,7 +148,8 @@ assert (gpu.to_numpy(gpu.persist(out, "kept"), "out", order_by="id") == x + 1).a
 def stuck(v):
     print("stuck", flush=True)
     time.sleep(600)
-job = gpu.map_batches(t_env.from_elements([(1,)], ["n"]), stuck, inputs=["n"], outputs={"out": "INT"}).execute()
+one = t_env.from_elements([(1,)], ["n"])
+job = gpu.map_batches(one, stuck, inputs=["n"], outputs={"out": "INT"}).execute()
 sys.stdin.readline()
 """
 

@@ -55,8 +55,9 @@ def test_every_type_reaches_an_arrow_function_and_comes_back_equal(make_env):
 
 def test_types_that_only_flink_has_pass_through_and_persist(t_env):
     source = t_env.sql_query(
-        """SELECT id, COLLECT(id) AS bag, MAP[CAST(NULL AS STRING), 1] AS null_key, PARSE_JSON('{"a":1}') AS json,
-                  BITMAP_BUILD(ARRAY[1, 5]) AS bits, OBJECT_OF('my.Point', 'x', id) AS point, CAST('a' AS CHAR(3)) AS padded
+        """SELECT id, COLLECT(id) AS bag, MAP[CAST(NULL AS STRING), 1] AS null_key,
+                  PARSE_JSON('{"a":1}') AS json, BITMAP_BUILD(ARRAY[1, 5]) AS bits,
+                  OBJECT_OF('my.Point', 'x', id) AS point, CAST('a' AS CHAR(3)) AS padded
            FROM (VALUES (1), (1), (2)) AS t(id) GROUP BY id"""
     )
     mapped = gpu.map_batches(source, lambda n: n + 1, inputs=["id"], outputs={"next": "INT"})
@@ -65,7 +66,8 @@ def test_types_that_only_flink_has_pass_through_and_persist(t_env):
         t_env.sql_query("SELECT id, bag, json, bits, point, padded, CARDINALITY(null_key) AS n FROM exotic")
     )
     texts = t_env.sql_query(
-        f"""SELECT id, CAST(bag AS STRING) b, JSON_STRING(json) j, BITMAP_CARDINALITY(bits) c, point.x, padded, n
+        f"""SELECT id, CAST(bag AS STRING) b, JSON_STRING(json) j, BITMAP_CARDINALITY(bits) c,
+                   point.x, padded, n
             FROM {stored}"""
     )
     assert [tuple(row.values()) for row in rows_by_id(texts)] == [

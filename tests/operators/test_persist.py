@@ -226,7 +226,8 @@ def test_each_reader_feeds_flink(t_env, tmp_path):
         gpu.read_vectors(t_env, tmp_path / "words.vec"),
         gpu.read_matrix_market(t_env, tmp_path / "m.mtx"),
     )
-    query = f"""SELECT `head` || '>' || `tail` AS x FROM {edges} UNION ALL SELECT CAST(`user` AS STRING) FROM {users}
+    query = f"""SELECT `head` || '>' || `tail` AS x FROM {edges}
+        UNION ALL SELECT CAST(`user` AS STRING) FROM {users}
         UNION ALL SELECT id || CAST(vector AS STRING) FROM {words}
         UNION ALL SELECT CAST(ROW(row_index, column_index, entry) AS STRING) FROM {entries}"""
     assert set(gpu.to_arrow(t_env.sql_query(query))["x"].to_pylist()) == {

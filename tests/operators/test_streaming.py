@@ -9,8 +9,8 @@ pytestmark = pytest.mark.flink
 
 NUMBERS = """CREATE TEMPORARY TABLE numbers (
     id BIGINT, ts AS TO_TIMESTAMP_LTZ(id * 100, 3), WATERMARK FOR ts AS ts
-) WITH ('connector' = 'datagen', 'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '999',
-        'rows-per-second' = '1000', 'number-of-rows' = '1000')"""
+) WITH ('connector' = 'datagen', 'fields.id.kind' = 'sequence', 'fields.id.start' = '0',
+        'fields.id.end' = '999', 'rows-per-second' = '1000', 'number-of-rows' = '1000')"""
 ENDLESS = "CREATE TEMPORARY TABLE endless (id INT) WITH ('connector' = 'datagen', 'rows-per-second' = '20')"
 
 
@@ -25,7 +25,8 @@ def test_row_time_survives_and_no_row_is_late(make_env):
     t_env.execute_sql(NUMBERS)
     t_env.create_temporary_view("mapped", doubled(doubled(t_env.from_path("numbers"))))
     windows = t_env.sql_query(
-        """SELECT MIN(id) AS id, SUM(twice) AS total FROM TUMBLE(TABLE mapped, DESCRIPTOR(ts), INTERVAL '10' SECOND)
+        """SELECT MIN(id) AS id, SUM(twice) AS total
+           FROM TUMBLE(TABLE mapped, DESCRIPTOR(ts), INTERVAL '10' SECOND)
            GROUP BY window_start, window_end"""
     )
     assert rows_by_id(windows) == [

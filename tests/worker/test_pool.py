@@ -67,6 +67,12 @@ def test_a_worker_that_dies_is_explained_and_replaced(fn, message):
     assert apply({"n": [1]}, SAME)["n"].to_pylist() == [1]
 
 
+def test_a_suspended_worker_does_not_hang_its_session():
+    frozen = stage(lambda n: os.kill(os.getpid(), signal.SIGSTOP), ["n"], {"n": "BIGINT"})
+    with pytest.raises(gpu.WorkerError, match=r"was suspended \(SIGSTOP\) for 0.3 s"):
+        apply({"n": [1]}, frozen, options={"gpu.worker.suspend-timeout": "300 ms"}, paths=["/doomed"])
+
+
 def test_sys_exit_is_only_the_functions_error():
     with session(stage(lambda n: __import__("sys").exit(4), ["n"], {"n": "BIGINT"})) as opened:
         with pytest.raises(gpu.FunctionError, match="SystemExit: 4"):
@@ -128,7 +134,9 @@ def test_other_versions_are_refused_by_name(monkeypatch):
     with pytest.raises(gpu.SetupError, match=r"is 3\.\d+, but the client's is 3\.4"):
         session(python="3.4")
     monkeypatch.setattr(client, "__version__", "0.0.1")
-    with pytest.raises(gpu.SetupError, match=f"has flink-gpu {gpu.__version__}, but the job was made with 0.0.1"):
+    with pytest.raises(
+        gpu.SetupError, match=f"has flink-gpu {gpu.__version__}, but the job was made with 0.0.1"
+    ):
         session()
 
 
@@ -143,7 +151,7 @@ def test_rings_shrink_and_then_move_where_shared_memory_is_short(small_disk, tmp
         rings = [stack.enter_context(reserve_ring([shared, tmp_path], 6 << 20, 4)) for _ in range(14)]
         places = [os.readlink(ring.path) for ring in rings]
         for ring in rings[:-1]:
-            ring.memory[:: 4096] = 1
+            ring.memory[::4096] = 1
         assert places[0].startswith(str(shared)) and not places[-1].startswith(str(shared))
         assert rings[0].batch_bytes < 6 << 20 == rings[-1].batch_bytes
         assert not list(shared.iterdir())

@@ -168,7 +168,7 @@ public final class TableBridge {
         throw GpuException.usage(
             String.format(
                 "%s needs a table that ends, but the source '%s' is unbounded. Give the source an"
-                    + " end, or write the rows to a sink with execute_insert.",
+                    + " end, or write the rows to another sink.",
                 action, step.getName()));
       }
     }
