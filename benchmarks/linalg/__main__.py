@@ -10,6 +10,8 @@ whose library is missing is reported as skipped.
 import argparse
 import importlib
 import os
+import sys
+import traceback
 
 from benchmarks.linalg.bench import Bench
 
@@ -27,9 +29,16 @@ def main() -> None:
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     workers = options.workers or (1 if options.device == "cuda" else min(2, len(os.sched_getaffinity(0))))
+    failed = []
     with Bench(options.device, workers, options.quick, not options.no_spark) as bench:
         for name in options.names or NAMES:
-            importlib.import_module(f"benchmarks.linalg.{name}").run(bench)
+            try:
+                importlib.import_module(f"benchmarks.linalg.{name}").run(bench)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+    if failed:
+        sys.exit(f"These benchmarks failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

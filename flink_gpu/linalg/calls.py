@@ -62,7 +62,9 @@ def id_list(ids: Any, strings: bool, argument: str) -> list[Any]:
         raise UsageError(f"{argument} is empty. Name at least one id.")
     for one in listed:
         if not (
-            isinstance(one, str) if strings else isinstance(one, numbers.Integral) and -(2**63) <= one < 2**63
+            isinstance(one, str)
+            if strings
+            else isinstance(one, numbers.Integral) and -(2**63) <= int(one) < 2**63
         ):
             kind = "strings" if strings else "64-bit integers"
             raise UsageError(f"The ids are {kind}, but {argument} holds {one!r}.")

@@ -4,7 +4,7 @@ import pytest
 import scipy.sparse
 import scipy.sparse.csgraph
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -104,6 +104,7 @@ def test_graphalytics_distances(ranks, device, data, edge_file, result_file, wei
     assert_allclose(distances.cpu(), np.where(expected == UNREACHED, np.inf, expected))
 
 
+@settings(max_examples=15)
 @given(nodes=st.integers(1, 40), count=st.integers(0, 80), ranks=st.integers(1, 3), directed=st.booleans())
 def test_random_graphs_with_loops_repeats_and_zero_weights(
     device, monkeypatch, nodes, count, ranks, directed

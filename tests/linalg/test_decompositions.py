@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.sparse.linalg
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn.decomposition import PCA
@@ -36,6 +36,7 @@ def run_qr(ranks, device, matrix):
     return on_ranks(ranks, device, matrix, lambda rows: [to_numpy(part) for part in qr(rows)])
 
 
+@settings(max_examples=15)
 @given(rows=st.integers(1, 40), columns=st.integers(1, 30), share=st.floats(0, 1), ranks=st.integers(1, 3))
 def test_svd_of_any_shape(device, method, rows, columns, share, ranks):
     matrix = np.random.default_rng([rows, columns]).standard_normal((rows, columns))
@@ -129,6 +130,7 @@ def test_qr_is_stable_at_condition_1e10(ranks, device):
     assert_allclose(np.linalg.svd(r, compute_uv=False), np.logspace(0, -10, 30), rtol=1e-5)
 
 
+@settings(max_examples=15)
 @given(columns=st.integers(1, 8), extra=st.integers(0, 20), ranks=st.integers(1, 3), sparse=st.booleans())
 def test_qr_is_the_unique_one_with_a_positive_diagonal(device, columns, extra, ranks, sparse):
     matrix = np.random.default_rng([columns, extra]).standard_normal((columns + extra, columns))

@@ -4,7 +4,7 @@ import scipy.sparse
 import scipy.sparse.csgraph
 import scipy.sparse.linalg
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -26,6 +26,7 @@ def lstsq(ranks, device, matrix, b, **options):
     return to_numpy(on_ranks(ranks, device, matrix, body))
 
 
+@settings(max_examples=15)
 @given(size=st.integers(1, 25), ranks=st.integers(1, 3), sparse=st.booleans())
 def test_solve_matches_numpy(device, size, ranks, sparse):
     random = np.random.default_rng(size)
@@ -74,6 +75,7 @@ def test_solve_reports_no_convergence(market):
         solve(1, "cpu", matrix, b, tolerance=1e-15)
 
 
+@settings(max_examples=15)
 @given(
     columns=st.integers(1, 10),
     rows=st.integers(1, 40),

@@ -67,7 +67,7 @@ def _read_graph(
         weights = (
             itertools.repeat(None)
             if weight is None
-            else (_checked(*part, weight) for part in edges.tensors([weight]))
+            else (_checked(part[0], weight) for part in edges.tensors([weight]))
         )
         heads, tails = (map(dictionary.encode, read_ids(edges, name)) for name in (head, tail))
         return zip(heads, tails, weights, strict=False)

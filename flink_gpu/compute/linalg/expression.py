@@ -53,7 +53,7 @@ def source(detail: Source, shape: Shape, dtype: str) -> Node:
 def constant(value: Any, default_dtype: str) -> Node:
     """A copy of a number, a 2-D array or a SciPy matrix. Numbers and integers take `default_dtype`."""
     sparse = scipy.sparse.issparse(value)
-    array = scipy.sparse.csr_array(value) if sparse else np.asarray(value)
+    array: Any = scipy.sparse.csr_array(value) if sparse else np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"A matrix operand must hold real numbers, but this one holds {array.dtype}.")
     if array.ndim not in (0, 2):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from flink_gpu.runtime.collectives import Group
 from flink_gpu.runtime.stored import StoredRows
 
 # Integer ids are tensors, on the device. Strings are Arrow arrays.
-Ids = torch.Tensor | pa.Array
+Ids = Any
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from flink_gpu.compute.linalg.blocks import HOST, Shelf
+from flink_gpu.compute.linalg.blocks import HOST, Block, Shelf
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds, reduce_integer
 from flink_gpu.compute.linalg.expression import Node, Source
 from flink_gpu.compute.linalg.rows import Layout, Rows, zip_rows
@@ -123,21 +124,23 @@ def write_matrix(gang: Gang, name: str, rows: Rows, form: str) -> None:
     nothing = torch.empty((0, rows.columns), dtype=rows.dtype)
     first = (index[:0], Csr.from_scipy(nothing.numpy()) if rows.sparse else nothing)
     for ids, block in itertools.chain([first], zip_rows([index], rows)):
-        block = block.to(HOST)
-        if form == "entries":
-            block = block if rows.sparse else Csr.from_scipy(block.numpy())
-            columns = {
-                "row_index": ids.take(block.entry_rows().numpy()),
-                "column_index": block.indices.long().numpy(),
-                "entry": block.values.numpy(),
-            }
-        elif rows.sparse:
-            offsets = pa.array(block.offsets.int().numpy())
-            indices, entries = (
-                pa.ListArray.from_arrays(offsets, part.numpy())
-                for part in (block.indices.int(), block.values)
-            )
-            columns = {"id": ids, "indices": indices, "entries": entries}
-        else:
-            columns = {"id": ids, "vector": arrow_from_dense(block.numpy())}
-        gang.write(name, pa.table(columns))
+        gang.write(name, pa.table(_columns(ids, block.to(HOST), form)))
+
+
+def _columns(ids: pa.Array, block: Block, form: str) -> dict[str, Any]:
+    if not isinstance(block, Csr):
+        if form == "rows":
+            return {"id": ids, "vector": arrow_from_dense(block.numpy())}
+        block = Csr.from_scipy(block.numpy())
+    if form == "entries":
+        rows = ids.take(block.entry_rows().numpy())
+        return {
+            "row_index": rows,
+            "column_index": block.indices.long().numpy(),
+            "entry": block.values.numpy(),
+        }
+    offsets = pa.array(block.offsets.int().numpy())
+    indices, entries = (
+        pa.ListArray.from_arrays(offsets, part.numpy()) for part in (block.indices.int(), block.values)
+    )
+    return {"id": ids, "indices": indices, "entries": entries}
