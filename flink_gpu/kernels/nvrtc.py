@@ -21,7 +21,7 @@ def source_path(name: str) -> Path:
     for folder in (package / "native", package.parent / "native"):
         if (folder / name).is_file():
             return folder / name
-    raise SetupError(f"The CUDA source {name} is missing from {package}. Reinstall flink-gpu.")
+    raise SetupError(f"The source {name} is missing from {package}. Reinstall flink-gpu.")
 
 
 def compile_cubin(name: str, capability: tuple[int, int]) -> bytes:

@@ -1,7 +1,7 @@
 """Optimizers that update only the rows of a table that a step touched.
 
-On a GPU the update is native/sparse_update.cu. The torch code here is its reference, its fallback and
-the CPU path. Neither waits for the GPU, so both can be captured in a CUDA graph.
+On a GPU the update is native/sparse_update.cu, and Adagrad on a CPU is native/sparse_update.c. The torch
+code here is their reference and fallback. No path waits for the GPU, so a CUDA graph can capture a step.
 
 Shapes: M listed positions, U rows to update, D columns.
 """
@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from flink_gpu.errors import UsageError
-from flink_gpu.kernels import nvrtc
+from flink_gpu.kernels import host, nvrtc
 
 RULES = ("adagrad", "rowwise_adagrad", "adam", "sgd")
 _BETAS = (0.9, 0.999)
@@ -41,7 +41,7 @@ class SparseOptimizer:
 
     The rules match torch.optim's Adagrad, SparseAdam and SGD. Row-wise Adagrad keeps one accumulator a
     row, the running sum of its mean squared gradient. `state` holds every tensor that a checkpoint
-    needs; restore it with `copy_`. `fallback` says why a GPU runs the torch code, and is otherwise None.
+    needs; restore it with `copy_`. `fallback` says why a native update is missing, or is None.
     """
 
     def __init__(
@@ -69,9 +69,12 @@ class SparseOptimizer:
             self.state["steps"] = table.new_zeros((), dtype=torch.int64)
         self._owners = table.new_empty(len(table), dtype=torch.int32)
         self._kernels: Launcher | None = None
+        self._host_kernels: host.HostModule | None = None
         self.fallback: str | None = None
         if native and table.is_cuda:
             self._kernels, self.fallback = _checked_kernels(table.device)
+        elif native and table.is_cpu and rule == "adagrad":
+            self._host_kernels, self.fallback = host.load("sparse_update.c")
 
     @torch.no_grad()
     def step(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> None:
@@ -81,6 +84,8 @@ class SparseOptimizer:
         """
         if self._kernels is not None:
             self.step_natively(self._kernels, ids_M, gradients_MD)
+        elif self._host_kernels is not None:
+            self._step_on_host(self._host_kernels, ids_M, gradients_MD)
         elif gradients_MD.numel():
             self._apply(*self._merge(ids_M, gradients_MD))
 
@@ -100,6 +105,17 @@ class SparseOptimizer:
         kernels.launch("elect_owners", count, *listed[:3])
         kernels.launch("merge_gradients", count * _WARP, *listed)
         kernels.launch(f"apply_{self.rule}", count * _WARP, *listed, *rule_arguments)
+
+    def _step_on_host(
+        self, kernels: host.HostModule, ids_M: torch.Tensor, gradients_MD: torch.Tensor
+    ) -> None:
+        count, (rows, width) = len(ids_M), self.table.shape
+        assert ids_M.dtype == torch.int64 and gradients_MD.dtype == torch.float32
+        assert gradients_MD.shape == (count, width) and ids_M.is_cpu and gradients_MD.is_cpu
+        listed = (ids_M.contiguous(), self._owners, self._owners.new_empty(count), count, rows, width)
+        tables = (gradients_MD.contiguous(), self.table, self.state["squares"])
+        if kernels.call("apply_adagrad", *listed, *tables, self.learning_rate, self.epsilon):
+            raise IndexError(f"An id is not one of the table's {rows} rows.")
 
     def _merge(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> Merged:
         if ids_M.is_cuda:

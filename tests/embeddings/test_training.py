@@ -1,4 +1,5 @@
 import dataclasses
+import shutil
 
 import pyarrow as pa
 import pyarrow.csv
@@ -59,7 +60,8 @@ def test_defaults_suit_umls(data, device):
         for split in ("train", "valid", "test")
     )
     model = trainer.train(train_edges, TrainingConfig(), torch.device(device))
-    assert model.run["step_path"] == ("torch" if device == "cpu" else "fused kernels in a CUDA graph")
+    if device == "cuda" or shutil.which("cc"):
+        assert model.run["step_path"] == "fused kernels" + ("" if device == "cpu" else " in a CUDA graph")
     assert model.to(torch.device(device)).evaluate(test, [train_edges, valid]).mrr > 0.93
 
 
@@ -141,9 +143,13 @@ def test_early_stopping_keeps_the_best_epoch_across_a_resume(tmp_path):
 
 
 def test_known_edges_filter_validation_and_are_not_learnt():
-    validation, others = (
-        TEST.slice(0, 15),
-        edge_table([(f"f0m{at}", "kin", f"house{to}") for at in range(6) for to in range(6)]),
+    validation = TEST.slice(0, 15)
+    others = edge_table(
+        [
+            (head, "kin", tail)
+            for head in TRAIN["head"].unique().to_pylist()
+            for tail in TEST["head"].to_pylist()
+        ]
     )
     plain, filtered = (train(validation=validation, known=known, epochs=1) for known in ([], [others]))
     assert torch.equal(plain.entities_ED, filtered.entities_ED)

@@ -13,8 +13,10 @@ def main(output):
     results = {}
     for name, settings in CASES.items():
         config, *arguments = problem(settings)
-        results[name] = tuple(stepping._fused_gradients(config)(*arguments))
+        results[name] = tuple(stepping._triton_gradients(config)(*arguments))
 
+    # The trial is given CPU tensors, and must still try Triton's kernels.
+    stepping._host_gradients = stepping._triton_gradients
     config, cpu = problem({"model": "complex"})[0], torch.device("cpu")
     results["sound path"] = str(stepping.fastest_correct_path.__wrapped__(config, 9, 3, cpu))
     product = embedding_step._product

@@ -85,13 +85,13 @@ def test_kernels_compile_for_an_h100(case, monkeypatch):
 def test_kernels_match_autograd_on_a_gpu(case):
     config, *arguments = problem(CASES[case], "cuda")
     with float32_products(torch.device("cuda"), tf32=False):
-        assert_gradients(stepping._fused_gradients(config)(*arguments), config, *arguments)
+        assert_gradients(stepping._triton_gradients(config)(*arguments), config, *arguments)
 
 
 @needs_gpu
 def test_bf16_products_are_close_on_a_gpu():
     config, *arguments = problem({"model": "complex", "gpu_precision": "bf16"}, "cuda")
-    assert_gradients(stepping._fused_gradients(config)(*arguments), config, *arguments, tolerance=0.02)
+    assert_gradients(stepping._triton_gradients(config)(*arguments), config, *arguments, tolerance=0.02)
 
 
 @needs_gpu

@@ -76,7 +76,7 @@ def test_matches_torch_optim(device, rule, native):
     optimizer = SparseOptimizer(start.to(device, copy=True), rule, 0.1, native=native)
     for ids, gradients in updates:
         optimizer.step(ids.to(device), gradients.to(device, copy=True))
-    assert optimizer.fallback is None
+    assert optimizer.fallback is None or (device == "cpu" and not shutil.which("cc"))
     torch.testing.assert_close(optimizer.table.cpu(), expected_table(rule, start, updates))
 
 
@@ -92,7 +92,7 @@ def test_cuda_source_matches_torch_optim_on_the_host(host_build, rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_merging_in_a_fixed_shape_matches_torch_optim(rule, monkeypatch):
     start, updates = steps()
-    optimizer = SparseOptimizer(start.clone(), rule, 0.1)
+    optimizer = SparseOptimizer(start.clone(), rule, 0.1, native=False)
     owners = torch.empty(len(start), dtype=torch.int32)
     monkeypatch.setattr(optimizer, "_merge", lambda *step: sparse_update.merge_in_fixed_shape(*step, owners))
     for ids, gradients in updates:
@@ -141,6 +141,14 @@ def test_an_empty_step_changes_nothing(device):
     optimizer = SparseOptimizer(torch.ones(3, 2, device=device), "adam")
     optimizer.step(torch.empty(0, dtype=torch.int64, device=device), torch.empty(0, 2, device=device))
     assert optimizer.table.eq(1).all() and optimizer.state["steps"] == 0
+
+
+@pytest.mark.parametrize("stray", [-1, 3])
+def test_an_id_outside_the_table_changes_nothing(stray):
+    optimizer = SparseOptimizer(torch.ones(3, 2))
+    with pytest.raises(IndexError):
+        optimizer.step(torch.tensor([0, stray]), torch.ones(2, 2))
+    assert optimizer.table.eq(1).all()
 
 
 def test_unknown_rule():

@@ -68,7 +68,7 @@ class TrainingConfig:
     gpu_precision: str | None = _setting(
         None, str, "Precision of a step's matrix products on a GPU.", choices=("bf16", "tf32", "fp32")
     )
-    fused: bool = _setting(True, bool, "Use fused kernels and a CUDA graph on a GPU.")
+    fused: bool = _setting(True, bool, "Use fused kernels, and on a GPU a CUDA graph.")
     seed: int = _setting(0, int, "Seed of the first vectors, the shuffles and the negatives.", least=0)
 
     def __post_init__(self) -> None:
@@ -111,12 +111,13 @@ class TrainingConfig:
         )
         steps = math.ceil(edges / batch_size)
         # A negative shared by fewer edges learns faster, and costs more rows to update.
-        chunk_edges = max(125, negatives / 3)
+        # A power of two of chunks divides evenly among threads.
+        chunks = 1 << int(math.log2(math.ceil(batch_size / max(125, negatives / 3))))
         learning_rate, init_scale = _OPTIMIZERS[self.optimizer]
         chosen: dict[str, Any] = {
             "epochs": min(max(math.ceil(1000 / steps), 5), 100),
             "batch_size": batch_size,
-            "chunks": 1 if sampler == "all" else math.ceil(batch_size / chunk_edges),
+            "chunks": 1 if sampler == "all" else chunks,
             "negatives": negatives,
             "sampler": sampler,
             "uniform_fraction": 0.5 if sampler in ("degree", "batch") else None,

@@ -16,6 +16,7 @@ from flink_gpu.compute.embeddings.decoders import BUILT_IN, Decoder
 from flink_gpu.compute.embeddings.gradients import Gradients, TorchGradients, relation_prediction
 from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.compute.embeddings.sampling import Batch, Sampler
+from flink_gpu.kernels import embedding_step_host, host
 from flink_gpu.kernels.sparse_update import SparseOptimizer
 
 # Libraries allocate and compile on first use, which a CUDA graph cannot record.
@@ -25,6 +26,7 @@ _TRIAL_ENTITIES = 20_000
 # bf16 products are good to about 1%; a wrong kernel is off by its whole size.
 _TRIAL_TOLERANCE = 0.05
 
+GradientsOf = Callable[[Tensor, Tensor, Batch], Gradients]
 _log = logging.getLogger(__name__)
 
 
@@ -55,7 +57,9 @@ class Stepper:
         assert config.learning_rate is not None
         self._config, self._decoder = config, decoder
         self._entities_ED, self._relations_RD = entities_ED, relations_RD
-        self._gradients = _fused_gradients(config) if path.fused else TorchGradients(config, decoder)
+        self._gradients: GradientsOf = TorchGradients(config, decoder)
+        if path.fused:
+            self._gradients = _host_gradients(config) if entities_ED.is_cpu else _triton_gradients(config)
         parameters = decoder.module.named_parameters() if decoder.module is not None else ()
         self._parameters = {f"decoder.{name}": value for name, value in parameters if value.requires_grad}
         tables = {"entities": entities_ED, "relations": relations_RD} | {
@@ -65,8 +69,7 @@ class Stepper:
             name: SparseOptimizer(table, config.optimizer, config.learning_rate, native=config.fused)
             for name, table in tables.items()
         }
-        fallback = "; ".join(filter(None, [path.fallback, self.optimizers["entities"].fallback]))
-        self.path = dataclasses.replace(path, fallback=fallback or None)
+        self.path = dataclasses.replace(path, fallback=path.fallback or self.optimizers["entities"].fallback)
         self.loss = entities_ED.new_zeros((), dtype=torch.float64)
         """The sum of the steps' losses. The caller reads it and sets it back to zero."""
         self._replay = _Replay() if path.graphed else None
@@ -144,8 +147,14 @@ class _Replay:
 
 
 def choose_path(config: TrainingConfig, entities: int, relations: int, device: torch.device) -> StepPath:
-    if device.type != "cuda" or not config.fused:
+    """The fastest way to step that works here."""
+    if not config.fused:
         return StepPath()
+    if device.type == "cpu":
+        if config.model not in embedding_step_host.MODELS or config.loss != "softmax":
+            return StepPath()
+        kernels, fallback = host.load(embedding_step_host.SOURCE)
+        return StepPath(fused=kernels is not None, fallback=fallback)
     if config.model not in BUILT_IN:
         return StepPath(fallback="a decoder module cannot be fused")
     return fastest_correct_path(config, entities, relations, device)
@@ -209,7 +218,7 @@ def _trial(
     return [stepper.loss.cpu(), (entities_ED - starts[0]).cpu(), (relations_RD - starts[1]).cpu()]
 
 
-def _fused_gradients(config: TrainingConfig) -> Callable[[Tensor, Tensor, Batch], Gradients]:
+def _triton_gradients(config: TrainingConfig) -> GradientsOf:
     from flink_gpu.kernels.embedding_step import FusedStep
 
     has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -221,6 +230,13 @@ def _fused_gradients(config: TrainingConfig) -> Callable[[Tensor, Tensor, Batch]
         n3=config.n3 or 0.0,
         product_dtype=torch.bfloat16 if config.gpu_precision == "bf16" and has_bf16 else torch.float32,
     )
+    return lambda entities_ED, relations_RD, batch: Gradients(*step(entities_ED, relations_RD, *batch))
+
+
+def _host_gradients(config: TrainingConfig) -> GradientsOf:
+    kernels, _ = host.load(embedding_step_host.SOURCE)
+    assert kernels is not None
+    step = embedding_step_host.HostStep(kernels, config.model, config.n3 or 0.0)
     return lambda entities_ED, relations_RD, batch: Gradients(*step(entities_ED, relations_RD, *batch))
 
 
