@@ -9,7 +9,6 @@ while the workers learn to recover the object's pitch and damping from one recor
 
 import argparse
 import ctypes
-import functools
 import os
 import subprocess
 import tempfile
@@ -42,35 +41,23 @@ def compile_library() -> bytes:
 
 
 class Simulator:
-    """The library travels to the TaskManagers as bytes, so they need no compiler or shared folder."""
+    """Built once in each generator's process. The library arrives as bytes, so it needs no compiler."""
 
     def __init__(self, library: bytes, representation: str) -> None:
-        self.library = library
-        self.representation = representation
-
-    @functools.cached_property
-    def simulate(self) -> Any:
         descriptor = os.memfd_create("signals")
-        os.write(descriptor, self.library)
-        function = ctypes.CDLL(f"/proc/self/fd/{descriptor}").simulate
+        os.write(descriptor, library)
+        self.simulate = ctypes.CDLL(f"/proc/self/fd/{descriptor}").simulate
         floats = np.ctypeslib.ndpointer(np.float32, flags="C")
-        function.argtypes = [
-            ctypes.c_uint64,
-            ctypes.c_float,
-            ctypes.c_float,
-            ctypes.c_int,
-            ctypes.c_int,
-            floats,
-        ]
-        function.restype = None
-        return function
+        self.simulate.argtypes = [ctypes.c_uint64, *[ctypes.c_float] * 2, *[ctypes.c_int] * 2, floats]
+        self.simulate.restype = None
+        self.represent = REPRESENTATIONS[representation]
 
     def __call__(self, seeds: np.ndarray, pitches: np.ndarray, dampings: np.ndarray) -> Iterator[dict]:
         for seed, pitch, damping in zip(seeds.tolist(), pitches.tolist(), dampings.tolist(), strict=True):
             recordings = np.empty((RECORDINGS_PER_OBJECT, LENGTH), np.float32)
             self.simulate(seed, pitch, damping, *recordings.shape, recordings)
             yield {
-                "sample": REPRESENTATIONS[self.representation](recordings),
+                "sample": self.represent(recordings),
                 "target": np.tile([pitch, damping], (RECORDINGS_PER_OBJECT, 1)),
             }
 
@@ -83,7 +70,8 @@ def random_objects(t_env: Any, count: int) -> Any:
 def samples(objects: Any, library: bytes, representation: str) -> Any:
     return gpu.flat_map_batches(
         objects,
-        Simulator(library, representation),
+        Simulator,
+        constants={"library": library, "representation": representation},
         inputs=["seed", "pitch", "damping"],
         outputs={"sample": "ARRAY<FLOAT>", "target": "ARRAY<FLOAT>"},
     )

@@ -81,6 +81,7 @@ class Progress:
         self._warnings: set[str] = set()
         self._last_line = -_LINE_SECONDS
         self._live: Live | None = None
+        self._has_events = False
         self._shown: list[dict[str, str]] = []
 
     def __enter__(self) -> Progress:
@@ -117,6 +118,7 @@ class Progress:
                     self._warnings.add(message)
                     logger.warning("%s", message)
                 return
+            self._has_events = True
             rank = self._ranks.setdefault((trial, event["rank"]), _Rank())
             if rank.samples and (event["attempt"] != rank.latest["attempt"] or not rank.latest["rows"]):
                 rank.samples.clear()
@@ -162,7 +164,7 @@ class Progress:
             finally:
                 self._lock.release()
         if not self._shown:
-            return Text("Waiting for the workers", style="dim")
+            return Text("" if self._has_events else "Waiting for the workers", style="dim")
         table = Table(box=None, header_style="dim")
         for name in self._shown[0]:
             table.add_column(name, justify="left" if name in ("device", "logged") else "right")

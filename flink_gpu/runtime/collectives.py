@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -77,7 +78,16 @@ class Group:
 
     def count_collectives(self) -> int:
         """How many collectives this rank has begun, those made directly through torch included."""
-        return 0 if self._backend is None else int(self._backend._get_sequence_number_for_group())
+        backends = [] if self._backend is None else [self._backend]
+        if isinstance(self._backend, dist.ProcessGroup):
+            # Beside NCCL, tensors on the CPU have a backend of their own.
+            each = map(self._backend._get_backend, self._backend._device_types)
+            backends = list({backend.name(): backend for backend in each}.values())
+        total = 0
+        for backend in backends:
+            with suppress(RuntimeError):  # Not every backend counts.
+                total += backend._get_sequence_number_for_group()
+        return total
 
     def close(self) -> None:
         """Let go of the backend, whose connections close with its last reference."""

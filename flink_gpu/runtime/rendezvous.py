@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import ipaddress
 import os
 import secrets
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Literal
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from flink_gpu.errors import GangError
 from flink_gpu.runtime.collectives import Group
@@ -181,6 +183,8 @@ def _private_group(store: Any, rank: int, size: int, address: str, timeout: floa
 def _default_group(
     name: Backend, store: Any, rank: int, size: int, address: str, device: torch.device, timeout: float
 ) -> Iterator[None]:
+    # Its default arguments would hold on to whichever group exists when it is first imported.
+    importlib.import_module("torch.distributed.nn.functional")
     interface = interface_of(address)
     # Through the environment these also reach any group that the user's code makes. The operator's own
     # settings win, since a cluster may keep a separate network for collectives.
@@ -209,7 +213,8 @@ def _default_group(
     except BaseException:
         if name == "nccl" and dist.is_initialized():
             # An orderly shutdown would wait for collectives that can no longer finish.
-            dist.distributed_c10d._abort_process_group()
+            with suppress(RuntimeError):
+                dist.distributed_c10d._abort_process_group()
         raise
     finally:
         sys.excepthook = excepthook
@@ -217,8 +222,17 @@ def _default_group(
             os.environ.pop(key, None)
         if dist.is_initialized():
             dist.destroy_process_group()
-        # DistributedDataParallel holds the group, and with it the sockets, in a reference cycle.
-        gc.collect()
+        _release_groups()
+
+
+def _release_groups() -> None:
+    """Drop torch's last references to the gang's groups, whose sockets close with them."""
+    # DistributedDataParallel holds its group in a reference cycle.
+    gc.collect()
+    # DTensor's caches keep device meshes. One that still equalled a later gang's would lend it a stale rank.
+    for value in gc.get_objects():
+        if type(value) is DeviceMesh:
+            vars(value).update(_pg_registry={}, _thread_id=object())
 
 
 def _check_nccl(device: torch.device) -> None:

@@ -77,6 +77,10 @@ class Processes:
                 raise outcome
         return outcomes
 
+    def swap(self, first, second):
+        """Give two warm processes each other's rank in the next gang."""
+        self._members[first], self._members[second] = self._members[second], self._members[first]
+
     def close(self):
         for rank in list(self._members):
             self._end(rank)

@@ -1,3 +1,4 @@
+import copy
 import weakref
 
 import pytest
@@ -95,6 +96,21 @@ def test_the_handle_covers_code_outside_the_model(device):
     assert alone(loop, stream=[], device=device) == 4096
 
 
+def test_the_model_its_copies_and_the_account_can_be_returned(device):
+    class Local(nn.Tanh):
+        pass
+
+    def loop(ctx):
+        model = Local()
+        offload = ctx.offload(model, 0)
+        model(torch.ones(1024, requires_grad=True, device=device))
+        return model, copy.deepcopy(model), offload
+
+    model, twin, offload = alone(loop, stream=[], device=device)
+    assert isinstance(model, Local) and torch.equal(twin(torch.ones(1)), torch.ones(1).tanh())
+    assert offload.bytes_swapped == 4096
+
+
 @pytest.mark.parametrize("length", [4, 1024])
 def test_overwriting_a_saved_tensor_is_still_an_error(length):
     def loop(ctx):
@@ -124,8 +140,12 @@ def test_sharded_ranks_match_one_worker_on_an_uneven_last_step(processes):
     def loop(ctx):
         return sgd(ctx, 8, wrap=lambda model: ctx.offload(model, 0) and ctx.data_parallel(model))
 
-    results = together(processes, 2, loop, stored=samples(35))
-    torch.testing.assert_close(results[0][1], train_alone(global_steps(ids for ids, _ in results)))
+    # torch caches what it knows of a rank's shards, which must not outlive the gang.
+    for _ in range(2):
+        results = together(processes, 2, loop, stored=samples(35))
+        expected = train_alone(global_steps(ids for ids, _ in results))
+        torch.testing.assert_close([weights for _, weights in results], [expected] * 2)
+        processes.swap(0, 1)
 
 
 def test_a_sharded_checkpoint_resumes_with_any_number_of_workers(processes, tmp_path):

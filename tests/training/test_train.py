@@ -140,38 +140,6 @@ def test_ranks_with_0_1_and_1000_rows_finish(t_env, tmp_path):
     torch.testing.assert_close(results[2][1], train_alone(steps))
 
 
-def test_a_dead_rank_is_resumed_and_each_row_counts_once(t_env, tmp_path):
-    def loop(ctx):
-        model = ctx.data_parallel(network())
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        steps = ctx.resume(model=model, optimizer=optimizer, steps=[])["steps"]
-        for _ in ctx.epochs(2):
-            for batch in ctx.batches(8, shuffle_buffer=100):
-                if (ctx.attempt, ctx.rank, ctx.step) == (0, 1, 11):
-                    os._exit(1)
-                optimizer.zero_grad()
-                loss_of(model, batch).backward()
-                optimizer.step()
-                steps.append(batch["id"].tolist())
-                ctx.log(rows=batch.rows)
-                if ctx.step % 4 == 0:
-                    ctx.checkpoint(model=model, optimizer=optimizer, steps=steps)
-        return steps, model
-
-    records = []
-    table = gpu.from_arrow(t_env, samples(101))
-    results = gpu.train(table, loop, workers=2, restarts=1, output=tmp_path, on_log=records.append)
-    steps = global_steps(ids for ids, _ in results)
-    assert Counter(row for step in steps for row in step) == dict.fromkeys(range(101), 2)
-    torch.testing.assert_close(results[1][1].state_dict(), train_alone(steps))
-    assert [record.step for record in records if record.rank == 1][-6:] == list(range(9, 15))
-    assert load_checkpoint(tmp_path)["steps"] == results[0][0][:12]
-    assert [path.parent.name for path in sorted(tmp_path.glob("tensorboard/*/events.*"))] == [
-        "rank-0",
-        "rank-1",
-    ]
-
-
 def test_calling_again_runs_the_pipeline_again_and_logs_arrive_live(t_env, tmp_path):
     def loop(ctx):
         rows = ctx.resume(rows=0)["rows"] + sum(batch.rows for batch in ctx.batches(16))
@@ -187,25 +155,6 @@ def test_calling_again_runs_the_pipeline_again_and_logs_arrive_live(t_env, tmp_p
     table = generated(t_env, [30, 20])
     results = [gpu.train(table, loop, workers=1, output=tmp_path, on_log=on_log) for _ in range(2)]
     assert results == [[(50, None)], [(100, None)]]
-
-
-@pytest.mark.parametrize(
-    ("fault", "error", "message"),
-    [
-        (lambda: 1 / 0, gpu.FunctionError, r"(?s)^Rank 1 of .*ZeroDivisionError.*1 / 0"),
-        (lambda: os._exit(1), gpu.GangError, r"(?i)^.*rank 1"),
-        (lambda: time.sleep(600), gpu.GangError, r"^Rank 1 on 127.0.0.1 stalled in <lambda>"),
-    ],
-    ids=["raises", "dies", "stalls"],
-)
-def test_the_rank_at_fault_is_named(t_env, fault, error, message):
-    def loop(ctx):
-        if ctx.rank == 1:
-            fault()
-        torch.distributed.barrier()
-
-    with pytest.raises(error, match=message):
-        gpu.train(gpu.from_arrow(t_env, samples(4)), loop, workers=2, timeout=3)
 
 
 def test_too_few_slots_gives_both_numbers(make_env):
@@ -248,13 +197,64 @@ def test_bad_arguments_are_refused_before_a_job_starts(t_env, arguments, message
 
 
 @pytest.mark.cluster
-def test_ranks_train_across_task_managers(cluster_env):
+def test_ranks_work_together_across_task_managers(cluster_env):
     def loop(ctx):
-        return sgd(ctx, 8), psutil.Process().ppid()
+        ids = [torch.cat(ctx.group.all_gather(batch["id"])) for batch in ctx.batches(8)]
+        return sorted(torch.cat(ids).tolist()), psutil.Process().ppid()
 
     rows = gpu.from_arrow(cluster_env, samples(101))
-    results = gpu.train(rows.where(rows.id >= 0), loop, workers=3)
-    assert len({supervisor for _, supervisor in results}) == 2
-    steps = global_steps(ids for (ids, _), _ in results)
-    assert sorted(row for step in steps for row in step) == list(range(101))
-    torch.testing.assert_close(results[2][0][1], train_alone(steps))
+    ids, supervisors = zip(*gpu.train(rows.where(rows.id >= 0), loop, workers=3), strict=True)
+    assert ids == (list(range(101)),) * 3 and len(set(supervisors)) == 2
+
+
+# The tests from here on cost workers, which the tests above should find warm.
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (lambda: 1 / 0, gpu.FunctionError, r"(?s)^Rank 1 of .*ZeroDivisionError.*1 / 0"),
+        (lambda: time.sleep(600), gpu.GangError, r"^Rank 1 on 127.0.0.1 stalled in <lambda>"),
+        (lambda: os._exit(1), gpu.GangError, r"(?i)^.*rank 1"),
+    ],
+    ids=["raises", "stalls", "dies"],
+)
+def test_the_rank_at_fault_is_named(t_env, fault, error, message):
+    def loop(ctx):
+        if ctx.rank == 1:
+            fault()
+        torch.distributed.barrier()
+
+    with pytest.raises(error, match=message):
+        gpu.train(gpu.from_arrow(t_env, samples(4)), loop, workers=2, timeout=3)
+
+
+def test_a_dead_rank_is_resumed_and_each_row_counts_once(t_env, tmp_path):
+    def loop(ctx):
+        model = network()
+        steps = ctx.resume(model=model, steps=[])["steps"]
+        for _ in ctx.epochs(2):
+            for batch in ctx.batches(8, shuffle_buffer=100):
+                if (ctx.attempt, ctx.rank, ctx.step) == (0, 1, 11):
+                    os._exit(1)
+                gradients = torch.autograd.grad(
+                    loss_of(model, batch) * batch.weight, list(model.parameters())
+                )
+                for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                    parameter.data -= 0.1 * ctx.group.all_reduce(gradient) / 2
+                steps.append(batch["id"].tolist())
+                ctx.log(rows=batch.rows)
+                if ctx.step % 4 == 0:
+                    ctx.checkpoint(model=model, steps=steps)
+        return steps, model
+
+    records = []
+    table = gpu.from_arrow(t_env, samples(101))
+    results = gpu.train(table, loop, workers=2, restarts=1, output=tmp_path, on_log=records.append)
+    steps = global_steps(ids for ids, _ in results)
+    assert Counter(row for step in steps for row in step) == dict.fromkeys(range(101), 2)
+    torch.testing.assert_close(results[1][1].state_dict(), train_alone(steps))
+    assert [record.step for record in records if record.rank == 1][-6:] == list(range(9, 15))
+    assert load_checkpoint(tmp_path)["steps"] == results[0][0][:12]
+    assert [path.parent.name for path in sorted(tmp_path.glob("tensorboard/*/events.*"))] == [
+        "rank-0",
+        "rank-1",
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,16 +15,21 @@ from torch.multiprocessing.reductions import StorageWeakRef
 _SMALLEST_BYTES = 1024
 
 
-class _Tally:
-    nbytes = 0
+@dataclass
+class Tally:
+    """Bytes of saved tensors: on the device now, the most left there, and copied to the host so far."""
+
+    on_device: int = 0
+    peak: int = 0
+    swapped: int = 0
 
 
 class _Storage:
     """The memory behind one or more saved tensors. It lives as long as autograd holds one of them."""
 
-    def __init__(self, tensor: torch.Tensor, on_device: _Tally) -> None:
+    def __init__(self, tensor: torch.Tensor, tally: Tally) -> None:
         self.nbytes = tensor.untyped_storage().nbytes()
-        self._on_device = on_device
+        self._tally = tally
         self.version = tensor._version
         self.resident: torch.Tensor | None = None
         self.overwritten = False
@@ -37,7 +43,7 @@ class _Storage:
         self.hold(None)
 
     def hold(self, tensor: torch.Tensor | None) -> None:
-        self._on_device.nbytes += self.nbytes * ((tensor is not None) - (self.resident is not None))
+        self._tally.on_device += self.nbytes * ((tensor is not None) - (self.resident is not None))
         self.resident = tensor
 
 
@@ -60,9 +66,8 @@ class ActivationSwapper:
 
     def __init__(self, device: torch.device, budget: int) -> None:
         self.budget = budget
-        self.bytes_out = self.bytes_in = self.peak_bytes = 0
         self._device = device
-        self._on_device = _Tally()
+        self.tally = Tally()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._known: weakref.WeakValueDictionary[Any, _Storage] = weakref.WeakValueDictionary()
         self._resident: weakref.WeakKeyDictionary[_Storage, None] = weakref.WeakKeyDictionary()
@@ -76,11 +81,11 @@ class ActivationSwapper:
         key = (StorageWeakRef(tensor.untyped_storage()), tensor._version)
         storage = self._known.get(key)
         if storage is None:
-            storage = self._known[key] = _Storage(tensor, self._on_device)
+            storage = self._known[key] = _Storage(tensor, self.tally)
             self._resident[storage] = None
-            while self._on_device.nbytes > self.budget and self._resident:
+            while self.tally.on_device > self.budget and self._resident:
                 self._swap_out(next(iter(self._resident)))
-            self.peak_bytes = max(self.peak_bytes, self._on_device.nbytes)
+            self.tally.peak = max(self.tally.peak, self.tally.on_device)
         return _Saved(storage, tensor)
 
     def unpack(self, saved: Any) -> torch.Tensor:
@@ -144,7 +149,7 @@ class ActivationSwapper:
         if (done := self._copy(storage.host, source)) is not None:
             self._leaving.append((source, done))
             self.settle(keep=1)
-        self.bytes_out += storage.nbytes
+        self.tally.swapped += storage.nbytes
 
     def _swap_in(self, storage: _Storage) -> None:
         assert storage.host is not None
@@ -155,14 +160,13 @@ class ActivationSwapper:
             # The graph may be dropped while this copy is still writing.
             resident.record_stream(self._stream)
         self._resident[storage] = None
-        self.bytes_in += storage.nbytes
 
     def _fetch_ahead(self) -> None:
         """Bring back what is needed next: as much as the budget allows, and always one, to overlap."""
         while self._swapped:
             storage = self._swapped[-1]()
             if storage is not None and storage.resident is None and storage.reads < storage.readers:
-                if self._fetched_ahead and self._on_device.nbytes + storage.nbytes > self.budget:
+                if self._fetched_ahead and self.tally.on_device + storage.nbytes > self.budget:
                     return
                 self._swap_in(storage)
                 self._fetched_ahead.add(storage)

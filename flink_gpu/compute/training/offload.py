@@ -69,7 +69,9 @@ class Offload:
             state_bytes = self._shard(model, device, group)
         else:
             model.to(device)
-        self._swapper = ActivationSwapper(device, max(0, self.budget - state_bytes))
+        swapper = ActivationSwapper(device, max(0, self.budget - state_bytes))
+        self._swapper: ActivationSwapper | None = swapper
+        self._tally = swapper.tally
         self._hooks += [
             model.register_forward_pre_hook(self._before_forward, prepend=True),
             model.register_forward_hook(self._after_forward, always_call=True),
@@ -77,11 +79,11 @@ class Offload:
 
     @property
     def activation_bytes(self) -> int:
-        return self._swapper.bytes_out
+        return self._tally.swapped
 
     @property
     def peak_activation_bytes(self) -> int:
-        return self._swapper.peak_bytes
+        return self._tally.peak
 
     @property
     def bytes_swapped(self) -> int:
@@ -89,14 +91,17 @@ class Offload:
 
     def __enter__(self) -> Offload:
         scope = ExitStack()
-        scope.enter_context(
-            torch.autograd.graph.saved_tensors_hooks(self._swapper.pack, self._swapper.unpack)
-        )
+        if (swapper := self._swapper) is not None:
+            scope.enter_context(torch.autograd.graph.saved_tensors_hooks(swapper.pack, swapper.unpack))
         self._scopes.append(scope)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._scopes.pop().close()
+
+    def __deepcopy__(self, memo: dict) -> Offload:
+        """A copy of the model, as for a moving average, has hooks that lead to this same account."""
+        return self
 
     def __repr__(self) -> str:
         return (
@@ -107,7 +112,9 @@ class Offload:
         """Stop swapping activations. Parameters that went to the host stay there."""
         while self._hooks:
             self._hooks.pop().remove()
-        self._swapper.settle()
+        if self._swapper is not None:
+            self._swapper.settle()
+        self._swapper, self.units = None, []
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         self.__enter__()

@@ -1,0 +1,214 @@
+"""How well a Flink pipeline feeds a training loop: overlap, speed against a DataLoader, and memory.
+
+    python -m benchmarks.training [--device cuda] [--quick] [--only overlap|feeding|memory]
+
+Every loop is timed from the end of its warm-up, which leaves out start-up on both sides. With --quick the
+runs are too short to drain what the generators made during start-up, so their figures mean nothing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+from rich.console import Console
+from rich.table import Table
+
+import flink_gpu as gpu
+
+BATCH = 256
+WIDTH = 256
+OUTPUTS = {"x": "ARRAY<FLOAT>", "y": "BIGINT"}
+
+Maker = Callable[[int], dict[str, np.ndarray]]
+Line = tuple[str, str, str, str, str]
+
+
+def numpy_batch(seed: int, rows: int = BATCH) -> dict[str, np.ndarray]:
+    generator = np.random.default_rng(seed)
+    return {"x": generator.standard_normal((rows, WIDTH), np.float32), "y": generator.integers(10, size=rows)}
+
+
+def python_batch(seed: int, draws: int = 50_000) -> dict[str, np.ndarray]:
+    """A batch whose cost is in the interpreter."""
+    generator = random.Random(seed)
+    walk = 0.0
+    for _ in range(draws):
+        walk += generator.random() - 0.5
+    return {"x": np.full((BATCH, WIDTH), walk / draws, np.float32), "y": np.full(BATCH, seed % 10)}
+
+
+def generated(t_env: Any, make: Maker, batches: int, generators: int) -> Any:
+    def generate(seeds: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
+        yield from map(make, seeds.tolist())
+
+    t_env.get_config().set("parallelism.default", str(generators))
+    seeds = gpu.from_arrow(t_env, pa.table({"seed": np.arange(batches)}))
+    return gpu.flat_map_batches(seeds, generate, inputs=["seed"], outputs=OUTPUTS)
+
+
+def seconds_per_item(items: Iterable[Any], step: Callable[[Any], object], warm_up: int) -> float:
+    import torch
+
+    def now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    count, start = 0, now()
+    for count, item in enumerate(items, 1):
+        step(item)
+        if count == warm_up:
+            start = now()
+    return (now() - start) / (count - warm_up)
+
+
+def training_step(device: Any) -> Callable[[dict], None]:
+    import torch
+    from torch import nn
+
+    torch.set_num_threads(1)
+    hidden = 768 if device.type == "cpu" else 16384
+    layers = [
+        nn.Linear(WIDTH, hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, 10),
+    ]
+    model = nn.Sequential(*layers).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def step(batch: dict) -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
+        optimizer.step()
+
+    return step
+
+
+def overlap(t_env: Any, device: str, quick: bool) -> list[Line]:
+    import torch
+
+    batches, warm_up = (60, 10) if quick else (700, 150)
+    step = training_step(torch.device(device))
+    batch = {name: torch.as_tensor(values, device=device) for name, values in python_batch(0).items()}
+    training = seconds_per_item([batch] * (batches // 5), step, 5)
+    draws = 50_000
+    for _ in range(2):
+        draws = int(draws * training / seconds_per_item(range(30), partial(python_batch, draws=draws), 5))
+    make = partial(python_batch, draws=draws)
+    generation = seconds_per_item(range(batches // 5), make, 5)
+
+    def loop(ctx: Any) -> float:
+        return seconds_per_item(ctx.batches(BATCH), training_step(ctx.device), warm_up)
+
+    [both] = gpu.train(generated(t_env, make, batches, 1), loop, workers=1, device=device, progress=False)
+    alone = f"{generation * 1e3:.1f} ms generating, {training * 1e3:.1f} ms training"
+    ratio = both / max(generation, training)
+    return [("a step, generating and training", f"{both * 1e3:.1f} ms", alone, f"{ratio:.2f}", "<= 1.25")]
+
+
+def data_loader(make: Maker, batches: int, workers: int, device: str) -> Iterator[dict]:
+    """Whole batches from each worker, with no collating: the fastest way to use a DataLoader."""
+    import torch
+    from torch.utils.data import DataLoader, Dataset
+
+    class Generated(Dataset):
+        def __len__(self) -> int:
+            return batches
+
+        def __getitem__(self, seed: int) -> dict[str, torch.Tensor]:
+            return {name: torch.from_numpy(values) for name, values in make(seed).items()}
+
+    options = {"num_workers": workers, "prefetch_factor": 4, "pin_memory": device != "cpu"}
+    for batch in DataLoader(Generated(), batch_size=None, multiprocessing_context="fork", **options):
+        yield {name: values.to(device, non_blocking=True) for name, values in batch.items()}
+
+
+def seconds_per_batch(batches: Iterable[dict], warm_up: int) -> float:
+    import torch
+
+    torch.set_num_threads(1)
+    return seconds_per_item(batches, lambda batch: batch["x"].sum(), warm_up)
+
+
+def data_loader_seconds(make: Maker, batches: int, device: str) -> float:
+    return seconds_per_batch(data_loader(make, batches, 2, device), batches // 4)
+
+
+def feeding(t_env: Any, device: str, quick: bool) -> list[Line]:
+    def loop(ctx: Any, warm_up: int) -> float:
+        return seconds_per_batch(ctx.batches(BATCH), warm_up)
+
+    lines = []
+    for name, make, batches in (("NumPy", numpy_batch, 6000), ("pure Python", python_batch, 2400)):
+        batches //= 20 if quick else 1
+        warm_up = batches // 3
+        table = generated(t_env, make, batches, 2)
+        [ours] = gpu.train(table, partial(loop, warm_up=warm_up), workers=1, device=device, progress=False)
+        # A DataLoader forks, which is only safe in a process without PyFlink's threads.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            theirs = process.submit(data_loader_seconds, make, batches // 2, device).result()
+        figures = (f"{BATCH / ours:,.0f} rows/s", f"{BATCH / theirs:,.0f} rows/s, DataLoader")
+        lines.append((f"feeding from 2 {name} generators", *figures, f"{theirs / ours:.2f}", ">= 1"))
+    return lines
+
+
+def memory(t_env: Any, device: str, quick: bool) -> list[Line]:
+    from pyflink.java_gateway import get_gateway
+
+    batches, size = 5000 if quick else 100_000, 8
+    used = []
+
+    def measure(record: Any) -> None:
+        # The JVM's resident size follows its collector's mood, so its live heap is counted instead.
+        jvm = get_gateway().jvm
+        jvm.System.gc()
+        heap = jvm.java.lang.management.ManagementFactory.getMemoryMXBean().getHeapMemoryUsage().getUsed()
+        used.append(heap + sum(psutil.Process(int(pid)).memory_info().rss for pid in record.values.values()))
+
+    def loop(ctx: Any) -> None:
+        for batch in ctx.batches(size, shuffle_buffer=1024):
+            time.sleep(1e-4)
+            if ctx.step in (batches // 5, batches * 99 // 100):
+                ctx.log(trainer=psutil.Process().pid, generator=batch["y"][0])
+                time.sleep(1)
+
+    def make(seed: int) -> dict[str, np.ndarray]:
+        return numpy_batch(seed, 100 * size) | {"y": np.full(100 * size, psutil.Process().pid)}
+
+    table = generated(t_env, make, batches // 100, 1)
+    gpu.train(table, loop, workers=1, device=device, progress=False, on_log=measure)
+    early, late = used
+    figures = (f"{late / 1e6:,.0f} MB at the end", f"{early / 1e6:,.0f} MB after a fifth")
+    return [(f"memory over {batches:,} batches", *figures, f"{late / early:.2f}", "flat")]
+
+
+def main() -> None:
+    parts = {"overlap": overlap, "feeding": feeding, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args()
+
+    t_env = gpu.environment(parallelism=2)
+    table = Table("figure", "flink-gpu", "baseline", "ratio", "target", box=None)
+    for name in [arguments.only] if arguments.only else parts:
+        for line in parts[name](t_env, arguments.device, arguments.quick):
+            table.add_row(*line)
+    Console(width=140).print(table)
+
+
+if __name__ == "__main__":
+    main()
