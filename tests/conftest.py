@@ -61,11 +61,11 @@ def tables_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_env(tables_folder):
     """Makes embedded environments, all in the one JVM that starts with the first."""
-    import flink_gpu as gpu
+    from flink_gpu.operators.environment import environment
 
     def make(parallelism=2, *, config=None, **keywords):
         config = {"gpu.persist.dir": tables_folder, **(config or {})}
-        return gpu.environment(parallelism, config=config, **keywords)
+        return environment(parallelism, config=config, **keywords)
 
     return make
 

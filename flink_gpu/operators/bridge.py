@@ -35,7 +35,7 @@ class Bridge:
     def __init__(self, t_env: TableEnvironment) -> None:
         self.t_env = t_env
         translate_everywhere()
-        self._add_jar()
+        self.add_jar(jar_path())
         self.jvm = get_gateway().jvm.org.flinkgpu
         self.java = self.jvm.planning.TableBridge(t_env._j_tenv)
         self.last_report: dict[str, int] = {}
@@ -83,7 +83,7 @@ class Bridge:
     def spec(self, plan: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> Any:
         """The Java `SessionSpec` of a plan."""
         self.options()
-        self._add_jar()
+        self.add_jar(jar_path())
         complete = {**plan, "worker": {**self.python_needs(), **plan.get("worker", {})}}
         with tempfile.TemporaryDirectory(prefix="flink-gpu-blobs.") as folder:
             files = [Path(folder, str(index)) for index in range(len(blobs))]
@@ -117,8 +117,9 @@ class Bridge:
             finally:
                 job.cancelAndWait(_CANCEL_MILLIS)
 
-    def _add_jar(self) -> None:
-        url = jar_path().as_uri()
+    def add_jar(self, path: Path) -> None:
+        """Append to `pipeline.jars`, keeping the user's own."""
+        url = path.as_uri()
         config = self.t_env.get_config()
         jars = [
             jar.strip(" '\"")

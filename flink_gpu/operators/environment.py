@@ -7,9 +7,11 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from pyflink.common import Configuration
 from pyflink.datastream import StreamExecutionEnvironment
+from pyflink.find_flink_home import _find_flink_home
 from pyflink.java_gateway import get_gateway
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
 
@@ -73,6 +75,10 @@ def environment(
     settings = (builder.in_streaming_mode() if streaming else builder.in_batch_mode()).build()
     with _udfs_in_processes():
         t_env = StreamTableEnvironment.create(StreamExecutionEnvironment(java), settings)
+    if remote:
+        # As `flink run -py` does: a cluster has the operators of Python UDFs only if the job brings them.
+        for jar in Path(_find_flink_home(), "opt").glob("flink-python*.jar"):
+            Bridge.of(t_env).add_jar(jar)
     attach(t_env)
     return t_env
 

@@ -17,13 +17,14 @@ _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 def to_column(value: Any, type_: SqlType, name: str) -> Column:
     """Convert an array, tensor, Arrow array or list. Floats are rounded; nothing else may be lost."""
-    if hasattr(value, "__cuda_array_interface__") and not hasattr(value, "detach"):
+    if not is_tensor(value) and hasattr(value, "__cuda_array_interface__"):
         import torch
 
-        value = torch.from_dlpack(value)
+        # Unlike CuPy, torch has no negative strides.
+        value = torch.from_dlpack(value.copy() if any(stride < 0 for stride in value.strides) else value)
     if is_tensor(value):
         value = value.detach()
-        value = value.to(device=value.device, dtype=_torch_dtype(value, type_))
+        value = value.to(_torch_dtype(value, type_))
     elif not (type(value) is np.ndarray and value.dtype.kind in "biufc"):
         return ArrowColumn(type_, to_arrow_array(value, type_, name))
     if type_.dtype is None and value.ndim > 0:

@@ -3,6 +3,7 @@
 import os
 import signal
 import stat
+import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -74,9 +75,9 @@ def test_a_suspended_worker_does_not_hang_its_session():
 
 
 def test_sys_exit_is_only_the_functions_error():
-    with session(stage(lambda n: __import__("sys").exit(4), ["n"], {"n": "BIGINT"})) as opened:
-        with pytest.raises(gpu.FunctionError, match="SystemExit: 4"):
-            opened.call(ONE)
+    quitting = stage(lambda n: sys.exit(4), ["n"], {"n": "BIGINT"})
+    with session(quitting) as opened, pytest.raises(gpu.FunctionError, match="SystemExit: 4"):
+        opened.call(ONE)
     assert is_running(pid_of(opened))
 
 

@@ -1,0 +1,33 @@
+import zipfile
+
+from typer.testing import CliRunner
+
+import flink_gpu as gpu
+from flink_gpu.cli.main import app
+
+run = CliRunner(env={"COLUMNS": "200"}).invoke
+
+
+def test_doctor_tries_a_worker_and_lists_the_devices():
+    result = run(app, ["doctor"])
+    assert result.exit_code == 0, result.output
+    assert "ran torch on" in result.output and all(device.name in result.output for device in gpu.devices())
+
+
+def test_doctor_fails_with_the_fix_where_java_is_missing(monkeypatch, tmp_path):
+    from flink_gpu.cli import doctor
+
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    monkeypatch.setattr(doctor, "check_java", doctor.check_java.__wrapped__)
+    result = run(app, ["doctor"])
+    assert result.exit_code == 1 and "Install a JDK 17" in result.output
+
+
+def test_the_jar_is_of_the_packages_version():
+    with zipfile.ZipFile(run(app, ["jar"]).output.strip()) as jar:
+        assert jar.read("org/flinkgpu/version.txt").decode() == gpu.__version__
+    assert run(app, ["version"]).output.strip() == gpu.__version__
+
+
+def test_every_public_name_loads():
+    assert all(getattr(gpu, name) is not None for name in gpu.__all__)
