@@ -138,25 +138,28 @@ class Flow:
         select_columns(self.schema, stage.inputs)
         options, source = self.bridge.options(), self.source
         joined = self.placement.joined(placement, options["gpu.device"]) if self.stages else placement
-        if isinstance(source, RowSource) and not self.stages:
-            fuses = True
-        elif joined is None or not options["gpu.fusion.enabled"]:
-            fuses = False
-        else:
-            # Only Flink can deal a session's output, or one long file, to other subtasks.
-            can_deal = not self.stages and (
-                isinstance(source, BlockSource) or parallelism <= source.most_shares
-            )  # type: ignore[union-attr]
-            fuses = parallelism == SAME_PARALLELISM or can_deal
-        if not fuses:
+        if joined is None or not (self._is_bare or self._can_fuse(parallelism)):
             return self.through_flink().then(stage, placement, parallelism)
-        assert joined is not None
         source = replace(source, parallelism=parallelism or source.parallelism)
         return Flow(self.bridge, source, (*self.stages, stage), joined)
 
+    @property
+    def _is_bare(self) -> bool:
+        """Whether the rows are simply Flink's."""
+        return isinstance(self.source, RowSource) and not self.stages
+
+    def _can_fuse(self, parallelism: int) -> bool:
+        if not self.bridge.options()["gpu.fusion.enabled"]:
+            return False
+        if parallelism == SAME_PARALLELISM:
+            return True
+        # Only Flink can deal a session's output, or one long file, to other subtasks.
+        too_few = isinstance(self.source, FileSource) and self.source.most_shares < parallelism
+        return not self.stages and not too_few
+
     def through_flink(self) -> Flow:
         """A flow that starts from this one's rows in the JVM."""
-        if isinstance(self.source, RowSource) and not self.stages:
+        if self._is_bare:
             return self
         return Flow(self.bridge, RowSource(self.rows(), self.schema, self.rowtime, upstream=self))
 
@@ -200,7 +203,7 @@ class Flow:
         source = plan.ring(read)
         if not isinstance(self.source, RowSource):
             source = {**self.source.to_json(blobs), "columns": schema_to_json(read), "shares": self.shares}
-        names = [stage.name for stage in self.stages] + [name] * (name is not None)
+        names = [stage.name for stage in self.stages] + ([] if name is None else [name])
         return {
             "name": f"GPU[{', '.join(names) or 'read'}]",
             "source": source,

@@ -80,6 +80,8 @@ class _Forwarding(ScalarFunction):
 class _Registered(UserDefinedScalarFunctionWrapper):
     """Takes the settings of the current environment each time that Flink asks for the function."""
 
+    _func: _Forwarding
+
     def _java_user_defined_function(self) -> Any:
         java = get_gateway().jvm
         translate_everywhere()

@@ -100,6 +100,7 @@ def _identity(stage: Stage) -> str:
 
 
 def _build(stage: Stage, device: Device, tables: Mapping[str, Any]) -> tuple[Function, bool]:
+    target: Any
     target, pickled_constants = unpickle(stage.pickled) if stage.pickled else (None, {})
     if stage.function is not None:
         target = _resolve(stage.function)

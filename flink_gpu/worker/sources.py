@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -28,7 +28,11 @@ class Source(Protocol):
 
 def open_source(spec: Spec, context: Context) -> Source | None:
     """The source, or None where rows come through the ring or not at all."""
-    kinds = {"blocks": BlockSource, "files": FileSource, "named": NamedSource}
+    kinds: dict[str, Callable[[Spec, Context], Source]] = {
+        "blocks": BlockSource,
+        "files": FileSource,
+        "named": NamedSource,
+    }
     return kinds[spec["kind"]](spec, context) if spec["kind"] not in ("ring", "none") else None
 
 

@@ -19,7 +19,7 @@ from flink_gpu.worker.context import Context
 from flink_gpu.worker.functions import Function, blaming, in_library, load_function
 from flink_gpu.worker.plan import Stage
 
-_EXHAUSTED = object()
+_EXHAUSTED: Any = object()
 
 
 class StageRunner:

@@ -20,6 +20,7 @@ from tests.support.tables import report
 pytestmark = [pytest.mark.flink, pytest.mark.cluster]
 
 X = np.random.default_rng(0).random((2000, 4), np.float32)
+DRIVER = "org.apache.flink.externalresource.gpu.GPUDriverFactory"
 SMALL_PIECES = {"gpu.persist.block-size": "2 kb", "gpu.batch.max-rows": 100}
 
 
@@ -34,7 +35,7 @@ def own_cluster(tmp_path_factory, tables_folder):
         "heartbeat.interval": "500 ms",
         "external-resources": "gpu",
         "external-resource.gpu.amount": 1,
-        "external-resource.gpu.driver-factory.class": "org.apache.flink.externalresource.gpu.GPUDriverFactory",
+        "external-resource.gpu.driver-factory.class": DRIVER,
         "external-resource.gpu.param.discovery-script.path": str(script),
     }
     with LocalCluster.start(folder / "cluster", task_managers=2, slots=1, config=config) as running:

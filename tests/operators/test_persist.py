@@ -98,6 +98,7 @@ def test_fused_and_unfused_results_are_equal(own_env):
     fused, unfused = pipeline(own_env()), pipeline(own_env(**{"gpu.fusion.enabled": False}))
     assert gpu.explain(fused).count("Session") == 1 and gpu.explain(fused).count("fused") == 3
     assert gpu.explain(unfused).count("Session") == 4
+    assert "GPU[lambda, lambda, lambda]" in gpu.explain(fused.filter(fused.id > 0))
     rows = rows_by_id(fused)
     assert report(fused._t_env)["bytesIn"] < 1000 and report(fused._t_env)["sessions"] == 3
     assert rows == rows_by_id(unfused)

@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 
@@ -44,3 +45,26 @@ def test_a_slow_endless_stream_flows_and_cannot_be_persisted(make_env):
         gpu.persist(out)
     with pytest.raises(gpu.UsageError, match="The table is updating"):
         doubled(t_env.sql_query("SELECT id, COUNT(*) FROM endless GROUP BY id"))
+
+
+def test_a_killed_worker_under_checkpointing_loses_and_doubles_no_row(make_env, tmp_path):
+    recovery = {"execution.checkpointing.interval": "100 ms", "restart-strategy.type": "fixed-delay"}
+    t_env = make_env(1, streaming=True, config=recovery | {"gpu.batch.max-delay": "1 h"})
+    t_env.execute_sql(NUMBERS.replace("'rows-per-second' = '1000'", "'rows-per-second' = '300'"))
+    t_env.execute_sql(
+        f"""CREATE TEMPORARY TABLE files (id BIGINT, twice BIGINT)
+            WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{tmp_path / "out"}')"""
+    )
+    killed = tmp_path / "killed"
+
+    def mortal(n):
+        if n.max() > 700 and not killed.exists():
+            killed.touch()
+            os._exit(1)
+        return n * 2
+
+    numbers = t_env.sql_query("SELECT id FROM numbers")
+    out = gpu.map_batches(numbers, mortal, inputs=["id"], outputs={"twice": "BIGINT"}, isolated=True)
+    out.execute_insert("files").wait()
+    lines = [line for file in tmp_path.glob("out/part-*") for line in file.read_text().splitlines()]
+    assert killed.exists() and sorted(lines) == sorted(f"{n},{2 * n}" for n in range(1000))
