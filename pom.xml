@@ -11,6 +11,7 @@
 
   <modules>
     <module>java-bridge</module>
+    <module>examples/java</module>
   </modules>
 
   <properties>

@@ -9,6 +9,7 @@ import org.apache.flink.table.api.Schema;
 import org.apache.flink.table.api.Table;
 import org.apache.flink.table.api.TableDescriptor;
 import org.apache.flink.table.api.TableEnvironment;
+import org.apache.flink.table.catalog.CatalogTable;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.operations.SourceQueryOperation;
 import org.apache.flink.table.types.logical.RowType;
@@ -78,9 +79,10 @@ public final class Gpu {
    * @param corpus a table from {@link #persist} or {@link #persisted}, or any {@code gpu-cache} one
    */
   public Table knn(Table queries, Table corpus, Knn knn) {
-    if (corpus.getQueryOperation() instanceof SourceQueryOperation source) {
+    if (corpus.getQueryOperation() instanceof SourceQueryOperation source
+        && source.getContextResolvedTable().getTable() instanceof CatalogTable definition) {
       var table = source.getContextResolvedTable();
-      Map<String, String> options = table.getTable().getOptions();
+      Map<String, String> options = definition.getOptions();
       if (GpuCacheFactory.IDENTIFIER.equals(options.get("connector"))) {
         String name =
             options.getOrDefault(GpuCacheFactory.NAME.key(), table.getIdentifier().getObjectName());
@@ -119,7 +121,8 @@ public final class Gpu {
   static BatchFunction prediction(String folder, String output, String... inputs) {
     return BatchFunction.trained(folder)
         .inputs(inputs)
-        .output(output, inputs.length == 1 ? DataTypes.ARRAY(DataTypes.FLOAT()) : DataTypes.FLOAT());
+        .output(
+            output, inputs.length == 1 ? DataTypes.ARRAY(DataTypes.FLOAT()) : DataTypes.FLOAT());
   }
 
   private static TableDescriptor.Builder cache(String name, Schema schema) {

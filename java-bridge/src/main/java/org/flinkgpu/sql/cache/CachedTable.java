@@ -107,7 +107,8 @@ public record CachedTable(String name, RowType columns, ReadableConfig settings)
   }
 
   /** Gives share N to subtask N, so that a copy of the table keeps its order. */
-  private static final class ByShare implements Partitioner<Integer>, KeySelector<RowData, Integer> {
+  private static final class ByShare
+      implements Partitioner<Integer>, KeySelector<RowData, Integer> {
     private static final long serialVersionUID = 1L;
 
     @Override

@@ -9,6 +9,7 @@ import java.time.Duration;
 import java.util.List;
 import java.util.Optional;
 import org.apache.flink.configuration.ConfigOption;
+import org.apache.flink.configuration.Configuration;
 import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.table.api.TableConfig;
 import org.apache.flink.table.api.config.MLPredictRuntimeConfigOptions;
@@ -61,9 +62,14 @@ public enum InFlight {
   /** Undoes {@link #raise}, once the planner has read the options. */
   public void restore(ReadableConfig settings) {
     if (settings instanceof TableConfig session) {
-      for (ConfigOption<?> option : List.of(limit, timeout)) {
-        if (session.getConfiguration().removeKey(RAISED + option.key())) {
-          session.getConfiguration().removeConfig(option);
+      // By now the planner has copied the session's options into the execution environment's.
+      for (ReadableConfig each :
+          List.of(session.getConfiguration(), session.getRootConfiguration())) {
+        for (ConfigOption<?> option : List.of(limit, timeout)) {
+          if (each instanceof Configuration options && options.containsKey(RAISED + option.key())) {
+            options.removeKey(RAISED + option.key());
+            options.removeConfig(option);
+          }
         }
       }
     }

@@ -71,8 +71,7 @@ record Parameters(int vectors, int numbers) implements InputTypeStrategy {
   }
 
   @Override
-  public List<Signature> getExpectedSignatures(
-      FunctionDefinition definition) {
+  public List<Signature> getExpectedSignatures(FunctionDefinition definition) {
     List<Argument> arguments = new ArrayList<>();
     for (int index = 0; index < vectors + numbers; index++) {
       arguments.add(Argument.of(index < vectors ? "ARRAY<NUMERIC>" : "NUMERIC"));

@@ -1,0 +1,137 @@
+"""The SQL routes against a pandas UDF: `python -m benchmarks.sql`.
+
+Every query runs in one subtask over a cross join, which makes rows almost for free, into a blackhole.
+The time of the same query over next to no rows is subtracted.
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+
+import flink_gpu as gpu
+
+INNER_ROWS = 1000
+CORPUS_ROWS = 20_000
+PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
+
+# A route's query, and the thousands of rows that it gets for vectors of 128 and of 768 floats.
+ROUTES = {
+    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1500, 450),
+    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 200, 45),
+    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 10_000, 2500),
+    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 200, 40),
+    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 1500, 100),
+    "VECTOR_SEARCH": (
+        "SELECT id FROM {rows} q, LATERAL TABLE(VECTOR_SEARCH(TABLE corpus, DESCRIPTOR(vector), q.v, 10))",
+        12,
+        4,
+    ),
+}
+BASELINES = {"ML_PREDICT": ("pandas normalize", 5), "VEC_COSINE": ("pandas cosine", 50)}
+
+
+def normalize(vectors: Any) -> Any:
+    return vectors / ((vectors * vectors).sum(axis=1, keepdims=True) ** 0.5)
+
+
+def add_pandas_functions(t_env: Any) -> None:
+    import pandas as pd
+    from pyflink.table.udf import udf
+
+    def as_matrix(column: pd.Series) -> np.ndarray:
+        return np.concatenate(column.to_numpy()).reshape(len(column), -1)
+
+    def pandas_normalize(v: pd.Series) -> pd.Series:
+        rows = as_matrix(v)
+        return pd.Series(list(rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]))
+
+    def pandas_cosine(a: pd.Series, b: pd.Series) -> pd.Series:
+        left, right = as_matrix(a), as_matrix(b)
+        squares = np.einsum("ij,ij->i", left, left) * np.einsum("ij,ij->i", right, right)
+        return pd.Series(np.einsum("ij,ij->i", left, right) / np.sqrt(squares), dtype=np.float64)
+
+    for function, result in ((pandas_normalize, "ARRAY<FLOAT>"), (pandas_cosine, "DOUBLE")):
+        t_env.create_temporary_function(
+            function.__name__, udf(function, result_type=result, func_type="pandas")
+        )
+
+
+class Bench:
+    def __init__(self, width: int, device: str, folder: str) -> None:
+        config = {
+            "gpu.device": device,
+            "gpu.persist.dir": folder,
+            # Large bundles spare the pandas UDF a pause after every 1,000 rows.
+            "python.fn-execution.bundle.size": 100_000,
+            "python.fn-execution.bundle.time": 10_000,
+        }
+        self._t_env = t_env = gpu.environment(1, config=config)
+        self._random, self._width = np.random.default_rng(0), width
+        self._inputs: set[int] = set()
+        add_pandas_functions(t_env)
+        t_env.create_temporary_view("inner_rows", self._vectors(INNER_ROWS))
+        gpu.persist(self._vectors(CORPUS_ROWS), "corpus")
+        t_env.execute_sql(
+            "CREATE TABLE corpus (id BIGINT, vector ARRAY<FLOAT>) WITH ('connector' = 'gpu-cache')"
+        )
+        t_env.execute_sql(
+            """CREATE MODEL unit_length INPUT (v ARRAY<FLOAT>) OUTPUT (y ARRAY<FLOAT>)
+            WITH ('provider' = 'gpu', 'function' = 'benchmarks.sql:normalize')"""
+        )
+
+    def rows_per_second(self, query: str, thousands: int, warm_up: bool) -> float:
+        if warm_up:
+            self._seconds(query, 1 + thousands // 8)
+        start_up = self._seconds(query, 1)
+        return thousands * INNER_ROWS / max(self._seconds(query, 1 + thousands) - start_up, 1e-3)
+
+    def _vectors(self, rows: int) -> Any:
+        return gpu.from_numpy(self._t_env, self._random.standard_normal((rows, self._width), np.float32))
+
+    def _seconds(self, query: str, thousands: int) -> float:
+        from pyflink.table import TableDescriptor
+
+        t_env, outer, rows = self._t_env, f"outer_{thousands}", f"rows_{thousands}"
+        if thousands not in self._inputs:
+            self._inputs.add(thousands)
+            t_env.create_temporary_view(outer, self._vectors(thousands))
+            t_env.execute_sql(f"CREATE TEMPORARY VIEW {rows} AS SELECT v FROM {PAIRS.format(outer=outer)}")
+        table = t_env.sql_query(query.format(outer=outer, rows=rows))
+        job = table.execute_insert(TableDescriptor.for_connector("blackhole").build()).get_job_client()
+        started = time.perf_counter()
+        job.get_job_execution_result().result()
+        return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--quick", action="store_true", help="a smoke test, whose figures mean nothing")
+    parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))
+    arguments = parser.parse_args()
+
+    print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'target':>8}")
+    for place, width in enumerate([128] if arguments.quick else [128, 768]):
+        with tempfile.TemporaryDirectory() as folder:
+            bench, rates = Bench(width, arguments.device, folder), {}
+            for route in arguments.routes:
+                query, *sizes = ROUTES[route]
+                thousands = max(1, sizes[place] // 20) if arguments.quick else sizes[place]
+                rates[route] = bench.rows_per_second(query, thousands, warm_up=place == 0)
+        for route, rate in rates.items():
+            baseline, target = BASELINES.get(route, (None, None))
+            line = f"{route:<16}{width:>7}{rate:>13,.0f}"
+            if baseline in rates:
+                line += f"{rates[baseline]:>13,.0f}{rate / rates[baseline]:>8.1f}{target:>8}"
+            if not any(route == name and ours in rates for ours, (name, _) in BASELINES.items()):
+                print(line, flush=True)
+    print(f"VECTOR_SEARCH finds the 10 nearest of {CORPUS_ROWS:,} vectors.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+-- Embeds, persists and searches vectors in plain SQL. From the repository's root, with a cluster running:
+--   sql-client.sh --jar "$(flink-gpu jar)" -f examples/vector_search.sql
+LOAD MODULE gpu;
+
+SET 'execution.runtime-mode' = 'batch';
+SET 'sql-client.execution.result-mode' = 'tableau';
+SET 'table.dml-sync' = 'true';
+SET 'python.files' = 'examples/java/features.py';
+
+-- 360 points of a circle around (5, 5).
+CREATE TEMPORARY TABLE points (
+  id BIGINT,
+  point AS CAST(ARRAY[5 + COS(RADIANS(id)), 5 + SIN(RADIANS(id))] AS ARRAY<FLOAT>)
+) WITH (
+  'connector' = 'datagen', 'number-of-rows' = '360',
+  'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '359'
+);
+
+CREATE TEMPORARY MODEL standardize
+INPUT (point ARRAY<FLOAT>) OUTPUT (embedding ARRAY<FLOAT>)
+WITH ('provider' = 'gpu', 'function' = 'features:standardize', 'constants' = '{"center": 5}');
+
+CREATE TEMPORARY TABLE directions (id BIGINT, embedding ARRAY<FLOAT>) WITH ('connector' = 'gpu-cache');
+
+INSERT INTO directions
+SELECT id, embedding FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point));
+
+-- The three nearest to 0 and to 90 degrees.
+SELECT asked.id, found.id AS neighbor, ROUND(found.score, 5) AS score
+FROM (SELECT * FROM directions WHERE id IN (0, 90)) AS asked,
+  LATERAL TABLE(VECTOR_SEARCH(TABLE directions, DESCRIPTOR(embedding), asked.embedding, 3)) AS found
+ORDER BY 1, 2;
+
+-- The directions cancel out, and each coordinate has half of their squared lengths.
+SELECT ROUND(VEC_NORM(VEC_AVG(embedding)), 3) AS drift, ROUND(GPU_GRAM(embedding)[1][1], 3) AS energy
+FROM directions;

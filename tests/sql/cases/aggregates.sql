@@ -1,0 +1,12 @@
+-- The table has two equal rows.
+SELECT VEC_SUM(CAST(ARRAY[1, 2] AS ARRAY<FLOAT>)); -- => [2, 4] float
+SELECT VEC_SUM(ARRAY[0.1, 0.25]); -- => [0.2, 0.5] double
+SELECT VEC_SUM(CAST(NULL AS ARRAY<FLOAT>)); -- => null float
+SELECT VEC_AVG(ARRAY[1, 2]); -- => [1, 2] double
+SELECT VEC_AVG(CAST(NULL AS ARRAY<DOUBLE>)); -- => null double
+SELECT GPU_GRAM(ARRAY[1.0, 2.0]); -- => [[2, 4], [4, 8]]
+SELECT GPU_GRAM(CAST(ARRAY[3] AS ARRAY<FLOAT>)); -- => [[18]]
+SELECT GPU_GRAM(ARRAY_REMOVE(ARRAY[1E0], 1E0)); -- => []
+SELECT GPU_GRAM(CAST(NULL AS ARRAY<FLOAT>)); -- => null
+SELECT GPU_COVARIANCE(ARRAY[1E9, 2E0]); -- => [[0, 0], [0, 0]]
+SELECT GPU_COVARIANCE(CAST(NULL AS ARRAY<DOUBLE>)); -- => null

@@ -1,0 +1,168 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import flink_gpu as gpu
+from flink_gpu.compute.embeddings import storage, trainer
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.errors import FunctionError, SetupError, UsageError, WorkerError
+from tests.embeddings.reference import families
+from tests.sql import models
+from tests.sql.helpers import matrix_of, model, query, random_rows, vectors, view
+
+pytestmark = pytest.mark.flink
+
+MODELS = "tests.sql.models"
+LIMIT = "table.exec.async-ml-predict.max-concurrent-operations"
+
+
+def predict(source, name, columns="v", config=""):
+    return f"SELECT * FROM ML_PREDICT(TABLE {source}, MODEL {name}, DESCRIPTOR({columns}){config})"
+
+
+def test_a_function_sees_large_batches_and_no_nulls(either):
+    matrix = random_rows(9000, 8)
+    names = [None if row == 7 else f"né{row}" for row in range(len(matrix))]
+    source = view(either, v=vectors(matrix, null_at=[3]), name=names)
+    name = model(
+        either,
+        "v ARRAY<FLOAT>, name STRING",
+        "scaled ARRAY<FLOAT>, loud STRING, batch_rows INT",
+        function=f"{MODELS}:describe",
+        constants='{"factor": 3}',
+    )
+
+    result = query(either, predict(source, name, "v, name"))
+
+    complete = np.setdiff1d(np.arange(len(matrix)), [3, 7])
+    assert result["id"].to_pylist() == list(range(len(matrix)))
+    assert np.array_equal(matrix_of(result["scaled"].take(complete)), matrix[complete] * 3)
+    assert result["loud"].take(complete).to_pylist() == [f"NÉ{row}" for row in complete]
+    assert result.select(["scaled", "loud"]).take([3, 7]).to_pylist() == [{"scaled": None, "loud": None}] * 2
+    assert max(result["batch_rows"].drop_null().to_pylist()) > 100
+
+
+@pytest.mark.parametrize("where", ["call", "option"])
+def test_a_limit_that_the_user_set_is_kept(make_env, where):
+    t_env = make_env(1, config={LIMIT: 3} if where == "option" else {})
+    name = model(t_env, "id BIGINT", "batch_rows INT", function=f"{MODELS}:batch_rows")
+    config = ", MAP['max-concurrent-operations', '3']" if where == "call" else ""
+    result = query(t_env, predict(view(t_env, x=range(40)), name, "id", config))
+    assert len(result) == 40
+    assert max(result["batch_rows"].to_pylist()) <= 3
+
+
+def test_arguments_are_converted_to_the_declared_types(batch):
+    source = view(batch, v=vectors(np.float32([[1, 2], [3, 4]])), n=pa.array([10, 20], pa.int32()))
+    name = model(batch, "v ARRAY<DOUBLE>, n DOUBLE", "seen STRING, total DOUBLE", function=f"{MODELS}:dtypes")
+    result = query(batch, predict(source, name, "v, n"))
+    assert result["seen"].to_pylist() == ["float64 float64"] * 2
+    assert result["total"].to_pylist() == [13, 27]
+
+
+def test_a_class_is_built_once_in_the_worker_of_map_batches(make_env):
+    t_env = make_env(config={"gpu.device": "cpu"})
+    source = view(t_env, x=range(10))
+    t_env.create_temporary_view(
+        "mapped",
+        gpu.map_batches(t_env.from_path(source), models.process_id, inputs=["id"], outputs={"own": "INT"}),
+    )
+    name = model(
+        t_env, "id BIGINT", "built INT, pid INT", function=f"{MODELS}:Counting", constants='{"start": 10}'
+    )
+    result = query(t_env, predict("mapped", name, "id"))
+    assert len(set(result["built"].to_pylist())) == 1
+    assert result["built"][0].as_py() > 10
+    assert len({*result["pid"].to_pylist(), *result["own"].to_pylist()}) == 1
+
+
+def test_a_slow_stream_is_answered_without_filling_a_batch(streaming):
+    streaming.execute_sql(
+        "CREATE TEMPORARY TABLE trickle (id BIGINT) WITH ('connector' = 'datagen', 'rows-per-second' = '2')"
+    )
+    name = model(streaming, "id BIGINT", "batch_rows INT", function=f"{MODELS}:batch_rows")
+    with streaming.execute_sql(predict("trickle", name, "id")).collect() as rows:
+        assert 1 <= next(rows)[1] < 100
+
+
+def test_weights_are_read_again_when_their_file_changes(batch, device, tmp_path):
+    matrix = random_rows(50, 6)
+    name = model(batch, "v ARRAY<FLOAT>", "y ARRAY<FLOAT>", weights=tmp_path / "w.npy", device=device)
+    table = batch.sql_query(predict(view(batch, v=vectors(matrix)), name))
+    for seed in (1, 2):
+        np.save(tmp_path / "w.npy", weights := random_rows(6, 3, seed))
+        expected = matrix.astype(np.float64) @ weights
+        np.testing.assert_allclose(gpu.to_numpy(table, "y", order_by="id"), expected, atol=1e-5)
+
+
+def test_an_exported_program(streaming, device, tmp_path):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+    program = torch.export.export(
+        network, (torch.ones(2, 4),), dynamic_shapes=({0: torch.export.Dim("rows")},)
+    )
+    torch.export.save(program, tmp_path / "net.pt2")
+    matrix = random_rows(300, 4)
+    name = model(streaming, "v ARRAY<FLOAT>", "y FLOAT", torch_export=tmp_path / "net.pt2", device=device)
+
+    result = query(streaming, predict(view(streaming, v=vectors(matrix)), name))
+
+    expected = network(torch.from_numpy(matrix)).detach().numpy()[:, 0]
+    np.testing.assert_allclose(result["y"].to_numpy(), expected, atol=1e-3 if device == "cuda" else 1e-6)
+
+
+def test_trained_embeddings_give_null_for_unknown_names(batch, device, tmp_path):
+    edges = families(2, 4)[0]
+    trained = trainer.train(edges, TrainingConfig(model="distmult", dim=8, epochs=1), torch.device("cpu"))
+    storage.save(trained, tmp_path)
+    triples = [edges[column].to_pylist()[:3] for column in ("head", "relation", "tail")]
+    source = view(
+        batch, h=[*triples[0], "nobody"], r=[*triples[1], triples[1][0]], t=[*triples[2], triples[2][0]]
+    )
+    scorer = model(batch, "h STRING, r STRING, t STRING", "score FLOAT", trained=tmp_path, device=device)
+    lookup = model(batch, "h STRING", "v ARRAY<FLOAT>", trained=tmp_path, device=device)
+    batch.execute_sql(f"CREATE TEMPORARY VIEW scored_{device} AS {predict(source, scorer, 'h, r, t')}")
+
+    result = query(batch, predict(f"scored_{device}", lookup, "h"))
+
+    rows = trained.entity_names.look_up(triples[0])
+    np.testing.assert_allclose(result["score"][:3].to_numpy(), trained.score(*triples), atol=1e-5)
+    assert np.array_equal(matrix_of(result["v"][:3]), trained.entities_ED[rows])
+    assert result.select(["score", "v"]).to_pylist()[3] == {"score": None, "v": None}
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "error", "message"),
+    [
+        (f"{MODELS}:failing", {}, FunctionError, "raised KeyError: 'no such weight'(.|\n)*models.py"),
+        (f"{MODELS}:exiting", {"isolated": "true"}, WorkerError, "exited with code 3"),
+        ("no_such_module:f", {}, SetupError, "no module 'no_such_module'. Ship it with python.files"),
+    ],
+)
+def test_failures_reach_the_client(batch, function, options, error, message):
+    name = model(batch, "id BIGINT", "y INT", function=function, **options)
+    with pytest.raises(error, match=message):
+        query(batch, predict(view(batch, x=range(50)), name, "id"))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "options", "message"),
+    [
+        ("y INT", {}, "exactly one of the options"),
+        ("y INT", {"function": "a:b", "weights": "w.npy"}, "exactly one of the options"),
+        ("y INT", {"function": "no colon"}, "package.module:name"),
+        ("y INT", {"function": "a:b", "library": "jax"}, "Unknown library 'jax'"),
+        ("y INT", {"function": "a:b", "device": "gpu"}, "Unknown device 'gpu'"),
+        ("y INT", {"function": "a:b", "constants": "[1]"}, "not a JSON object"),
+        ("y INT", {"function": "a:b", "constants": "{"}, "not a JSON object"),
+        ("y INT NOT NULL", {"function": "a:b"}, "Remove NOT NULL"),
+        ("y INT", {"weights": "w.npy", "library": "torch"}, "only goes with 'function'"),
+        ("y INT, z INT", {"weights": "w.npy"}, "one input vector and one output"),
+        ("y INT", {"trained": " "}, "empty path"),
+    ],
+)
+def test_bad_models_are_refused_before_a_job(batch, outputs, options, message):
+    name = model(batch, "id BIGINT", outputs, **options)
+    with pytest.raises(UsageError, match=message):
+        batch.sql_query(predict(view(batch, x=[1]), name, "id"))
