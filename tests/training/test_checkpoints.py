@@ -38,10 +38,12 @@ def training(fail_at=None, size=8, shuffle_buffer=0):
     return loop
 
 
-@pytest.mark.parametrize("shuffle_buffer", [0, 20])
+@pytest.mark.parametrize(("shuffle_buffer", "window_bytes"), [(0, 1), (20, 1), (20, 1 << 30)])
 @pytest.mark.parametrize("fail_at", [2, 5, 8, 11, 21])
-def test_a_resumed_run_equals_an_uninterrupted_one(monkeypatch, tmp_path, device, shuffle_buffer, fail_at):
-    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", 1)
+def test_a_resumed_run_equals_an_uninterrupted_one(
+    monkeypatch, tmp_path, device, shuffle_buffer, window_bytes, fail_at
+):
+    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", window_bytes)
 
     def run(folder, fail_at=None):
         loop = training(fail_at, shuffle_buffer=shuffle_buffer)
@@ -84,14 +86,19 @@ def counting(size, stop_at=None, **options):
     return loop
 
 
-def test_an_unshuffled_pass_resumes_with_other_workers_and_sizes(processes, tmp_path):
-    before = together(processes, 2, counting(5, stop_at=7), stored=samples(43), folder=tmp_path)
-    after = together(processes, 3, counting(4), stored=samples(43), folder=tmp_path)
+@pytest.mark.parametrize("shuffle_buffer", [0, 20])
+def test_a_pass_resumes_with_other_workers_and_sizes(processes, tmp_path, shuffle_buffer):
+    options = {"stored": samples(43), "folder": tmp_path}
+    before = together(processes, 2, counting(5, stop_at=7, shuffle_buffer=shuffle_buffer), **options)
+    after = together(processes, 3, counting(4, shuffle_buffer=shuffle_buffer), **options)
     assert Counter(row for ids in before + after for row in ids) == dict.fromkeys(range(43), 2)
 
 
 @pytest.mark.parametrize(("size", "generation", "named"), [(4, "first", "size"), (5, "second", "table")])
-def test_a_position_that_no_longer_applies_restarts_the_pass_and_says_so(tmp_path, size, generation, named):
+def test_a_position_that_no_longer_applies_restarts_the_pass_and_says_so(
+    monkeypatch, tmp_path, size, generation, named
+):
+    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", 1)
     alone(counting(5, stop_at=6, shuffle_buffer=8), stored=samples(20), folder=tmp_path)
     events, table = [], Share(samples(20), generation)
     seen = alone(counting(size, shuffle_buffer=8), stored=table, folder=tmp_path, events=events)

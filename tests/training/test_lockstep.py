@@ -1,5 +1,6 @@
 import itertools
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -50,9 +51,27 @@ def test_two_workers_take_the_same_steps_as_one(processes, kind):
     torch.testing.assert_close(results[1][1], train_alone(steps))
 
 
+def test_shuffled_steps_of_a_small_table_do_not_depend_on_the_workers(processes):
+    def steps(workers):
+        def loop(ctx):
+            batches = ctx.batches(12 // workers, shuffle_buffer=10)
+            return [batch["id"].tolist() for batch in batches], len(batches)
+
+        results = together(processes, workers, loop, stored=samples(101))
+        assert all(len(ids) == length for ids, length in results)
+        return global_steps(ids for ids, _ in results)
+
+    assert steps(1) == steps(2) == steps(3)
+
+
 @pytest.mark.parametrize("count", [1, 97, 500])
-def test_a_shuffled_stored_table_is_shared_out_exactly(processes, count):
-    results = together(processes, 3, lambda ctx: sgd(ctx, 16, shuffle_buffer=40), stored=samples(count))
+@pytest.mark.parametrize("window_bytes", [1, 1 << 30])
+def test_a_shuffled_stored_table_is_shared_out_exactly(processes, count, window_bytes):
+    def loop(ctx):
+        with mock.patch("flink_gpu.compute.training.stored._WINDOW_BYTES", window_bytes):
+            return sgd(ctx, 16, shuffle_buffer=40)
+
+    results = together(processes, 3, loop, stored=samples(count))
     steps = global_steps(ids for ids, _ in results)
     assert sorted(itertools.chain(*steps)) == list(range(count))
     torch.testing.assert_close(results[2][1], train_alone(steps))

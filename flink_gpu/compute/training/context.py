@@ -44,6 +44,15 @@ class Batches(IterableDataset):
             )
         return self._context._begin_pass(self._options)
 
+    def __len__(self) -> int:
+        """The number of batches in a whole pass over a persisted table."""
+        source = self._context._input
+        if isinstance(source, StreamedInput):
+            raise TypeError(
+                "Streamed input has no length until it ends. Train on gpu.persist(table) for one."
+            )
+        return source.count_steps(self._options)
+
 
 class Context:
     """One rank of a training run.
@@ -303,7 +312,7 @@ class Context:
             return self._input.steps(options, (self.seed, self.rank, position.step))
         if not position.begin_pass(self._input.order(options, self.seed), self._reporter.warn):
             return None
-        return self._input.steps(options, (self.seed, self.rank, position.passes), position.rows_in_pass)
+        return self._input.steps(options, (self.seed, position.passes), position.rows_in_pass)
 
     def _progress(self) -> dict[str, Any]:
         position = self._position

@@ -38,25 +38,35 @@ class StoredInput:
         """All that decides which rows come first. A position means something only where this is equal."""
         order: dict[str, Any] = {"table": str(self._share.generation)}
         if options.shuffle_buffer > 1:
-            order |= {"workers": self._ranks, "seed": seed, "window": _WINDOW_BYTES}
+            order["seed"] = seed
+        if self._shuffles_in_windows(options):
+            order |= {"workers": self._ranks, "window": _WINDOW_BYTES}
             order |= {name: int(getattr(options, name)) for name in ("size", "shuffle_buffer", "drop_last")}
         return order
 
+    def count_steps(self, options: BatchOptions) -> int:
+        schedule = self._schedule(options)
+        return schedule.full + sum(options.synchronized or sizes[self._rank] > 0 for sizes in schedule.tail)
+
     def steps(self, options: BatchOptions, seed: Sequence[int], done: int) -> Generator[Step, None, None]:
-        """The steps of one pass, after those that held the first `done` rows of all ranks together."""
+        """The steps of one pass, after those that held the first `done` rows of all ranks together.
+
+        `seed` is the same on all ranks.
+        """
         if self.total_rows == 0:
             return
-        if options.shuffle_buffer > 1:
-            schedule = Schedule.of(self.total_rows, options.size, self._ranks, options.drop_last)
+        reader = _Reader(self._share, options)
+        if self._shuffles_in_windows(options):
+            schedule = self._schedule(options)
             first = -(-done // (options.size * self._ranks))
             skip = schedule.rows_of(self._rank, first)
-            source = self._shuffled(
-                _Reader(self._share, options), schedule, options.shuffle_buffer, seed, skip
-            )
+            source = self._in_windows(reader, schedule, options.shuffle_buffer, seed, skip)
         else:
-            schedule = Schedule.of(self.total_rows - done, options.size, self._ranks, options.drop_last)
-            first = 0
-            source = self._in_order(_Reader(self._share, options), schedule, done)
+            schedule, first = self._schedule(options, done), 0
+            if options.shuffle_buffer > 1:
+                source = self._permuted(reader, schedule, seed, done)
+            else:
+                source = self._in_order(reader, schedule, done)
         feed = Feed(source, self._device, options.capacity)
         try:
             for step in range(first, schedule.steps):
@@ -67,6 +77,13 @@ class StoredInput:
                 yield Step(Rows.join(feed.take(sizes[self._rank]) or [self._no_rows(options)]), sizes)
         finally:
             feed.stop()
+
+    def _schedule(self, options: BatchOptions, done: int = 0) -> Schedule:
+        return Schedule.of(self.total_rows - done, options.size, self._ranks, options.drop_last)
+
+    def _shuffles_in_windows(self, options: BatchOptions) -> bool:
+        blocks = self._share.manifest.blocks
+        return options.shuffle_buffer > 1 and sum(block.bytes for block in blocks) > _WINDOW_BYTES
 
     def _no_rows(self, options: BatchOptions) -> Rows:
         return next(_Reader(self._share, options).read(0, 1)).slice(0, 0).to_device(self._device)
@@ -82,10 +99,18 @@ class StoredInput:
             position += rows.count
             yield from _gather([rows], own)
 
-    def _shuffled(
+    def _permuted(
+        self, reader: _Reader, schedule: Schedule, seed: Sequence[int], done: int
+    ) -> Iterator[Rows]:
+        """Like `_in_order`, over one random order of a table that is small enough for each rank to hold."""
+        order = np.random.default_rng(seed).permutation(self.total_rows)[done:]
+        own = order[schedule.owners(0, len(order)) == self._rank]
+        yield from _gather(list(reader.read(0, self.total_rows)), own)
+
+    def _in_windows(
         self, reader: _Reader, schedule: Schedule, least_rows: int, seed: Sequence[int], skip: int
     ) -> Iterator[Rows]:
-        """This rank's own part of the table in random order, without its first `skip` rows."""
+        """This rank's part of a large table in random order, without its first `skip` rows."""
 
         def load(window: list[Span]) -> list[Rows]:
             return [rows for span in window for rows in reader.read(*span)]
@@ -101,7 +126,7 @@ class StoredInput:
                 parts = loading.result()
                 if index + 1 < len(windows):
                     loading = loader.submit(load, windows[index + 1])
-                order = np.random.default_rng([*seed, index + 1]).permutation(
+                order = np.random.default_rng([*seed, self._rank, index + 1]).permutation(
                     sum(part.count for part in parts)
                 )
                 yield from _gather(parts, order[max(0, skip - (ends[index] - len(order))) :])
@@ -111,17 +136,22 @@ class StoredInput:
         bounds = offsets_of(np.array([schedule.rows_of(rank) for rank in range(self._ranks)]))
         bounds += (self.total_rows - bounds[-1]) * np.arange(self._ranks + 1) // self._ranks
         blocks = self._share.manifest.blocks
-        edges = offsets_of(np.array([block.rows for block in blocks]))
-        edges = edges.clip(bounds[self._rank], bounds[self._rank + 1])
+        counts = np.array([block.rows for block in blocks])
+        starts = offsets_of(counts)
+        # The ranks divide one random order of the blocks, so none is tied to one end of the table.
+        order = random.permutation(len(blocks))
+        places = offsets_of(counts[order])
+        edges = places.clip(bounds[self._rank], bounds[self._rank + 1])
         windows: list[list[Span]] = []
         rows = size = 0
-        for index in random.permutation(np.flatnonzero(np.diff(edges))):
+        for at in np.flatnonzero(np.diff(edges)):
             if not windows or (rows >= least_rows and size >= _WINDOW_BYTES):
                 windows.append([])
                 rows = size = 0
-            windows[-1].append((int(edges[index]), int(edges[index + 1])))
-            rows += edges[index + 1] - edges[index]
-            size += blocks[index].bytes
+            shift = starts[order[at]] - places[at]
+            windows[-1].append((int(edges[at] + shift), int(edges[at + 1] + shift)))
+            rows += edges[at + 1] - edges[at]
+            size += blocks[order[at]].bytes
         return windows
 
 
