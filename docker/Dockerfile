@@ -18,7 +18,7 @@ RUN pip install --index-url "$TORCH_INDEX" "torch>=2.11"
 RUN pip install apache-flink==2.3.0
 
 WORKDIR /src
-COPY pyproject.toml setup.py README.md ./
+COPY pyproject.toml setup.py README.md LICENSE ./
 COPY java-bridge java-bridge
 COPY native native
 COPY flink_gpu flink_gpu
@@ -26,7 +26,7 @@ ARG EXTRAS=""
 RUN pip install ".${EXTRAS}"
 
 FROM python:3.11-slim-bookworm
-# Triton compiles its launchers with gcc at run time, and Flink's GPU discovery script calls ps.
+# Triton's launchers and the CPU kernels are compiled with gcc at run time, and Flink's GPU discovery script calls ps.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends openjdk-17-jre-headless gcc libc6-dev procps \
     && rm -rf /var/lib/apt/lists/* \

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import http.client
 import json
 import os
 import re
@@ -23,6 +22,7 @@ from typing import Any, Self
 
 from flink_gpu.errors import SetupError, StorageError, UsageError
 from flink_gpu.operators.cluster_config import flatten, flink_home, write_configuration
+from flink_gpu.operators.rest import ask_cluster
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 120.0
@@ -119,11 +119,11 @@ class LocalCluster:
             rest_port, rpc_port = _free_ports(port, 0)
             fixed = _LOOPBACK | {
                 "rest.port": rest_port,
-                "rest.bind-port": rest_port,
                 "jobmanager.rpc.port": rpc_port,
                 "taskmanager.numberOfTaskSlots": slots,
             }
-            if clash := sorted(fixed.keys() & config.keys()):
+            # rest.bind-port stays unset, or the SQL client's own endpoint would take the cluster's port.
+            if clash := sorted({*fixed, "rest.bind-port"} & config.keys()):
                 raise UsageError(
                     f"{clash[0]} cannot be set: this cluster stays on loopback, and its port and slots have "
                     "options of their own."
@@ -312,15 +312,8 @@ class LocalCluster:
         raise SetupError(f"The cluster was not ready after {START_TIMEOUT_S:.0f} s. See {self.log_dir}.")
 
     def _get(self, path: str) -> Any:
-        connection = http.client.HTTPConnection(self.address, timeout=10)  # unlike urllib, never a proxy
-        try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return json.load(response) if response.status == 200 else None
-        except (OSError, http.client.HTTPException, ValueError):
-            return None
-        finally:
-            connection.close()
+        host, _, port = self.address.partition(":")
+        return ask_cluster(host, port, path)
 
     def _terminate(self, processes: list[_Process]) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):

@@ -18,6 +18,7 @@ from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvi
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.java import check_java
+from flink_gpu.operators.rest import ask_cluster
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import Options
 
@@ -30,6 +31,8 @@ _EMBEDDED = {
     "taskmanager.host": _LOOPBACK,
     "python.executable": sys.executable,
 }
+# Both are read from the job's configuration, but describe the cluster.
+_FROM_THE_CLUSTER = ("python.executable", "gpu.persist.dir")
 
 
 def environment(
@@ -64,6 +67,11 @@ def environment(
     inherited = StreamExecutionEnvironment.get_execution_environment()._j_stream_execution_environment
     configuration = jvm.org.apache.flink.configuration.Configuration(inherited.getConfiguration())
     embedded = cluster is None and configuration.getString("execution.target", "local") == "local"
+    if remote:
+        reply = ask_cluster(remote["rest.address"], remote["rest.port"], "/jobmanager/config") or ()
+        for entry in reply:
+            if entry["key"] in _FROM_THE_CLUSTER and not configuration.containsKey(entry["key"]):
+                configuration.setString(entry["key"], entry["value"])
     for key, value in {**(_EMBEDDED if embedded else remote), **given}.items():
         configuration.setString(key, value)
     environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import pickle
 import time
-import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +19,7 @@ from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import Flow, Placement, RowSource, bridge_of, flow_of
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
+from flink_gpu.operators.rest import ask_cluster
 from flink_gpu.runtime.folders import Folder
 from flink_gpu.runtime.store import Manifest
 from flink_gpu.runtime.stored import StoredRows
@@ -125,15 +125,8 @@ def cluster_slots(bridge: Bridge) -> tuple[int, int] | None:
         return None
     configuration = bridge.java.configuration()
     host, port = configuration.getString("rest.address", ""), configuration.getString("rest.port", "8081")
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    address = f"[{host}]" if ":" in host else host
-    with (
-        suppress(OSError, ValueError, KeyError),
-        direct.open(f"http://{address}:{port}/overview", timeout=5) as reply,
-    ):
-        overview = json.load(reply)
-        return overview["slots-total"], overview["slots-available"]
-    return None
+    overview = ask_cluster(host, port, "/overview")
+    return None if overview is None else (overview["slots-total"], overview["slots-available"])
 
 
 def _session(
