@@ -190,10 +190,10 @@ def _run(bridge: Bridge, rows: Any, name: str, restarts: int | None, watcher: _W
         total, free = cluster_slots(bridge) or (None, None)
         if total is None:
             total = bridge.java.configuration().getString("taskmanager.numberOfTaskSlots", "fewer")
+        available = total if free is None else f"{total}, of which {free} are free"
         raise GangError(
-            f"{name} needs {watcher.slots} slots at once, but the cluster has {total}"
-            f"{'' if free is None else f', of which {free} are free'}. Use fewer workers or a lower parallelism, "
-            f"add TaskManagers, or raise gpu.gang.slot-timeout ({slot_timeout:g} s)."
+            f"{name} needs {watcher.slots} slots at once, but the cluster has {available}. Use fewer workers "
+            f"or a lower parallelism, add TaskManagers, or raise gpu.gang.slot-timeout ({slot_timeout:g} s)."
         ) from None
     finally:
         watcher.look()
