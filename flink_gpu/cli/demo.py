@@ -45,7 +45,10 @@ def demo(
     cluster: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A Flink session cluster.")] = None,
 ) -> None:
     """Train graph embeddings on Flink, then find neighbours and score them in SQL."""
+    from pyflink.java_gateway import get_gateway
+
     from flink_gpu.formats.edges import scan_edges
+    from flink_gpu.operators.java import check_java
     from flink_gpu.runtime.options import check_device
 
     started = time.monotonic()
@@ -58,11 +61,14 @@ def demo(
     step(f"1. Read {edges or 'the imports, classes and inheritance of the standard library'}")
     if edges is not None:
         scan_edges(edges)
-    # The JVM starts while this process parses and imports.
+    check_java()
+    # The JVM starts while this process parses and imports. The environment is made afterwards: Flink plans
+    # only on the Java thread that made it, and py4j changes threads once two Python threads have called it.
     with ThreadPoolExecutor(1) as pool:
         parsed = pool.submit(_prepare, edges is None)
-        t_env = gpu.environment(1, cluster=cluster, config={"gpu.device": device})
+        get_gateway()
         library = parsed.result()
+    t_env = gpu.environment(1, cluster=cluster, config={"gpu.device": device})
     if library is None:
         graph = gpu.persist(gpu.read_edges(t_env, edges))
     elif cluster is None:

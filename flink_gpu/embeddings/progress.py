@@ -21,7 +21,8 @@ class TrainingDisplay:
             BarColumn(),
             TimeRemainingColumn(elapsed_when_finished=True),
         )
-        self._bar = Progress(*columns, console=self._console)
+        # A refresh thread could collect py4j objects, and so call the JVM while this thread does.
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
         self._task = self._bar.add_task("Starting the worker", total=None)
         self._edges = 0
         self._validation = ""
@@ -45,7 +46,9 @@ class TrainingDisplay:
             self._validation = f"  validation MRR {event['mrr']:.3f}"
         line = f"epoch {event['epoch']}/{event['epochs']}  loss {event['loss']:.3f}{self._validation}"
         self._bar.update(self._task, description=line, completed=event["epoch"] - 1 + event.get("done", 1))
-        if event["event"] == "epoch" and not self._is_live:
+        if self._is_live:
+            self._bar.refresh()
+        elif event["event"] == "epoch":
             self._console.print(f"{line}  {self._edges / event['seconds']:,.0f} edges/s")
 
     def _start(self, event: dict[str, Any]) -> None:
