@@ -18,6 +18,7 @@ from pyflink.table import Table, TableEnvironment
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.failures import flink_failures, translate_everywhere
 from flink_gpu.operators.java import jar_path
+from flink_gpu.operators.java_threads import keep_planner_thread, share_class_loader
 from flink_gpu.runtime.folders import absolute_location
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.store import Store
@@ -35,6 +36,7 @@ class Bridge:
     def __init__(self, t_env: TableEnvironment) -> None:
         self.t_env = t_env
         translate_everywhere()
+        keep_planner_thread()
         self.add_jar(jar_path())
         self.jvm = get_gateway().jvm.org.flinkgpu
         self.java = self.jvm.planning.TableBridge(t_env._j_tenv)
@@ -127,17 +129,4 @@ class Bridge:
         ]
         if url not in jars:
             config.set("pipeline.jars", ";".join([*filter(None, jars), url]))
-            _share_class_loader()
-
-
-def _share_class_loader() -> None:
-    """Let calls from any Python thread see the attached jars.
-
-    py4j serves concurrent calls on separate Java threads, and PyFlink adds jars to the class loader of one.
-    The threads that py4j starts later inherit theirs from its server thread.
-    """
-    threads = get_gateway().jvm.Thread
-    loader = threads.currentThread().getContextClassLoader()
-    for thread, stack in threads.getAllStackTraces().items():
-        if len(stack) >= 2 and "py4j.Gateway" in stack[len(stack) - 2].getClassName():
-            thread.setContextClassLoader(loader)
+            share_class_loader()

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import psutil
 import pyarrow as pa
 import pytest
 from pyflink.datastream import StreamExecutionEnvironment
+from pyflink.java_gateway import get_gateway
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
 
 import flink_gpu as gpu
@@ -96,6 +98,15 @@ def test_nothing_is_registered_with_the_users_execution_environment(own_settings
     out = gpu.map_batches(source, lambda n: n * 2, inputs=["id"], outputs={"twice": "INT"})
     assert rows_by_id(out.filter(out.id > 1)) == [{"id": 2, "twice": 4}]
     assert env._j_stream_execution_environment.getTransformations().isEmpty()
+
+
+def test_planning_still_works_after_calls_from_several_threads(t_env):
+    threads = get_gateway().jvm.Thread
+    planners = threads.currentThread().getId()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda millis: threads.sleep(millis), [100, 200, 300]))
+    assert threads.currentThread().getId() == planners
+    assert "Values" in t_env.explain_sql("SELECT * FROM (VALUES (1), (2)) AS t(n) WHERE n > 1")
 
 
 def test_an_unknown_option_is_an_error(make_env):
