@@ -1,12 +1,13 @@
 """The SQL routes against a pandas UDF: `python -m benchmarks.sql`.
 
-Every query runs in one subtask over a cross join, which makes rows almost for free, into a blackhole.
-The time of the same query over next to no rows is subtracted.
+Every query runs in one subtask, from a cross join into a blackhole. The time of the same query over next
+to no rows is subtracted. `ratio` compares whole queries; `net` first takes the join's time from both.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import tempfile
 import time
 from typing import Any
@@ -17,19 +18,21 @@ import flink_gpu as gpu
 
 INNER_ROWS = 1000
 CORPUS_ROWS = 20_000
+JOIN = "the join alone"
 PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
 
 # A route's query, and the thousands of rows that it gets for vectors of 128 and of 768 floats.
 ROUTES = {
-    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1500, 450),
-    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 200, 45),
-    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 10_000, 2500),
-    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 200, 40),
-    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 1500, 100),
+    JOIN: (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 8000, 3000),
+    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1200, 350),
+    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 250, 50),
+    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 8000, 2000),
+    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 350, 60),
+    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 800, 60),
     "VECTOR_SEARCH": (
         "SELECT id FROM {rows} q, LATERAL TABLE(VECTOR_SEARCH(TABLE corpus, DESCRIPTOR(vector), q.v, 10))",
-        12,
-        4,
+        8,
+        2,
     ),
 }
 BASELINES = {"ML_PREDICT": ("pandas normalize", 5), "VEC_COSINE": ("pandas cosine", 50)}
@@ -88,7 +91,8 @@ class Bench:
         if warm_up:
             self._seconds(query, 1 + thousands // 8)
         start_up = self._seconds(query, 1)
-        return thousands * INNER_ROWS / max(self._seconds(query, 1 + thousands) - start_up, 1e-3)
+        seconds = self._seconds(query, 1 + thousands) - start_up
+        return thousands * INNER_ROWS / seconds if seconds > 0 else math.nan
 
     def _vectors(self, rows: int) -> Any:
         return gpu.from_numpy(self._t_env, self._random.standard_normal((rows, self._width), np.float32))
@@ -115,7 +119,7 @@ def main() -> None:
     parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))
     arguments = parser.parse_args()
 
-    print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'target':>8}")
+    print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'net':>8}{'target':>8}")
     for place, width in enumerate([128] if arguments.quick else [128, 768]):
         with tempfile.TemporaryDirectory() as folder:
             bench, rates = Bench(width, arguments.device, folder), {}
@@ -127,7 +131,9 @@ def main() -> None:
             baseline, target = BASELINES.get(route, (None, None))
             line = f"{route:<16}{width:>7}{rate:>13,.0f}"
             if baseline in rates:
-                line += f"{rates[baseline]:>13,.0f}{rate / rates[baseline]:>8.1f}{target:>8}"
+                join = 1 / rates.get(JOIN, math.nan)
+                net = (1 / rates[baseline] - join) / (1 / rate - join)
+                line += f"{rates[baseline]:>13,.0f}{rate / rates[baseline]:>8.1f}{net:>8.1f}{target:>8}"
             if not any(route == name and ours in rates for ours, (name, _) in BASELINES.items()):
                 print(line, flush=True)
     print(f"VECTOR_SEARCH finds the 10 nearest of {CORPUS_ROWS:,} vectors.")

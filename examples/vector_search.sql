@@ -26,9 +26,11 @@ INSERT INTO directions
 SELECT id, embedding FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point));
 
 -- The three nearest to 0 and to 90 degrees.
-SELECT asked.id, found.id AS neighbor, ROUND(found.score, 5) AS score
-FROM (SELECT * FROM directions WHERE id IN (0, 90)) AS asked,
-  LATERAL TABLE(VECTOR_SEARCH(TABLE directions, DESCRIPTOR(embedding), asked.embedding, 3)) AS found
+CREATE TEMPORARY VIEW queries AS
+SELECT id AS query_id, embedding AS asked FROM directions WHERE id IN (0, 90);
+
+SELECT query_id, id AS neighbor, ROUND(score, 5) AS score
+FROM queries, LATERAL TABLE(VECTOR_SEARCH(TABLE directions, DESCRIPTOR(embedding), asked, 3))
 ORDER BY 1, 2;
 
 -- The directions cancel out, and each coordinate has half of their squared lengths.

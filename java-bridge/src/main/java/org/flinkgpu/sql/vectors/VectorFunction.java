@@ -62,6 +62,14 @@ public abstract class VectorFunction extends ScalarFunction
     return second.read(vector);
   }
 
+  final double cosine(ArrayData a, ArrayData b) {
+    if (!first.readsFloats() || !second.readsFloats()) {
+      return VectorMath.cosine(first(a), second(b, a));
+    }
+    second.requireLength(b.size(), a.size());
+    return VectorMath.cosine(first.readFloats(a), second.readFloats(b));
+  }
+
   final ArrayData result(double[] vector) {
     return VectorMath.toArray(vector, first.readsFloats() && second.readsFloats());
   }
@@ -88,7 +96,7 @@ public abstract class VectorFunction extends ScalarFunction
     }
 
     public Double eval(ArrayData a, ArrayData b) {
-      return a == null || b == null ? null : VectorMath.cosine(first(a), second(b, a));
+      return a == null || b == null ? null : cosine(a, b);
     }
   }
 

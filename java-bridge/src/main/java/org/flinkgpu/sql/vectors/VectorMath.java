@@ -52,6 +52,27 @@ final class VectorMath {
     return lengths == 0 ? 0 : Math.max(-1, Math.min(1, dot(left, right) / lengths));
   }
 
+  /** The same in one pass, since squares of floats always fit a double. */
+  static double cosine(float[] left, float[] right) {
+    int index = left.length % 2;
+    double firstLeft = index == 0 ? 0 : left[0];
+    double firstRight = index == 0 ? 0 : right[0];
+    double dot = firstLeft * firstRight;
+    double leftSquares = firstLeft * firstLeft;
+    double rightSquares = firstRight * firstRight;
+    for (; index < left.length - 1; index += 2) {
+      double a = left[index];
+      double b = right[index];
+      double nextA = left[index + 1];
+      double nextB = right[index + 1];
+      dot += a * b + nextA * nextB;
+      leftSquares += a * a + nextA * nextA;
+      rightSquares += b * b + nextB * nextB;
+    }
+    double lengths = Math.sqrt(leftSquares * rightSquares);
+    return lengths == 0 ? 0 : Math.max(-1, Math.min(1, dot / lengths));
+  }
+
   /** A zero vector stays zero. */
   static double[] normalize(double[] vector) {
     double length = lengthAfterRescaling(vector);

@@ -1,7 +1,6 @@
 package org.flinkgpu.sql.vectors;
 
 import java.io.Serializable;
-import org.apache.flink.core.memory.MemorySegment;
 import org.apache.flink.core.memory.MemoryUtils;
 import org.apache.flink.table.data.ArrayData;
 import org.apache.flink.table.data.binary.BinaryArrayData;
@@ -37,7 +36,13 @@ final class VectorReader implements Serializable {
       values = new double[size];
     }
     double[] target = values;
-    if (!readContiguous(array, target)) {
+    if (readsFloats()) {
+      float[] source = readFloats(array);
+      for (int index = 0; index < size; index++) {
+        target[index] = source[index];
+      }
+    } else if (!element.is(LogicalTypeRoot.DOUBLE)
+        || !copy(array, target, DOUBLES_OFFSET, Double.BYTES)) {
       for (int index = 0; index < size; index++) {
         target[index] = get(array, index);
       }
@@ -55,31 +60,31 @@ final class VectorReader implements Serializable {
     }
   }
 
-  /** Reads floats or doubles without NULLs that lie in one segment, as nearly all do. */
-  private boolean readContiguous(ArrayData array, double[] target) {
+  /** The values of a column of floats, unconverted. The next call overwrites them. */
+  float[] readFloats(ArrayData array) {
+    int size = array.size();
+    if (floats == null || floats.length != size) {
+      floats = new float[size];
+    }
+    float[] target = floats;
+    if (!copy(array, target, FLOATS_OFFSET, Float.BYTES)) {
+      for (int index = 0; index < size; index++) {
+        target[index] = (float) get(array, index);
+      }
+    }
+    return target;
+  }
+
+  /** Copies an array without NULLs that lies in one segment, as nearly all do. */
+  private static boolean copy(ArrayData array, Object target, int offset, int valueBytes) {
     if (!(array instanceof BinaryArrayData binary)
         || binary.getSegments().length != 1
         || binary.anyNull()) {
       return false;
     }
-    MemorySegment memory = binary.getSegments()[0];
-    int start = binary.getOffset() + BinaryArrayData.calculateHeaderInBytes(target.length);
-    if (readsFloats()) {
-      if (floats == null || floats.length != target.length) {
-        floats = new float[target.length];
-      }
-      float[] source = floats;
-      memory.copyToUnsafe(start, source, FLOATS_OFFSET, Float.BYTES * source.length);
-      for (int index = 0; index < source.length; index++) {
-        target[index] = source[index];
-      }
-      return true;
-    }
-    if (element.is(LogicalTypeRoot.DOUBLE)) {
-      memory.copyToUnsafe(start, target, DOUBLES_OFFSET, Double.BYTES * target.length);
-      return true;
-    }
-    return false;
+    int start = binary.getOffset() + BinaryArrayData.calculateHeaderInBytes(array.size());
+    binary.getSegments()[0].copyToUnsafe(start, target, offset, valueBytes * array.size());
+    return true;
   }
 
   private double get(ArrayData array, int index) {
