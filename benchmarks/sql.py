@@ -23,15 +23,15 @@ PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
 
 # A route's query, and the thousands of rows that it gets for vectors of 128 and of 768 floats.
 ROUTES = {
-    JOIN: (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 8000, 3000),
-    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1200, 350),
-    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 250, 50),
-    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 8000, 2000),
-    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 350, 60),
-    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 800, 60),
+    JOIN: (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 6000, 2000),
+    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1000, 250),
+    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 200, 40),
+    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 6000, 1500),
+    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 250, 40),
+    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 500, 40),
     "VECTOR_SEARCH": (
         "SELECT id FROM {rows} q, LATERAL TABLE(VECTOR_SEARCH(TABLE corpus, DESCRIPTOR(vector), q.v, 10))",
-        8,
+        6,
         2,
     ),
 }
@@ -87,10 +87,12 @@ class Bench:
             WITH ('provider' = 'gpu', 'function' = 'benchmarks.sql:normalize')"""
         )
 
-    def rows_per_second(self, query: str, thousands: int, warm_up: bool) -> float:
-        if warm_up:
-            self._seconds(query, 1 + thousands // 8)
-        start_up = self._seconds(query, 1)
+    def start_up_seconds(self, query: str, thousands: int) -> float:
+        """The time of a job over next to no rows, after one that warms up the JVM and the worker."""
+        self._seconds(query, 1 + thousands // 8)
+        return self._seconds(query, 1)
+
+    def rows_per_second(self, query: str, thousands: int, start_up: float) -> float:
         seconds = self._seconds(query, 1 + thousands) - start_up
         return thousands * INNER_ROWS / seconds if seconds > 0 else math.nan
 
@@ -120,13 +122,16 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'net':>8}{'target':>8}")
+    start_ups: dict[str, float] = {}
     for place, width in enumerate([128] if arguments.quick else [128, 768]):
         with tempfile.TemporaryDirectory() as folder:
             bench, rates = Bench(width, arguments.device, folder), {}
             for route in arguments.routes:
                 query, *sizes = ROUTES[route]
                 thousands = max(1, sizes[place] // 20) if arguments.quick else sizes[place]
-                rates[route] = bench.rows_per_second(query, thousands, warm_up=place == 0)
+                if route not in start_ups:
+                    start_ups[route] = bench.start_up_seconds(query, thousands)
+                rates[route] = bench.rows_per_second(query, thousands, start_ups[route])
         for route, rate in rates.items():
             baseline, target = BASELINES.get(route, (None, None))
             line = f"{route:<16}{width:>7}{rate:>13,.0f}"
