@@ -23,24 +23,25 @@ from flink_gpu.operators.bridge import Bridge
 
 Line = tuple[str, ...]
 # For each width: our rows, the baseline's rows, and the target ratio.
-SIZES = {128: (20_000_000, 500_000, 40), 768: (5_000_000, 120_000, 60)}
+SIZES = {128: (12_000_000, 500_000, 40), 768: (3_000_000, 120_000, 60)}
 PANDAS_TUNING = {"python.fn-execution.arrow.batch.size": 10_000, "python.fn-execution.bundle.size": 100_000}
 
 
-def ours(table: Table, device: str) -> Table:
-    def normalise(v: Any) -> Any:
-        return v / np.sqrt(np.einsum("ij,ij->i", v, v))[:, None]
+def normalise(v: Any) -> Any:
+    v *= 1 / np.sqrt(np.einsum("ij,ij->i", v, v))[:, None]
+    return v
 
+
+def ours(table: Table, device: str) -> Table:
     return gpu.map_batches(table, normalise, inputs=["vector"], outputs=VECTOR, device=device)
 
 
 def stock(table: Table) -> Table:
     @udf(result_type="ARRAY<FLOAT>", func_type="pandas")
-    def normalise(column: pd.Series) -> pd.Series:
-        v = np.stack(column.to_numpy())
-        return pd.Series(list(v / np.sqrt(np.einsum("ij,ij->i", v, v))[:, None]))
+    def through_pandas(column: pd.Series) -> pd.Series:
+        return pd.Series(list(normalise(np.concatenate(column.to_numpy()).reshape(len(column), -1))))
 
-    return table.select(table.id, normalise(table.vector).alias("vector"))
+    return table.select(table.n, table.id, through_pandas(table.vector).alias("vector"))
 
 
 def throughput(t_env: TableEnvironment, device: str, shrink: int) -> Iterator[Line]:
@@ -103,13 +104,9 @@ def main() -> None:
         return
     shrink = 10 if given.quick else 1
     t_env = gpu.environment(1, config=PANDAS_TUNING)
-    show(
-        [
-            second_job(t_env, given.device),
-            *throughput(t_env, given.device, shrink),
-            memory(given.device, shrink),
-        ]
-    )
+    show([second_job(t_env, given.device)])
+    show(throughput(t_env, given.device, shrink))
+    show([memory(given.device, shrink)])
 
 
 if __name__ == "__main__":

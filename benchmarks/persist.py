@@ -116,8 +116,10 @@ def main() -> None:
     rows = 100_000 if given.quick else 1_000_000
     matrix = np.random.default_rng(0).random((rows, 128), np.float32)
     cached = gpu.persist(gpu.from_numpy(gpu.environment(1), matrix))
-    lines = [*passes(cached, given.device), fusion(6 * rows, given.device), parquet(cached, given.device)]
-    show([*lines, *collecting(cached, matrix)])
+    show(passes(cached, given.device))
+    show([fusion(4 * rows, given.device)])
+    show([parquet(cached, given.device)])
+    show(collecting(cached, matrix))
 
 
 if __name__ == "__main__":

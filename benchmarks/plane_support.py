@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import pyarrow as pa
 from pyflink.table import Table, TableEnvironment
-from rich.console import Console
-from rich.table import Table as Listing
 
 import flink_gpu as gpu
 
@@ -28,17 +26,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def generated_rows(t_env: TableEnvironment, rows: int, width: int) -> Table:
-    """`id` and `vector`, made in the JVM by a cross join, which costs next to nothing for each row."""
+    """`n`, `id` and `vector`, made in the JVM by a cross join. A projection would copy each vector."""
     vectors = gpu.from_numpy(t_env, np.random.default_rng(0).random((DISTINCT_VECTORS, width)))
     repeats = gpu.from_arrow(t_env, pa.table({"n": np.arange(max(1, rows // DISTINCT_VECTORS))}))
-    return t_env.sql_query(f"SELECT n * {DISTINCT_VECTORS} + id AS id, vector FROM {repeats}, {vectors}")
+    return t_env.sql_query(f"SELECT * FROM {repeats}, {vectors}")
 
 
 def discard(t_env: TableEnvironment, table: Table) -> None:
-    """Run a table of `id` and `vector` as an ordinary Flink job."""
+    """Run a table like that of `generated_rows` as an ordinary Flink job."""
     sink = f"hole_{uuid.uuid4().hex}"
     t_env.execute_sql(
-        f"CREATE TEMPORARY TABLE {sink} (id BIGINT, vector ARRAY<FLOAT>) WITH ('connector' = 'blackhole')"
+        f"CREATE TEMPORARY TABLE {sink} (n BIGINT, id BIGINT, vector ARRAY<FLOAT>) "
+        "WITH ('connector' = 'blackhole')"
     )
     table.execute_insert(sink).wait()
 
@@ -60,7 +59,6 @@ def rows_per_second(
 
 
 def show(lines: Iterable[tuple[str, ...]]) -> None:
-    listing = Listing("figure", "flink-gpu", "baseline", "ratio", "target", box=None)
+    """Print each line's figure, our value, the baseline's, their ratio and the target, as it comes."""
     for line in lines:
-        listing.add_row(*line)
-    Console(width=140).print(listing)
+        print("{:<48}{:>26}{:>20}{:>8}   {}".format(*line), flush=True)

@@ -64,7 +64,8 @@ def environment(
 
     jvm = get_gateway().jvm
     # Under `flink run` this holds the command's target; otherwise the files' settings.
-    inherited = StreamExecutionEnvironment.get_execution_environment()._j_stream_execution_environment
+    environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment
+    inherited = environments.getExecutionEnvironment()
     configuration = jvm.org.apache.flink.configuration.Configuration(inherited.getConfiguration())
     embedded = cluster is None and configuration.getString("execution.target", "local") == "local"
     if remote:
@@ -74,7 +75,6 @@ def environment(
                 configuration.setString(entry["key"], entry["value"])
     for key, value in {**(_EMBEDDED if embedded else remote), **given}.items():
         configuration.setString(key, value)
-    environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment
     java = environments(configuration) if remote else environments.getExecutionEnvironment(configuration)
 
     builder = EnvironmentSettings.new_instance().with_configuration(

@@ -19,7 +19,7 @@ from flink_gpu.runtime.store import Manifest, Store
 from flink_gpu.runtime.stored import StoredRows
 from flink_gpu.worker.protocol import Header
 
-CPU_BATCH_BYTES = 1 << 20
+CPU_BATCH_BYTES = 4 << 20
 GPU_BATCH_BYTES = 6 << 20
 
 logger = logging.getLogger("flink_gpu")

@@ -29,6 +29,7 @@ from flink_gpu.worker.ring import page_locked, reserve_ring
 from flink_gpu.worker.sinks import SINKS
 
 _SWEEP_SECONDS = 5
+_RECEIPT_BATCH_BYTES = 16 << 10
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -100,10 +101,11 @@ class Worker:
     def _run(self, opening: Header, context: Context, link: Link) -> None:
         plan, options = opening["plan"], context.options
         context.apply_limits()
+        kinds = plan["source"]["kind"], plan["sink"]["kind"]
+        carries_rows = "ring" in kinds and not kinds[1].startswith("commit-")
+        batch_bytes = context.batch_bytes if carries_rows else _RECEIPT_BATCH_BYTES
         folders = [options["gpu.ring.dir"], str(self._folder)]
-        ring = context.resources.enter_context(
-            reserve_ring(folders, context.batch_bytes, options["gpu.ring.slots"])
-        )
+        ring = context.resources.enter_context(reserve_ring(folders, batch_bytes, options["gpu.ring.slots"]))
         context.resources.enter_context(page_locked(ring, context.device))
         description = {"batch_rows": options["gpu.batch.max-rows"], "cold": int(opening["grant"]["cold"])}
         if plan["sink"]["kind"] == "gang":

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -74,17 +73,15 @@ def test_persist_and_map_batches_use_both_and_readers_get_their_cached_blocks(ma
     outputs = {"vector": "ARRAY<FLOAT>", "pid": "INT"}
     source = in_jvm(gpu.from_numpy(t_env, X))
 
-    def slowly(v):
-        # Long enough for every subtask to take a share.
-        time.sleep(0.05)
+    def located(v):
         return v + 1, np.full(len(v), os.getpid())
 
-    cached = gpu.persist(gpu.map_batches(source, slowly, inputs=["vector"], outputs=outputs, parallelism=4))
+    cached = gpu.persist(gpu.map_batches(source, located, inputs=["vector"], outputs=outputs, parallelism=4))
     np.testing.assert_array_equal(gpu.to_numpy(cached, order_by="id"), X + 1)
     owners = {psutil.Process(int(pid)).parent().ppid() for pid in set(gpu.to_numpy(cached, "pid"))}
     assert owners == set(cluster.task_manager_pids)
 
-    gpu.to_arrow(gpu.map_batches(cached, slowly, inputs=["vector"], outputs=outputs))
+    gpu.to_arrow(gpu.map_batches(cached, located, inputs=["vector"], outputs=outputs))
     assert report(t_env)["cacheHits"] > report(t_env)["cacheMisses"]
 
 

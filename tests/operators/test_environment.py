@@ -27,11 +27,10 @@ pytestmark = pytest.mark.flink
 
 
 @pytest.fixture
-def own_settings(tables_folder, monkeypatch):
+def own_settings(tables_folder):
     """Settings for an environment that a user makes, kept on loopback."""
     from pyflink.common import Configuration
 
-    monkeypatch.setenv("_python_worker_execution_mode", "process")
     configuration = Configuration()
     configuration.set_string("gpu.persist.dir", str(tables_folder))
     configuration.set_string("rest.bind-address", "127.0.0.1")
@@ -165,8 +164,9 @@ sys.stdin.readline()
 """
 
 
-def test_with_a_small_dev_shm_a_program_works_and_leaves_nothing_behind(tmp_path):
+def test_with_a_small_dev_shm_a_program_works_and_leaves_nothing_behind(tmp_path, monkeypatch):
     command = [sys.executable, "-c", PROGRAM, str(tmp_path)]
+    monkeypatch.delenv("_python_worker_execution_mode")
     small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"]
     if shutil.which("unshare") and subprocess.run([*small, "true"], capture_output=True).returncode == 0:
         command = small + command
@@ -175,7 +175,8 @@ def test_with_a_small_dev_shm_a_program_works_and_leaves_nothing_behind(tmp_path
         family = psutil.Process(program.pid).children(recursive=True)
         (jvm,) = [process for process in family if process.name() == "java"]
         (pool,) = Path("/tmp").glob(f"flink-gpu-{jvm.pid}-*")
-        listening = [link.laddr.ip for link in jvm.net_connections() if link.status == "LISTEN"]
+        links = [link for process in (jvm, jvm.parent()) for link in process.net_connections()]
+        listening = [link.laddr.ip for link in links if link.status == "LISTEN"]
         assert listening and all(address.endswith(("127.0.0.1", "::1")) for address in listening)
         assert not [name for name in os.listdir(f"/proc/{program.pid}/root/dev/shm") if "flink" in name]
     assert program.returncode == 0 and len(family) >= 3

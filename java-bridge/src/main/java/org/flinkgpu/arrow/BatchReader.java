@@ -52,6 +52,18 @@ public final class BatchReader {
     return columns[column].get(row);
   }
 
+  /**
+   * Lets each column's vectors share one buffer, so that a value lasts only until the next is read.
+   * Fresh memory for each row costs more than all the rest of its way through the operator.
+   */
+  public void reuseVectors() {
+    for (Column column : columns) {
+      if (column.elements != null) {
+        column.elements.reuses = true;
+      }
+    }
+  }
+
   public GenericRowData row(int row) {
     return row(columns, row);
   }
@@ -83,6 +95,9 @@ public final class BatchReader {
     private final int validity = takeBuffer();
     private final IntFunction<Object> decode;
     private int values;
+    private Column elements;
+    private boolean reuses;
+    private BinaryArrayData last;
 
     Column(LogicalType type) {
       this.type = type;
@@ -117,7 +132,7 @@ public final class BatchReader {
         case CHAR, VARCHAR -> bytes(StringData::fromBytes);
         case BINARY, VARBINARY -> bytes(bytes -> bytes);
         case ARRAY -> {
-          Column elements = new Column(((ArrayType) type).getElementType());
+          elements = new Column(((ArrayType) type).getElementType());
           yield row -> elements.array(offset(row), offset(row + 1));
         }
         case MAP, MULTISET -> maps(Layouts.asMap(type));
@@ -187,20 +202,25 @@ public final class BatchReader {
       int width = Layouts.primitiveWidth(type);
       if (width == 0 || hasNulls) {
         Class<?> elementClass = LogicalTypeUtils.toInternalConversionClass(type);
-        Object[] elements = (Object[]) Array.newInstance(elementClass, count);
+        Object[] boxed = (Object[]) Array.newInstance(elementClass, count);
         for (int index = 0; index < count; index++) {
-          elements[index] = get(start + index);
+          boxed[index] = get(start + index);
         }
-        return new GenericArrayData(elements);
+        return new GenericArrayData(boxed);
+      }
+      int header = BinaryArrayData.calculateHeaderInBytes(count);
+      if (last != null && last.size() == count) {
+        memory.copyTo(values + start * width, last.getSegments()[0], header, count * width);
+        return last;
       }
       // Padded to whole words as Flink pads them, since equal keys must have equal bytes.
-      int header = BinaryArrayData.calculateHeaderInBytes(count);
       byte[] bytes = new byte[(header + count * width + 7) & -8];
       memory.get(values + start * width, bytes, header, count * width);
       MemorySegment segment = MemorySegmentFactory.wrap(bytes);
       segment.putInt(0, count);
       BinaryArrayData array = new BinaryArrayData();
       array.pointTo(segment, 0, bytes.length);
+      last = reuses ? array : null;
       return array;
     }
   }

@@ -29,7 +29,10 @@ final class MapOperator extends FeedOperator {
   private final RowType resultType;
   private transient Held[] held;
   private transient int[] receivedPositions;
-  private transient ArrayDeque<StreamRecord<RowData>> waiting;
+
+  /** A queue for each batch: storing into a long-lived one costs the collector's write barrier. */
+  private transient ArrayDeque<ArrayDeque<StreamRecord<RowData>>> waiting;
+
   private transient long heldBytes;
 
   MapOperator(SessionSpec spec, RowType inputType, RowType resultType, boolean boundsDelay) {
@@ -64,6 +67,7 @@ final class MapOperator extends FeedOperator {
   public void processElement(StreamRecord<RowData> element) throws Exception {
     if (!session.isFilling()) {
       heldBytes = 0;
+      waiting.add(new ArrayDeque<>());
     }
     GenericRowData result = new GenericRowData(resultType.getFieldCount());
     for (Held column : held) {
@@ -75,7 +79,7 @@ final class MapOperator extends FeedOperator {
         result.setField(column.position(), value);
       }
     }
-    waiting.add(element.copy(result));
+    waiting.getLast().add(element.copy(result));
     super.processElement(element);
     if (heldBytes >= (long) HELD_BATCHES * session.batchBytes()) {
       session.sendBatch();
@@ -83,14 +87,19 @@ final class MapOperator extends FeedOperator {
   }
 
   @Override
-  public void onBatch(BatchReader batch) {
+  void emit(BatchReader batch) {
+    // The worker answers each batch by itself, in one or more parts.
+    ArrayDeque<StreamRecord<RowData>> rows = waiting.getFirst();
     for (int row = 0; row < batch.rows(); row++) {
-      StreamRecord<RowData> next = waiting.remove();
+      StreamRecord<RowData> next = rows.remove();
       GenericRowData result = (GenericRowData) next.getValue();
       for (int column = 0; column < receivedPositions.length; column++) {
         result.setField(receivedPositions[column], batch.get(row, column));
       }
       output.collect(next);
+    }
+    if (rows.isEmpty()) {
+      waiting.removeFirst();
     }
   }
 
@@ -98,7 +107,7 @@ final class MapOperator extends FeedOperator {
   public void endInput() throws Exception {
     super.endInput();
     if (!waiting.isEmpty()) {
-      throw new IllegalStateException(waiting.size() + " rows got no result from the worker.");
+      throw new IllegalStateException(waiting.size() + " batches got no result from the worker.");
     }
   }
 

@@ -22,7 +22,6 @@ abstract class SessionOperator extends AbstractStreamOperator<RowData>
   final SessionSpec spec;
   final RowType inputType;
   transient Session session;
-  transient StreamRecord<RowData> record;
 
   SessionOperator(SessionSpec spec, RowType inputType) {
     this.spec = spec;
@@ -32,7 +31,6 @@ abstract class SessionOperator extends AbstractStreamOperator<RowData>
   @Override
   public void open() throws Exception {
     super.open();
-    record = new StreamRecord<>(null);
     StreamingRuntimeContext context = getRuntimeContext();
     TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
     TaskIdentity task =
@@ -47,7 +45,15 @@ abstract class SessionOperator extends AbstractStreamOperator<RowData>
   }
 
   @Override
-  public void onBatch(BatchReader batch) {
+  public final void onBatch(BatchReader batch) {
+    if (getExecutionConfig().isObjectReuseEnabled()) {
+      batch.reuseVectors();
+    }
+    emit(batch);
+  }
+
+  void emit(BatchReader batch) {
+    StreamRecord<RowData> record = new StreamRecord<>(null);
     for (int row = 0; row < batch.rows(); row++) {
       output.collect(record.replace(batch.row(row)));
     }

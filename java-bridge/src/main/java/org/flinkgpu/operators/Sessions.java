@@ -3,8 +3,10 @@ package org.flinkgpu.operators;
 import java.util.ArrayList;
 import java.util.List;
 import org.apache.flink.api.common.RuntimeExecutionMode;
+import org.apache.flink.api.common.functions.Partitioner;
 import org.apache.flink.api.common.typeinfo.TypeInformation;
 import org.apache.flink.api.dag.Transformation;
+import org.apache.flink.api.java.functions.KeySelector;
 import org.apache.flink.configuration.BatchExecutionOptions;
 import org.apache.flink.configuration.ExecutionOptions;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
@@ -58,9 +60,12 @@ public final class Sessions {
 
   /** One ticket for each of {@code shares} subtasks. */
   public static DataStream<RowData> tickets(StreamExecutionEnvironment env, int shares) {
-    return env.fromSequence(0, shares - 1)
-        .name("Shares")
-        .setParallelism(shares)
+    DataStream<Long> numbers = env.fromSequence(0, shares - 1).name("Shares").setParallelism(1);
+    if (shares > 1) {
+      // A parallel source would give a quick subtask a slow one's ticket too.
+      numbers = numbers.partitionCustom(new ToSubtask(), new ToSubtask());
+    }
+    return numbers
         .map(share -> ticket(share, shares), InternalTypeInfo.of(TICKET))
         .name("Tickets")
         .setParallelism(shares);
@@ -100,6 +105,20 @@ public final class Sessions {
     }
     throw GpuException.usage(
         "The stream's type is " + type + ". Declare it with InternalTypeInfo.of(rowType).");
+  }
+
+  private static final class ToSubtask implements KeySelector<Long, Long>, Partitioner<Long> {
+    private static final long serialVersionUID = 1L;
+
+    @Override
+    public Long getKey(Long share) {
+      return share;
+    }
+
+    @Override
+    public int partition(Long share, int subtasks) {
+      return (int) (share % subtasks);
+    }
   }
 
   private static RowData ticket(long share, int shares) {
