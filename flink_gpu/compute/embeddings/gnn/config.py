@@ -1,0 +1,154 @@
+"""Settings of encoders and of node classifiers. The command line's flags are derived from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from flink_gpu.compute.embeddings.config import _checked as checked
+from flink_gpu.compute.embeddings.config import _setting as setting
+from flink_gpu.errors import UsageError
+
+ENCODERS = ("graphsage", "gcn", "gat")
+ALL_NEIGHBORS = -1
+_MOST_LAYERS = 16
+_MOST_COLUMNS = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """A graph neural network. A setting left at None is chosen for the task."""
+
+    encoder: str | None = setting(None, str, "A graph neural network.", choices=ENCODERS)
+    layers: int | None = setting(None, int, "Hops that the encoder looks at.", least=1, most=_MOST_LAYERS)
+    neighbors: tuple[int, ...] | None = setting(
+        None, str, "Neighbours sampled at each hop, nearest first, such as 20,10; -1 takes all."
+    )
+    hidden_dim: int | None = setting(None, int, "Floats between layers.", least=1, most=_MOST_COLUMNS)
+    embedding_dim: int | None = setting(
+        None, int, "Learned floats that join each node's features.", least=0, most=_MOST_COLUMNS
+    )
+    heads: int | None = setting(None, int, "Attention heads of a gat layer.", least=1)
+    residual: bool | None = setting(None, bool, "Give gcn and gat layers a matrix for the node itself.")
+    dropout: float | None = setting(None, float, "Share of each layer's input dropped.", least=0, most=0.99)
+    encoder_learning_rate: float | None = setting(None, float, "Adam's step size for the layers.", above=0)
+    weight_decay: float | None = setting(None, float, "Weight of the layers' L2 penalty.", least=0)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                value = _fanouts(value) if field.name == "neighbors" else checked(field, value)
+                object.__setattr__(self, field.name, value)
+        hops = len(self.neighbors or ())
+        if self.layers and hops > 1 and hops != self.layers:
+            raise UsageError(
+                f"neighbors has {hops} counts for layers={self.layers}. Give one count, or one for each layer."
+            )
+        if self.heads is not None and self.encoder != "gat":
+            raise UsageError("heads applies only to encoder='gat'.")
+        if self.residual is False and self.encoder == "graphsage":
+            raise UsageError("A graphsage layer always has a matrix for the node itself. Leave out residual.")
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def create(cls, **settings: Any) -> Self:
+        """None means the default."""
+        for name in settings.keys() - set(cls.names()):
+            close = difflib.get_close_matches(name, cls.names(), n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(cls.names())}."
+            raise UsageError(f"Unknown setting {name!r}. {hint}")
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def for_links(self, dim: int, *, has_features: bool) -> Self:
+        """Fill in the open settings, for vectors of `dim` floats."""
+        defaults = {"encoder": "graphsage", "layers": 1, "hidden_dim": dim, "residual": True, "dropout": 0.0}
+        defaults |= {"embedding_dim": 0 if has_features else dim, "weight_decay": 0.0}
+        defaults |= {"encoder_learning_rate": 0.003}
+        return self._filled(defaults, 10, has_features=has_features, attended=dim)
+
+    def _filled(self, defaults: Mapping[str, Any], fanout: int, *, has_features: bool, attended: int) -> Self:
+        """`attended` is a width besides `hidden_dim` that the heads must divide, or 0."""
+        values = {name: defaults.get(name) if own is None else own for name, own in vars(self).items()}
+        fanouts = self.neighbors or (fanout,)
+        if len(fanouts) > 1:
+            values["layers"] = len(fanouts)
+        values["neighbors"] = fanouts * (values["layers"] // len(fanouts))
+        if values["layers"] == 1:
+            if self.hidden_dim is not None:
+                raise UsageError("hidden_dim has no effect on one layer. Raise layers, or leave it out.")
+            values["hidden_dim"] = None
+        if not has_features and not values["embedding_dim"]:
+            raise UsageError("With embedding_dim=0 and no features, nodes have no input. Pass features.")
+        if values["encoder"] == "graphsage":
+            values["residual"] = self.residual is not False
+        if values["encoder"] == "gat":
+            widths = [width for width in (values["hidden_dim"], attended) if width]
+            if not widths and (self.heads or 1) > 1:
+                raise UsageError("A classifier's last layer has one head. Raise layers, or leave out heads.")
+            fitting = [heads for heads in (4, 2) if widths and not any(width % heads for width in widths)]
+            values["heads"] = self.heads or max(fitting, default=1)
+            for width in widths:
+                if width % values["heads"]:
+                    raise UsageError(
+                        f"heads={self.heads} does not divide a layer's {width} outputs. "
+                        "Change heads, dim or hidden_dim."
+                    )
+        return type(self)(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierConfig(EncoderConfig):
+    """How to train a node classifier."""
+
+    epochs: int | None = setting(None, int, "Passes over the labelled nodes.", least=1)
+    batch_size: int = setting(512, int, "Labelled nodes in a step.", least=1)
+    learning_rate: float | None = setting(None, float, "Adagrad's step size for learned inputs.", above=0)
+    patience: int | None = setting(
+        None, int, "Stop after this many epochs without a better validation accuracy.", least=1
+    )
+    checkpoint_every: int | None = setting(
+        None, int, "Epochs between checkpoints; by default at most one a minute.", least=1
+    )
+    seed: int = setting(0, int, "Seed of the first weights, the shuffles and the samples.", least=0)
+
+    def for_nodes(self, steps: int, *, has_features: bool) -> Self:
+        """Fill in the open settings, for epochs of `steps` steps."""
+        defaults = {"encoder": "gcn", "layers": 2, "hidden_dim": 64, "residual": False, "dropout": 0.5}
+        defaults |= {"embedding_dim": 0 if has_features else 64, "weight_decay": 0.005}
+        defaults |= {"encoder_learning_rate": 0.01, "epochs": max(-(-100 // steps), 10)}
+        if self.embedding_dim or not has_features:
+            defaults["learning_rate"] = 0.1
+        elif self.learning_rate is not None:
+            raise UsageError(
+                "learning_rate moves learned inputs, and these nodes have only features. "
+                "For the layers, set encoder_learning_rate."
+            )
+        return self._filled(defaults, 10, has_features=has_features, attended=0)
+
+
+def _fanouts(value: Any) -> tuple[int, ...]:
+    wrong = UsageError(
+        f"neighbors must be a count or a list of at most {_MOST_LAYERS}, each positive or "
+        f"{ALL_NEIGHBORS} for all, not {value!r}."
+    )
+    try:
+        parts = [int(part) for part in value.split(",")] if isinstance(value, str) else value
+    except ValueError:
+        raise wrong from None
+    parts = parts if isinstance(parts, list | tuple) else [parts]
+    if not 0 < len(parts) <= _MOST_LAYERS or not all(map(_is_fanout, parts)):
+        raise wrong
+    return tuple(map(int, parts))
+
+
+def _is_fanout(count: Any) -> bool:
+    is_integer = isinstance(count, numbers.Integral) and not isinstance(count, bool)
+    return is_integer and (0 < count < 1 << 31 or count == ALL_NEIGHBORS)
