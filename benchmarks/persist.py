@@ -41,10 +41,12 @@ def passes(cached: Table, device: str) -> Iterator[Line]:
         )
 
     one_pass(cached)
-    later, copied = [], 0
+    later, copied, computing = [], 0, []
     for _ in range(9):
         later.append(one_pass(cached))
-        copied += Bridge.of(cached._t_env).last_report["bytesToDevice"]
+        report = Bridge.of(cached._t_env).last_report
+        copied += report["bytesToDevice"]
+        computing.append(report["computeMillis"] / 1e3)
     through_jvm = min(one_pass(cached.select(cached.id, cached.vector)) for _ in range(3))
     times = f"{max(later):.3f} s (median {statistics.median(later):.3f})"
     yield (
@@ -54,6 +56,7 @@ def passes(cached: Table, device: str) -> Iterator[Line]:
         f"{through_jvm / max(later):.1f}",
         ">= 5",
     )
+    yield "of the median pass, inside the functions", f"{statistics.median(computing):.3f} s", "", "", ""
     if device != "cpu":
         yield "bytes to the device in passes 2 to 10", f"{copied:,}", "", "", "the weights only"
 

@@ -1,7 +1,7 @@
 """The SQL routes against a pandas UDF: `python -m benchmarks.sql`.
 
 Every query runs in one subtask, from a cross join into a blackhole. The time of the same query over next
-to no rows is subtracted. `ratio` compares whole queries; `net` first takes the join's time from both.
+to no rows is subtracted. The first route only reads both vectors, and so bounds every function of them.
 """
 
 from __future__ import annotations
@@ -18,12 +18,11 @@ import flink_gpu as gpu
 
 INNER_ROWS = 1000
 CORPUS_ROWS = 20_000
-JOIN = "the join alone"
 PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
 
 # A route's query, and the thousands of rows that it gets for vectors of 128 and of 768 floats.
 ROUTES = {
-    JOIN: (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 6000, 2000),
+    "CARDINALITY": (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 6000, 2000),
     "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1000, 250),
     "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 200, 40),
     "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 6000, 1500),
@@ -121,24 +120,20 @@ def main() -> None:
     parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))
     arguments = parser.parse_args()
 
-    print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'net':>8}{'target':>8}")
-    start_ups: dict[str, float] = {}
+    print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'target':>8}")
     for place, width in enumerate([128] if arguments.quick else [128, 768]):
         with tempfile.TemporaryDirectory() as folder:
             bench, rates = Bench(width, arguments.device, folder), {}
             for route in arguments.routes:
                 query, *sizes = ROUTES[route]
                 thousands = max(1, sizes[place] // 20) if arguments.quick else sizes[place]
-                if route not in start_ups:
-                    start_ups[route] = bench.start_up_seconds(query, thousands)
-                rates[route] = bench.rows_per_second(query, thousands, start_ups[route])
+                start_up = bench.start_up_seconds(query, thousands)
+                rates[route] = bench.rows_per_second(query, thousands, start_up)
         for route, rate in rates.items():
             baseline, target = BASELINES.get(route, (None, None))
             line = f"{route:<16}{width:>7}{rate:>13,.0f}"
             if baseline in rates:
-                join = 1 / rates.get(JOIN, math.nan)
-                net = (1 / rates[baseline] - join) / (1 / rate - join)
-                line += f"{rates[baseline]:>13,.0f}{rate / rates[baseline]:>8.1f}{net:>8.1f}{target:>8}"
+                line += f"{rates[baseline]:>13,.0f}{rate / rates[baseline]:>8.1f}{target:>8}"
             if not any(route == name and ours in rates for ours, (name, _) in BASELINES.items()):
                 print(line, flush=True)
     print(f"VECTOR_SEARCH finds the 10 nearest of {CORPUS_ROWS:,} vectors.")

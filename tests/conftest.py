@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 # The tests' JVMs are short-lived, so the optimising compiler and parallel collector only cost time.
 os.environ.setdefault("JVM_ARGS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 # Otherwise an environment made without gpu.environment serves UDFs on all network interfaces.
-os.environ["_python_worker_execution_mode"] = "process"
+os.environ["_python_worker_execution_mode"] = "process"  # noqa: SIM112
 # The S3 tests use a local server, and the AWS libraries must look for nothing else.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

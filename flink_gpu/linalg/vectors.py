@@ -1,4 +1,4 @@
-"""Lazy operations on a column of vectors. They work on batch and streaming tables alike."""
+"""Lazy operations on a column of vectors. They work on batch and streaming tables and on DataStreams."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from flink_gpu.compute.linalg.task import check_metric, float_type
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg.calls import column_type, narrowed, real_array, too_small_for_a_gpu
 from flink_gpu.operators.environment import check_count
-from flink_gpu.operators.flow import Placement, add_stage, manifest_of, schema_of_table
+from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of, schema_of_table
 from flink_gpu.operators.persistence import persist
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.plan import Stage
@@ -22,8 +22,8 @@ _FEWEST_GPU_COLUMNS = 8
 
 
 def matmul(
-    table: Table, column: str, weights: Any, output: str = "projected", *, device: str | None = None
-) -> Table:
+    table: Rows, column: str, weights: Any, output: str = "projected", *, device: str | None = None
+) -> Rows:
     """The table's columns, plus `output`: each vector of `column` times `weights`. Lazy.
 
     `ARRAY<FLOAT>` is multiplied in full float32, whatever TF32 setting other code has made, and any other
@@ -56,7 +56,7 @@ def matmul(
 
 
 def knn(
-    queries: Table,
+    queries: Rows,
     corpus: Table,
     k: int = 10,
     metric: str = "cosine",
@@ -65,7 +65,7 @@ def knn(
     corpus_vector: str | None = None,
     corpus_id: str = "id",
     device: str | None = None,
-) -> Table:
+) -> Rows:
     """Each query's `k` exact neighbours: its own columns, plus `neighbor`, `score` and `neighbor_rank`.
 
     The queries are lazy and may be a stream. The corpus is persisted now, unless it is already, and may be

@@ -29,6 +29,10 @@ _POLL_MILLIS = 100
 _CANCEL_MILLIS = 15_000
 
 
+def parse_columns(columns_json: str) -> Schema:
+    return {name: parse_type(text) for name, text in json.loads(columns_json)}
+
+
 class Bridge:
     latest: Callable[[], Bridge | None] = staticmethod(lambda: None)
     """The bridge that was used last, whose options a `udf` takes."""
@@ -64,8 +68,7 @@ class Bridge:
         return self.java.defaultParallelism()
 
     def schema(self, table: Table) -> Schema:
-        columns = json.loads(self.jvm.planning.TableBridge.columnsJson(table._j_table))
-        return {name: parse_type(text) for name, text in columns}
+        return parse_columns(self.jvm.planning.TableBridge.columnsJson(table._j_table))
 
     def python_needs(self) -> dict[str, Any]:
         """What a worker needs in order to run this program's functions."""

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from pyflink.common import Configuration
@@ -31,6 +31,8 @@ _EMBEDDED = {
     "taskmanager.host": _LOOPBACK,
     "python.executable": sys.executable,
 }
+# Unbounded, the young generation grows with the number of rows, though each dies at once.
+_JVM_ARGS = "-XX:MaxNewSize=192m"
 # Both are read from the job's configuration, but describe the cluster.
 _FROM_THE_CLUSTER = ("python.executable", "gpu.persist.dir")
 
@@ -62,7 +64,8 @@ def environment(
     if "PYFLINK_GATEWAY_PORT" not in os.environ:
         check_java()
 
-    jvm = get_gateway().jvm
+    with _variable_default("JVM_ARGS", _JVM_ARGS):
+        jvm = get_gateway().jvm
     # Under `flink run` this holds the command's target; otherwise the files' settings.
     environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment
     inherited = environments.getExecutionEnvironment()
@@ -81,7 +84,7 @@ def environment(
         Configuration(j_configuration=configuration)
     )
     settings = (builder.in_streaming_mode() if streaming else builder.in_batch_mode()).build()
-    with _udfs_in_processes():
+    with udfs_in_processes():
         t_env = StreamTableEnvironment.create(StreamExecutionEnvironment(java), settings)
     if remote:
         # As `flink run -py` does: a cluster has the operators of Python UDFs only if the job brings them.
@@ -104,6 +107,11 @@ def check_count(value: object, name: str) -> int:
     return value.__index__()
 
 
+def udfs_in_processes() -> AbstractContextManager[None]:
+    """Otherwise a new environment serves local UDFs from the client, on all network interfaces."""
+    return _variable_default("_python_worker_execution_mode", "process")
+
+
 def _remote(cluster: str) -> dict[str, str]:
     address = re.fullmatch(r"(?:http://)?\[?([^/\[\]]+?)\]?:(\d{1,5})/?", cluster)
     if address is None:
@@ -119,13 +127,11 @@ def _remote(cluster: str) -> dict[str, str]:
 
 
 @contextmanager
-def _udfs_in_processes() -> Iterator[None]:
-    """Otherwise PyFlink serves local UDFs from the client, on all network interfaces."""
-    variable = "_python_worker_execution_mode"
+def _variable_default(variable: str, value: str) -> Iterator[None]:
     if variable in os.environ:
         yield
         return
-    os.environ[variable] = "process"
+    os.environ[variable] = value
     try:
         yield
     finally:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import fcntl
+import glob
 import inspect
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -110,12 +112,37 @@ def _check_replaceable(target: Path, overwrite: bool) -> None:
 def _staging(target: Path) -> Iterator[Path]:
     staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}")
     try:
+        _remove_abandoned(target)
         staging.mkdir(parents=True)
-        yield staging
+        with _locked(staging):
+            yield staging
     except OSError as failure:
         raise StorageError(f"{target} cannot be written: {failure.strerror or failure}.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _remove_abandoned(target: Path) -> None:
+    """Clean up after clients that were killed while they wrote to the same place."""
+    for staging in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}"):
+        with suppress(OSError), _locked(staging):
+            if (staging / "replaced").exists() and not target.exists():
+                (staging / "replaced").rename(target)
+            shutil.rmtree(staging)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as refusal:
+            if isinstance(refusal, BlockingIOError):  # Otherwise the file system has no locks.
+                raise
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _gather_parts(staging: Path, schema: pa.Schema) -> Path:

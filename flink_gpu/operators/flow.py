@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
+from pyflink.datastream import DataStream
 from pyflink.table import Table
 
 from flink_gpu.errors import UsageError
 from flink_gpu.formats.scan import Scan
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.failures import flink_failures
+from flink_gpu.operators.streams import TIMESTAMP, FlowStream, StreamColumns
 from flink_gpu.runtime.leases import Lease
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.store import Manifest
@@ -22,6 +24,8 @@ from flink_gpu.worker import plan
 from flink_gpu.worker.plan import Stage
 
 SAME_PARALLELISM = 0
+Rows = TypeVar("Rows", bound=Table | DataStream)
+"""The lazy calls take either kind, and return the same."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +129,8 @@ class Flow:
     @property
     def rowtime(self) -> str | None:
         name = self.source.rowtime if isinstance(self.source, RowSource) else None
-        replaced = any(name in stage.outputs for stage in self.stages)
-        return name if self.keeps_rows and not replaced else None
+        is_lost = any(stage.shape == "flat" or name in stage.outputs for stage in self.stages)
+        return None if is_lost else name
 
     @property
     def shares(self) -> int:
@@ -232,6 +236,8 @@ class FlowTable(Table):
 
 
 def bridge_of(table: Table) -> Bridge:
+    if isinstance(table, DataStream):
+        raise UsageError("A Table is needed here, not a DataStream. t_env.from_data_stream makes one.")
     if not isinstance(table, Table):
         raise UsageError(
             f"A Flink Table is needed here, not a {type(table).__name__}. gpu.from_arrow and "
@@ -240,8 +246,11 @@ def bridge_of(table: Table) -> Bridge:
     return Bridge.of(table._t_env)
 
 
-def schema_of_table(table: Table) -> Schema:
+def schema_of_table(table: Table | DataStream) -> Schema:
     """The table's columns, without planning it."""
+    if isinstance(table, DataStream):
+        schema = table.flow.schema if isinstance(table, FlowStream) else StreamColumns.of(table).schema
+        return {name: type_ for name, type_ in schema.items() if name != TIMESTAMP}
     return table._flow.schema if isinstance(table, FlowTable) else bridge_of(table).schema(table)
 
 
@@ -271,7 +280,28 @@ def persisted_source(table: Table) -> BlockSource | None:
 
 
 def add_stage(
-    table: Table, stage: Stage, placement: Placement | None = None, parallelism: int = SAME_PARALLELISM
-) -> Table:
-    """The table after a stage, lazily."""
-    return FlowTable(flow_of(table).then(stage, placement or Placement(), parallelism))
+    table: Rows, stage: Stage, placement: Placement | None = None, parallelism: int = SAME_PARALLELISM
+) -> Rows:
+    """The table or stream after a stage, lazily."""
+    placement = placement or Placement()
+    if not isinstance(table, DataStream):
+        return FlowTable(flow_of(table).then(stage, placement, parallelism))
+    stream = _as_flow(table)
+    flow = stream.flow.then(stage, placement, parallelism)
+    return FlowStream(flow, stream.origin, stream.unchanged - stage.outputs.keys())
+
+
+def default_parallelism(table: Table | DataStream) -> int:
+    if isinstance(table, DataStream):
+        return (
+            table.origin if isinstance(table, FlowStream) else StreamColumns.of(table)
+        ).bridge.parallelism()
+    return bridge_of(table).parallelism()
+
+
+def _as_flow(stream: DataStream) -> FlowStream:
+    if isinstance(stream, FlowStream) and stream.can_be_extended:
+        return stream
+    origin = StreamColumns.of(stream)
+    flow = Flow(origin.bridge, RowSource(origin.java.rows(), origin.schema))
+    return FlowStream(flow, origin, frozenset(origin.schema))

@@ -7,12 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
-from pyflink.table import Table
 from pyflink.table.types import DataType, _to_java_data_type
 
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.environment import check_count
-from flink_gpu.operators.flow import SAME_PARALLELISM, Placement, add_stage, bridge_of, schema_of_table
+from flink_gpu.operators.flow import (
+    SAME_PARALLELISM,
+    Placement,
+    Rows,
+    add_stage,
+    default_parallelism,
+    schema_of_table,
+)
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_module
 from flink_gpu.worker.plan import LIBRARIES, Shape, Stage
@@ -21,7 +27,7 @@ Outputs = Mapping[str, str | DataType]
 
 
 def map_batches(
-    table: Table,
+    table: Rows,
     fn: Callable[..., Any],
     *,
     inputs: Sequence[str],
@@ -31,13 +37,14 @@ def map_batches(
     device: str | None = None,
     isolated: bool = False,
     parallelism: int | None = None,
-) -> Table:
+) -> Rows:
     """The table's columns, plus or replaced by what `fn` computes from `inputs`. Lazy.
 
     Vectors arrive as one 2-D array, numbers as 1-D arrays, and other columns as lists. A row with a
     NULL input is not shown to `fn` and gets NULL outputs.
 
     Args:
+        table: A Table, or a typed DataStream, which gives a DataStream of rows.
         fn: A function, a class (built once for each worker) or a `torch.nn.Module`. It takes the
             inputs by position and returns an array for each output: alone, in a tuple or in a dict.
         outputs: Each output's name and SQL type.
@@ -56,7 +63,7 @@ def map_batches(
 
 
 def flat_map_batches(
-    table: Table,
+    table: Rows,
     fn: Callable[..., Any],
     *,
     inputs: Sequence[str],
@@ -66,7 +73,7 @@ def flat_map_batches(
     device: str | None = None,
     isolated: bool | None = None,
     parallelism: int | None = None,
-) -> Table:
+) -> Rows:
     """A table of the `outputs` only, with as many rows as `fn` returns or yields. Lazy.
 
     The arguments are those of `map_batches`. A generator's defaults differ: it runs on the CPU, in a
@@ -75,7 +82,7 @@ def flat_map_batches(
     stage = _checked_stage(table, fn, "flat", inputs, outputs, constants, library)
     if is_generator(fn):
         device, isolated = device or "cpu", isolated is not False
-        if parallelism is None and (default := bridge_of(table).parallelism()) > 1:
+        if parallelism is None and (default := default_parallelism(table)) > 1:
             parallelism = default
     return add_stage(table, stage, Placement(device, bool(isolated)), _dealt_to(parallelism))
 
@@ -144,7 +151,7 @@ def _dealt_to(parallelism: int | None) -> int:
 
 
 def _checked_stage(
-    table: Table,
+    table: Rows,
     fn: Callable[..., Any],
     shape: Shape,
     inputs: Sequence[str],

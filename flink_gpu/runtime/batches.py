@@ -61,6 +61,10 @@ class Column(ABC):
         """A column without NULLs as a 1-D array, or its vectors, all of `width`, as a 2-D one."""
         return device.put(dense_view(self.arrow(), width))
 
+    def give_away(self, values: np.ndarray) -> np.ndarray | None:
+        """What `dense` gave on the CPU, for a function to change or keep; None where it needs a copy."""
+        return None
+
 
 @dataclass
 class ArrowColumn(Column):
@@ -80,6 +84,8 @@ class DenseColumn(Column):
 
     type: SqlType
     values: Array
+    unshared: bool = False
+    """Whether nothing else refers to the values."""
 
     def arrow(self) -> pa.Array:
         return arrow_from_dense(to_host(self.values))
@@ -102,6 +108,9 @@ class DenseColumn(Column):
 
     def dense(self, device: Device, width: int | None = None) -> Array:
         return device.put(check_width(self.values, width))
+
+    def give_away(self, values: np.ndarray) -> np.ndarray | None:
+        return values if self.unshared and values.flags.writeable else None
 
 
 @dataclass

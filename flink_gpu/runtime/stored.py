@@ -200,6 +200,9 @@ class _BlockColumn(Column):
     def slice(self, start: int, stop: int) -> Column:
         return _BlockColumn(self.type, self.source, self.name, self.start + start, self.start + stop)
 
+    def __len__(self) -> int:
+        return self.stop - self.start
+
     def valid(self) -> np.ndarray | None:
         return None if self.source.resident(self.name) is not None else super().valid()
 

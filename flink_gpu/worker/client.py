@@ -36,6 +36,7 @@ class ClientSession:
         self._sent = schema_from_json(plan["source"]["columns"])
         self._received = schema_from_json(plan["sink"]["columns"])
         self.metrics: dict[str, Any] = {}
+        self._slot = 0
         self._worker: Channel | None = None
         checked = Options(options)
         task = {"job": "", "index": subtask, "parallelism": subtask + 1, "attempt": 0, "host": "127.0.0.1"}
@@ -69,8 +70,8 @@ class ClientSession:
         ):
             encoding = codec.Encoding.of(batch)
             payload = np.empty(encoding.size if encoding.size > self._ring.slot_bytes else 0, np.uint8)
-            layout = encoding.write(payload if len(payload) else self._ring.input(0))
-            results.append(self.request({"type": "batch", "slot": 0, **layout}, payload))
+            layout = encoding.write(payload if len(payload) else self._ring.input(self._slot))
+            results.append(self.request({"type": "batch", "slot": self._slot, **layout}, payload))
         return pa.concat_tables(results)
 
     def request(self, header: Header, payload: Any = b"") -> pa.Table:
@@ -82,6 +83,7 @@ class ClientSession:
             batch = codec.decode(self._received, layout, inline or self._ring.output(layout["slot"]))
             batches.append(batch.copy_to_arrow())
             self._send({"type": "free", "slot": layout["slot"]})
+        self._slot += frame[0].get("kept", False)
         return pa.Table.from_batches(batches, arrow_schema(self._received))
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,27 @@ def decode(schema: Schema, layout: dict[str, Any], memory: Any) -> Batch:
         return Batch({name: ArrowColumn(schema[name], arrays[name]) for name in schema}, layout["rows"])
     except (pa.ArrowException, LookupError, OverflowError, StopIteration, TypeError, ValueError) as failure:
         raise WorkerError(f"A batch does not match its layout: {failure}") from None
+
+
+@dataclass
+class _LendableColumn(ArrowColumn):
+    slot: np.ndarray
+    loans: list[weakref.ref[np.ndarray]]
+
+    def give_away(self, values: np.ndarray) -> np.ndarray | None:
+        start = values.ctypes.data - self.slot.ctypes.data
+        if not 0 <= start < len(self.slot):
+            return None
+        # Every view of the loan refers to this array, so it lives exactly as long as they do.
+        loan = np.frombuffer(self.slot[start : start + values.nbytes].data, values.dtype)
+        self.loans.append(weakref.ref(loan))
+        return loan.reshape(values.shape)
+
+
+def lendable(batch: Batch, slot: np.ndarray, loans: list[weakref.ref[np.ndarray]]) -> Batch:
+    """Let functions work in the slot that `batch` views. `loans` tells afterwards if one kept a part."""
+    columns = batch.columns.items()
+    return Batch({name: _LendableColumn(c.type, c.arrow(), slot, loans) for name, c in columns}, batch.rows)
 
 
 def _decode_array(type_: pa.DataType, nodes: Iterator[Any], buffers: Iterator[pa.Buffer]) -> pa.Array:

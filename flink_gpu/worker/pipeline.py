@@ -13,6 +13,7 @@ from flink_gpu.worker import codec
 from flink_gpu.worker.context import Context
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.plan import Stage, needed_columns
+from flink_gpu.worker.protocol import Header
 from flink_gpu.worker.sinks import Sink
 from flink_gpu.worker.sources import open_source
 from flink_gpu.worker.stages import StageRunner
@@ -22,6 +23,7 @@ class Pipeline:
     def __init__(self, plan: Mapping[str, Any], sink: Sink, context: Context, link: Link) -> None:
         self._sink, self._context, self._link = sink, context, link
         self._schema = schema_from_json(plan["source"].get("columns", ()))
+        self._lends = True
         self.source = open_source(plan["source"], context)
         stages = [Stage.from_json(spec, context.blobs) for spec in plan.get("stages", ())]
         keeps = needed_columns(stages, list(sink.schema))[1:]
@@ -34,12 +36,8 @@ class Pipeline:
             header, payload = link.receive()
             match header["type"]:
                 case "batch":
-                    assert link.ring is not None
-                    metrics.count("bytesIn", sum(header["buffers"][1::2]))
-                    self._take(codec.decode(self._schema, header, payload or link.ring.input(header["slot"])))
-                    # A copy from the slot may still be under way.
-                    self._context.device.synchronize()
-                    link.send({"type": "consumed", "slot": header["slot"]})
+                    kept = self._take_slot(header, payload)
+                    link.send({"type": "consumed", "slot": header["slot"], "kept": kept})
                 case "read":
                     self.read(header["ticket"])
                     link.send({"type": "answered"})
@@ -59,6 +57,24 @@ class Pipeline:
             self._context.check_cancelled()
             self._take(batch)
         self._sink.flush()
+
+    def _take_slot(self, header: Header, payload: bytes) -> bool:
+        """Process a batch from the ring, and say whether a function kept part of its slot.
+
+        Such a slot is never filled again, and functions get copies from then on.
+        """
+        ring = self._link.ring
+        assert ring is not None
+        slot = ring.input(header["slot"])
+        metrics.count("bytesIn", sum(header["buffers"][1::2]))
+        batch = codec.decode(self._schema, header, payload or slot)
+        loans: list[Any] = []
+        self._take(codec.lendable(batch, slot, loans) if self._lends and ring.slots > 1 else batch)
+        # A copy from the slot may still be under way.
+        self._context.device.synchronize()
+        kept = any(loan() is not None for loan in loans)
+        self._lends &= not kept
+        return kept
 
     def _take(self, batch: Batch) -> None:
         metrics.count("batches")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,9 +12,9 @@ import pyarrow as pa
 
 from flink_gpu.errors import DataError, OutOfMemoryError
 from flink_gpu.runtime import memory, metrics
-from flink_gpu.runtime.batches import ArrowColumn, Batch, Column, IrregularVectorError
+from flink_gpu.runtime.batches import ArrowColumn, Batch, Column, DenseColumn, IrregularVectorError
 from flink_gpu.runtime.casting import to_column
-from flink_gpu.runtime.devices import CPU, is_tensor, to_host
+from flink_gpu.runtime.devices import CPU, Array, is_tensor, to_host
 from flink_gpu.runtime.stored import is_dense
 from flink_gpu.worker.context import Context
 from flink_gpu.worker.functions import Function, blaming, in_library, load_function
@@ -31,6 +32,7 @@ class StageRunner:
         self._function: Function | None = None
         self._widths: dict[str, int] = {}
         self._rows_done = 0
+        self._gave_input_away = self._result_is_unshared = False
         self._most_rows = 2**31
 
     def run(self, batch: Batch) -> Iterator[Batch]:
@@ -41,7 +43,7 @@ class StageRunner:
             if piece.rows > self._most_rows:
                 pending += reversed(list(piece.pieces(self._most_rows)))
                 continue
-            produced = False
+            produced = self._gave_input_away = False
             try:
                 for result in self._apply(piece):
                     produced = True
@@ -61,6 +63,8 @@ class StageRunner:
         problem = f"{self._stage.name} ran out of memory on {device} ({cause})"
         if produced:
             raise OutOfMemoryError(f"{problem} after it had produced rows. Lower gpu.batch.size.")
+        if self._gave_input_away:
+            raise OutOfMemoryError(f"{problem}. Lower gpu.batch.size, or add memory.")
         if (context.cache.device if device.is_accelerator else context.cache.host).evict():
             memory.release_unused(device)
         elif piece.rows > 1 and self._function is not None:
@@ -100,7 +104,7 @@ class StageRunner:
         columns = {
             name: _spread(outputs.columns[name], sources, total)
             if name in stage.outputs
-            else _repeat(batch.columns[name], parents)
+            else _repeat(self._passed_on(name, batch.columns[name]), parents)
             for name in self._keeps
         }
         if total:
@@ -115,6 +119,9 @@ class StageRunner:
         with function.running():
             arguments = [self._argument(name, batch.columns[name], shown) for name in stage.inputs]
         result = self._compute(function, lambda: function.target(*arguments, **function.constants))
+        probe = object()
+        owns_memory = type(result) is np.ndarray and result.base is None
+        self._result_is_unshared = owns_memory and sys.getrefcount(result) == sys.getrefcount(probe)
         if stage.shape != "flat" or not inspect.isgenerator(result):
             yield result
             return
@@ -145,10 +152,19 @@ class StageRunner:
             row = self._rows_done + int(irregular.row if shown is None else shown[irregular.row])
             raise irregular.explain(name, f"row {row:,} of subtask {self._context.subtask}") from None
         self._widths[name] = values.shape[-1]
-        if not stage.trusted:
-            # The function may write to it or keep it, and it may be a cached block or a ring slot.
-            values = values.clone() if is_tensor(values) else values.copy()
-        return in_library(values, stage.library, device)
+        return in_library(values if stage.trusted else self._own(name, column, values), stage.library, device)
+
+    def _own(self, name: str, column: Column, values: Array) -> Array:
+        """Values that the function may change or keep: a copy, unless nothing will read them again."""
+        stage = self._stage
+        read_again = stage.inputs.count(name) > 1 or (name in self._keeps and name not in stage.outputs)
+        # On a GPU the copy is cheap, and running out of memory must find the input unchanged.
+        if not (read_again or self._context.device.is_accelerator):
+            given = column.give_away(values)
+            if given is not None:
+                self._gave_input_away = True
+                return given
+        return values.clone() if is_tensor(values) else values.copy()
 
     def _outputs(self, result: Any, rows: int | None = None) -> Batch:
         stage = self._stage
@@ -157,6 +173,8 @@ class StageRunner:
             for name, value in _by_output(result, stage).items()
         }
         for name, column in columns.items():
+            if isinstance(column, DenseColumn):
+                column.unshared = self._result_is_unshared
             rows = len(column) if rows is None else rows
             if len(column) != rows:
                 advice = (
@@ -169,6 +187,11 @@ class StageRunner:
                     f"expected.\n{advice}"
                 )
         return Batch(columns, rows or 0)
+
+    def _passed_on(self, name: str, column: Column) -> Column:
+        """A built-in's result may view its input, which a later stage must then not be given."""
+        is_exposed = self._stage.trusted and name in self._stage.inputs
+        return column.slice(0, len(column)) if is_exposed else column
 
     def _no_outputs(self) -> Batch:
         outputs = self._stage.outputs.items()

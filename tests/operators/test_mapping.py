@@ -92,6 +92,18 @@ def test_null_rows_huge_rows_and_split_batches(make_env):
     ]
 
 
+def test_a_function_that_keeps_its_inputs_keeps_their_values(make_env):
+    t_env, kept = make_env(1, config={"gpu.batch.max-rows": 10}), []
+
+    def running_total(ids):
+        kept.append(ids)
+        return np.concatenate(kept).cumsum()[-len(ids) :]
+
+    table = in_jvm(gpu.from_numpy(t_env, X[:200]))
+    out = gpu.map_batches(table, running_total, inputs=["id"], outputs={"id": "BIGINT"})
+    np.testing.assert_array_equal(gpu.to_numpy(in_jvm(out), "id"), np.arange(200).cumsum())
+
+
 def test_an_empty_table_never_calls_the_function(t_env):
     empty = gpu.from_numpy(t_env, np.empty((0, 4)))
     for table in (empty, in_jvm(empty)):

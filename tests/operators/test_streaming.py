@@ -1,9 +1,10 @@
 import itertools
-import os
 
 import pytest
+from pyflink.java_gateway import get_gateway
 
 import flink_gpu as gpu
+from tests.support.sessions import eventually
 from tests.support.tables import rows_by_id
 
 pytestmark = pytest.mark.flink
@@ -24,14 +25,17 @@ def test_row_time_survives_and_no_row_is_late(make_env):
         1, streaming=True, config={"pipeline.auto-watermark-interval": "10 ms", "gpu.batch.max-delay": "1 h"}
     )
     t_env.execute_sql(NUMBERS)
-    t_env.create_temporary_view("mapped", doubled(doubled(t_env.from_path("numbers"))))
+    vectors = t_env.sql_query("SELECT *, ARRAY[CAST(id AS DOUBLE)] AS vector FROM numbers")
+    projected = gpu.linalg.matmul(doubled(vectors), "vector", [[-1.0]], output="vector")
+    corpus = gpu.from_numpy(make_env(1), [[1], [0], [2]])
+    t_env.create_temporary_view("mapped", doubled(gpu.linalg.knn(projected, corpus, k=2, metric="l2")))
     windows = t_env.sql_query(
-        """SELECT MIN(id) AS id, SUM(twice) AS total
+        """SELECT MIN(id) AS id, SUM(twice) AS total, SUM(neighbor) AS neighbors
            FROM TUMBLE(TABLE mapped, DESCRIPTOR(ts), INTERVAL '10' SECOND)
            GROUP BY window_start, window_end"""
     )
     assert rows_by_id(windows) == [
-        {"id": i, "total": 2.0 * sum(range(i, i + 100))} for i in range(0, 1000, 100)
+        {"id": i, "total": 4.0 * sum(range(i, i + 100)), "neighbors": 100} for i in range(0, 1000, 100)
     ]
 
 
@@ -43,28 +47,32 @@ def test_a_slow_endless_stream_flows_and_cannot_be_persisted(make_env):
         assert [row[1] == 2 * row[0] for row in itertools.islice(rows, 5)] == [True] * 5
     with pytest.raises(gpu.UsageError, match="persist needs a table that ends"):
         gpu.persist(out)
+    with pytest.raises(gpu.UsageError, match="train.* needs a table that ends"):
+        gpu.train(out, lambda ctx: None)
     with pytest.raises(gpu.UsageError, match="The table is updating"):
         doubled(t_env.sql_query("SELECT id, COUNT(*) FROM endless GROUP BY id"))
 
 
-def test_a_killed_worker_under_checkpointing_loses_and_doubles_no_row(make_env, tmp_path):
-    recovery = {"execution.checkpointing.interval": "100 ms", "restart-strategy.type": "fixed-delay"}
-    t_env = make_env(1, streaming=True, config=recovery | {"gpu.batch.max-delay": "1 h"})
-    t_env.execute_sql(NUMBERS.replace("'rows-per-second' = '1000'", "'rows-per-second' = '300'"))
-    t_env.execute_sql(
-        f"""CREATE TEMPORARY TABLE files (id BIGINT, twice BIGINT)
-            WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{tmp_path / "out"}')"""
-    )
-    killed = tmp_path / "killed"
+def test_a_savepoint_restores_at_another_parallelism(make_env, tmp_path):
+    def start(parallelism, rate, config):
+        # Rows only ever leave the operator because a barrier or the input's end drains it.
+        config = {"execution.checkpointing.interval": "200 ms", "gpu.batch.max-delay": "1 h", **config}
+        t_env = make_env(parallelism, streaming=True, config=config)
+        t_env.execute_sql(NUMBERS.replace("'rows-per-second' = '1000'", f"'rows-per-second' = '{rate}'"))
+        t_env.execute_sql(
+            f"""CREATE TEMPORARY TABLE files (id BIGINT, twice DOUBLE) WITH (
+                'connector' = 'filesystem', 'format' = 'csv', 'path' = '{tmp_path / "out"}')"""
+        )
+        return doubled(t_env.sql_query("SELECT id FROM numbers")).execute_insert("files")
 
-    def mortal(n):
-        if n.max() > 700 and not killed.exists():
-            killed.touch()
-            os._exit(1)
-        return n * 2
+    def committed():
+        return [line for file in tmp_path.glob("out/part-*") for line in file.read_text().splitlines()]
 
-    numbers = t_env.sql_query("SELECT id FROM numbers")
-    out = gpu.map_batches(numbers, mortal, inputs=["id"], outputs={"twice": "BIGINT"}, isolated=True)
-    out.execute_insert("files").wait()
-    lines = [line for file in tmp_path.glob("out/part-*") for line in file.read_text().splitlines()]
-    assert killed.exists() and sorted(lines) == sorted(f"{n},{2 * n}" for n in range(1000))
+    job = start(2, 20, {}).get_job_client()
+    eventually(committed, 60)
+    # PyFlink's own stop_with_savepoint calls a method that Flink no longer has.
+    canonical = get_gateway().jvm.org.apache.flink.core.execution.SavepointFormatType.CANONICAL
+    savepoint = job._j_job_client.stopWithSavepoint(False, str(tmp_path / "savepoints"), canonical).get()
+    assert len(committed()) < 1000
+    start(3, 10_000, {"execution.state-recovery.path": savepoint}).wait()
+    assert sorted(committed()) == sorted(f"{n},{2.0 * n}" for n in range(1000))

@@ -44,7 +44,10 @@ def test_columns_arrive_in_the_librarys_form(device, library):
     }
     out = apply(columns, stage(describe, list(columns), {"out": "STRING"}, library=library), device=device)
     module = "torch" if library == "torch" else "cupy" if device == "cuda" else "numpy"
-    assert out["out"][0].as_py() == f"{module}:(2, 3):float32 {module}:(2,):int16 {module}:(2,):float64 ['a', 'b']"
+    assert (
+        out["out"][0].as_py()
+        == f"{module}:(2, 3):float32 {module}:(2,):int16 {module}:(2,):float64 ['a', 'b']"
+    )
 
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=40))
@@ -60,7 +63,9 @@ def test_rows_with_a_null_input_are_hidden_and_get_nulls(missing):
 
 
 def test_nan_stays_nan(device):
-    out = apply(vectors([[np.nan, 1]]), DOUBLED, stage(lambda v: v[:, 0], ["out"], {"x": "DOUBLE"}), device=device)
+    out = apply(
+        vectors([[np.nan, 1]]), DOUBLED, stage(lambda v: v[:, 0], ["out"], {"x": "DOUBLE"}), device=device
+    )
     np.testing.assert_array_equal(out["out"].to_pylist(), [[np.nan, 2]])
     assert np.isnan(out["x"][0].as_py())
 
@@ -172,8 +177,34 @@ def test_a_function_may_change_or_keep_its_input():
         kept.append(v)
         return kept[0]
 
-    out = apply(vectors([[1], [2], [3]]), stage(previous, ["v"], {"out": "ARRAY<FLOAT>"}), options={"gpu.batch.max-rows": "1"})
+    out = apply(
+        vectors([[1], [2], [3]]),
+        stage(previous, ["v"], {"out": "ARRAY<FLOAT>"}),
+        options={"gpu.batch.max-rows": "1"},
+    )
     assert out.to_pydict() == {"v": [[1], [2], [3]], "out": [[2]] * 3}
+
+
+def test_an_input_that_is_given_without_a_copy_may_still_be_changed_and_kept():
+    kept, constant = [], np.ones((1, 1), np.float32)
+
+    def first_seen(v):
+        v *= 2
+        kept.append(v[:])
+        return kept[0] + 0
+
+    def add_in_place(v, w):
+        v += w
+        return v
+
+    stages = [
+        stage(first_seen, ["v"], {"v": "ARRAY<FLOAT>"}),
+        stage(lambda v: constant, ["v"], {"w": "ARRAY<FLOAT>"}),
+        stage(add_in_place, ["w", "v"], {"w": "ARRAY<FLOAT>"}),
+        stage(add_in_place, ["v", "w"], {"v": "ARRAY<FLOAT>"}),
+    ]
+    out = apply(vectors([[1], [20], [300]]), *stages, options={"gpu.batch.max-rows": "1"})
+    assert out.to_pydict() == {"v": [[5]] * 3, "w": [[3]] * 3}
 
 
 def test_a_generator_changes_the_row_count():
@@ -189,7 +220,9 @@ def test_an_expanding_stage_keeps_a_hidden_row_in_its_place():
     def twice(n):
         return np.repeat(np.arange(len(n)), 2), np.repeat(n, 2) + np.tile([0, 1], len(n))
 
-    out = apply({"n": [None, 10, None, 20], "s": list("abcd")}, stage(twice, ["n"], {"out": "INT"}, shape="expand"))
+    out = apply(
+        {"n": [None, 10, None, 20], "s": list("abcd")}, stage(twice, ["n"], {"out": "INT"}, shape="expand")
+    )
     assert out["s"].to_pylist() == list("abbcdd")
     assert out["out"].to_pylist() == [None, 10, 11, None, 20, 21]
 

@@ -70,7 +70,9 @@ class FeedOperator extends SessionOperator {
     if (!ticking) {
       ticking = true;
       long now = getProcessingTimeService().getCurrentProcessingTime();
-      getProcessingTimeService().registerTimer(now + TICK_MILLIS, time -> tick());
+      long due = batchBegan + maxDelayMillis;
+      long next = boundsDelay && due > now ? Math.min(due, now + TICK_MILLIS) : now + TICK_MILLIS;
+      getProcessingTimeService().registerTimer(next, time -> tick());
     }
   }
 

@@ -3,10 +3,16 @@ package org.flinkgpu.planning;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
+import java.util.concurrent.Executors;
+import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.TimeoutException;
 import org.apache.flink.api.common.JobExecutionResult;
+import org.apache.flink.client.cli.ClientOptions;
+import org.apache.flink.configuration.DeploymentOptions;
+import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.core.execution.JobClient;
+import org.apache.flink.util.concurrent.ExecutorThreadFactory;
 import org.flinkgpu.session.Json;
 
 /** A running job, in a form that a Python client can wait for in short steps. */
@@ -15,10 +21,23 @@ public final class SubmittedJob {
   private final CompletableFuture<JobExecutionResult> result;
   private final int slots;
 
-  SubmittedJob(JobClient client, int slots) {
+  SubmittedJob(JobClient client, int slots, ReadableConfig configuration) {
     this.client = client;
     this.result = client.getJobExecutionResult();
     this.slots = slots;
+    if (configuration.get(DeploymentOptions.SHUTDOWN_IF_ATTACHED)) {
+      ScheduledExecutorService heartbeats =
+          Executors.newSingleThreadScheduledExecutor(new ExecutorThreadFactory("gpu-heartbeat"));
+      long timeout = configuration.get(ClientOptions.CLIENT_HEARTBEAT_TIMEOUT).toMillis();
+      long interval = configuration.get(ClientOptions.CLIENT_HEARTBEAT_INTERVAL).toMillis();
+      interval = Math.min(interval, timeout / 3 + 1);
+      heartbeats.scheduleAtFixedRate(
+          () -> client.reportHeartbeat(System.currentTimeMillis() + timeout),
+          interval,
+          interval,
+          TimeUnit.MILLISECONDS);
+      result.whenComplete((value, failure) -> heartbeats.shutdownNow());
+    }
   }
 
   public String id() {

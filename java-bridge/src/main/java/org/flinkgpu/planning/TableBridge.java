@@ -111,8 +111,12 @@ public final class TableBridge {
 
   /** The name and type of each column, as JSON pairs. */
   public static String columnsJson(Table table) {
+    return columnsJson(rowType(table));
+  }
+
+  static String columnsJson(RowType type) {
     return Json.of(
-            rowType(table).getFields().stream()
+            type.getFields().stream()
                 .map(field -> List.of(field.getName(), field.getType().asSerializableString()))
                 .toList())
         .toString();
@@ -143,6 +147,10 @@ public final class TableBridge {
       }
       throw refused;
     }
+  }
+
+  public StreamColumns columnsOf(DataStream<Object> records) {
+    return new StreamColumns(records, tables.getCatalogManager().getDataTypeFactory());
   }
 
   /** One ticket for each share of a block or file source. */
@@ -192,6 +200,12 @@ public final class TableBridge {
     if (isEmbedded() && !configuration.contains(RestOptions.BIND_ADDRESS)) {
       configuration.set(RestOptions.BIND_ADDRESS, "127.0.0.1");
     }
+    // Nobody would read the result of a job whose client has died, and it may hold GPUs for days.
+    if ("remote".equals(configuration.get(DeploymentOptions.TARGET))
+        && !configuration.contains(DeploymentOptions.SHUTDOWN_IF_ATTACHED)) {
+      configuration.set(DeploymentOptions.SHUTDOWN_IF_ATTACHED, true);
+      configuration.set(DeploymentOptions.ATTACHED, true);
+    }
     overrides.forEach(configuration::setString);
 
     StreamExecutionEnvironment env = environment(configuration);
@@ -205,7 +219,7 @@ public final class TableBridge {
     }
     int slots =
         graph.getStreamNodes().stream().mapToInt(node -> node.getParallelism()).max().orElse(1);
-    return new SubmittedJob(env.executeAsync(graph), slots);
+    return new SubmittedJob(env.executeAsync(graph), slots, configuration);
   }
 
   @SuppressWarnings("deprecation")

@@ -54,6 +54,7 @@ public final class Session implements AutoCloseable {
   private int batchBytes;
   private int batchRows;
   private int filling = -1;
+  private int usableSlots;
   private int unanswered;
   private boolean finished;
   private volatile JsonNode metrics = Json.object();
@@ -109,7 +110,7 @@ public final class Session implements AutoCloseable {
 
   /** Whether the worker owes results for batches that have left. */
   public boolean isAwaitingResults() {
-    return freeSlots.size() + (isFilling() ? 1 : 0) < ring.slots();
+    return freeSlots.size() + (isFilling() ? 1 : 0) < usableSlots;
   }
 
   /** Adds a row to the current batch, which leaves when full. Waits while all slots are busy. */
@@ -283,7 +284,7 @@ public final class Session implements AutoCloseable {
     switch (frame.type()) {
       case "ready" -> mapRing(header);
       case "batch" -> deliver(header, frame.payload());
-      case "consumed" -> freeSlots.push(header.get("slot").asInt());
+      case "consumed" -> reclaim(header);
       case "answered" -> unanswered--;
       case "announce" ->
           send(
@@ -309,6 +310,7 @@ public final class Session implements AutoCloseable {
     for (int slot = 0; slot < ring.slots(); slot++) {
       freeSlots.add(slot);
     }
+    usableSlots = ring.slots();
     batchBytes = header.get("batch_bytes").asInt();
     batchRows = header.get("batch_rows").asInt();
     ready = header;
@@ -316,6 +318,15 @@ public final class Session implements AutoCloseable {
       worker.send(Json.message("mapped"));
     } catch (IOException gone) {
       throw workerLost();
+    }
+  }
+
+  /** A function that kept a view of its input keeps the slot too. */
+  private void reclaim(JsonNode consumed) {
+    if (consumed.get("kept").asBoolean()) {
+      usableSlots--;
+    } else {
+      freeSlots.push(consumed.get("slot").asInt());
     }
   }
 
