@@ -134,7 +134,7 @@ def test_other_formats_are_neither_read_nor_replaced(tmp_path):
 def test_a_failed_write_leaves_the_old_model_and_the_next_tidies_up(tmp_path, monkeypatch):
     storage.save(trained(), tmp_path)
     (tmp_path / "notes.txt").touch()
-    commit = folder._commit
+    commit = folder._publish
 
     def fill_disk(partial, path):
         if path.name == folder.MANIFEST:
@@ -142,7 +142,7 @@ def test_a_failed_write_leaves_the_old_model_and_the_next_tidies_up(tmp_path, mo
         commit(partial, path)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
-        patch.setattr(folder, "_commit", fill_disk)
+        patch.setattr(folder, "_publish", fill_disk)
         storage.save(trained("dot"), tmp_path)
     assert storage.load(tmp_path).config.model == "complex"
     storage.save(trained("transe"), tmp_path)

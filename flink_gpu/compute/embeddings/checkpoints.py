@@ -14,7 +14,9 @@ from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.errors import DataError, UsageError
 
 # These change how long or how fast a run goes, but not what it learns.
-_FREE_SETTINGS = ("epochs", "patience", "checkpoint_every", "gpu_precision", "fused")
+_FREE_SETTINGS: tuple[str, ...] = ("epochs", "patience", "checkpoint_every", "gpu_precision", "fused")
+# These change the order of an epoch's edges at most.
+_FREE_SETTINGS += ("memory_budget", "device_budget", "placement", "buffer_partitions", "swap_dir")
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from flink_gpu.compute.embeddings.sizes import parse_size
 from flink_gpu.errors import UsageError
 
 MODELS = ("complex", "distmult", "dot", "transe", "rotate")
@@ -69,6 +71,20 @@ class TrainingConfig:
         None, str, "Precision of a step's matrix products on a GPU.", choices=("bf16", "tf32", "fp32")
     )
     fused: bool = _setting(True, bool, "Use fused kernels, and on a GPU a CUDA graph.")
+    memory_budget: int | None = _setting(
+        None, str, "Host memory that each worker's training may take, such as 4gb.", is_size=True
+    )
+    device_budget: int | None = _setting(
+        None, str, "GPU memory that each worker's training may take, such as 4gb.", is_size=True
+    )
+    placement: str | None = _setting(
+        None, str, "Where the entities' vectors live.", choices=("device", "host", "disk")
+    )
+    partitions: int | None = _setting(None, int, "Parts that the entities are cut into.", least=1, most=1024)
+    buffer_partitions: int | None = _setting(
+        None, int, "Partitions that a worker trains on at a time.", least=2
+    )
+    swap_dir: str | None = _setting(None, str, "Folder for the disk placement's partitions; else the output.")
     seed: int = _setting(0, int, "Seed of the first vectors, the shuffles and the negatives.", least=0)
 
     def __post_init__(self) -> None:
@@ -165,6 +181,14 @@ class TrainingConfig:
                 (self.chunks or 1) > (self.batch_size or math.inf),
                 f"chunks={self.chunks} exceeds batch_size={self.batch_size}. Use fewer chunks.",
             ),
+            (
+                (self.buffer_partitions or 1) > (self.partitions or math.inf),
+                f"buffer_partitions={self.buffer_partitions} exceeds partitions={self.partitions}. Lower it.",
+            ),
+            (
+                self.swap_dir is not None and self.placement in ("device", "host"),
+                f"swap_dir has no effect on placement={self.placement!r}. Leave one of them out.",
+            ),
         ]
 
 
@@ -180,6 +204,12 @@ def _n3_weight(entities: int, edges: int, dim: int, loss: str) -> float:
 def _checked(setting: dataclasses.Field[Any], value: Any) -> Any:
     name, rules = setting.name, setting.metadata
     kind = rules["kind"]
+    if rules.get("is_size"):
+        return parse_size(value, name)
+    if kind is str and "choices" not in rules:
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in os.fspath(value):
+            raise UsageError(f"{name} must be a local or mounted path, not {value!r}.")
+        return os.path.abspath(os.path.expanduser(value))
     accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
         wanted = {int: "an integer", float: "a number", str: "a string", bool: "true or false"}[kind]

@@ -130,6 +130,12 @@ def pack_names(names: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return ends - ends[0], np.frombuffer(text or b"", np.uint8)[ends[0] : ends[-1]].copy()
 
 
+def name_part(names: pa.Array) -> dict[str, torch.Tensor]:
+    """Names as the tensors that files hold."""
+    offsets, text = pack_names(names)
+    return {"name_offsets": torch.from_numpy(offsets), "name_bytes": torch.from_numpy(text)}
+
+
 def unpack_names(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
     names = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
@@ -137,9 +143,7 @@ def unpack_names(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
     return names
 
 
-def _weights(edges: pa.Table) -> torch.Tensor:
-    if "weight" not in edges.column_names:
-        return torch.ones(edges.num_rows, dtype=torch.float64)
+def checked_weights(edges: pa.Table) -> np.ndarray:
     weights = np.array(edges["weight"].cast(pa.float64(), safe=False).to_numpy())
     wrong = np.count_nonzero(~(np.isfinite(weights) & (weights >= 0)))
     if wrong:
@@ -147,6 +151,13 @@ def _weights(edges: pa.Table) -> torch.Tensor:
             f"Column 'weight' is NULL, negative or not finite in {wrong:,} edges. "
             "Filter them out, or drop the column to weigh all edges alike."
         )
+    return weights
+
+
+def _weights(edges: pa.Table) -> torch.Tensor:
+    if "weight" not in edges.column_names:
+        return torch.ones(edges.num_rows, dtype=torch.float64)
+    weights = checked_weights(edges)
     if not weights.any():
         raise DataError("Column 'weight' is 0 in every edge. Drop the column to weigh all edges alike.")
     return torch.from_numpy(weights / weights.max())

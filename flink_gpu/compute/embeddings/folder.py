@@ -12,7 +12,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,129 +25,243 @@ from torch import Tensor
 
 from flink_gpu.errors import StorageError
 
-MANIFEST = "model.json"
-FORMAT = "flink-gpu-embeddings"
-VERSION = 1
+
+@dataclass(frozen=True)
+class Kind:
+    """What a folder holds, and the words for it in errors."""
+
+    manifest: str
+    format: str
+    version: int
+    noun: str
+    description: str
+    verb: str
+    """The function of `gpu.embeddings` that writes it."""
+
+
+MODEL = Kind("model.json", "flink-gpu-embeddings", 1, "model", "an embedding model", "train")
+GRAPH = Kind("graph.json", "flink-gpu-graph", 1, "graph", "a preprocessed graph", "preprocess")
+MANIFEST, FORMAT, VERSION = MODEL.manifest, MODEL.format, MODEL.version
 
 Parts = dict[str, dict[str, Tensor]]
+Entry = dict[str, Any]
+"""A part's file: its `name`, `bytes` and `sha256`."""
+
 _PART_FILE = re.compile(r"[a-z0-9-]+-[0-9a-f]{16}\.safetensors")
-_PARTIAL = ".partial"
+_PARTIAL_FILE = re.compile(r"\.partial(-[0-9a-f]{32})?")
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, kind: Kind = MODEL) -> None:
     """Make sure that `folder` can be written, and that doing so destroys nothing foreign."""
-    try:
+    manifest = folder / kind.manifest
+    with _writing(folder, kind):
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder, fcntl.LOCK_EX):
-            (folder / _PARTIAL).touch()
-            (folder / _PARTIAL).unlink()
-        is_foreign = (folder / MANIFEST).exists() and FORMAT.encode() not in (folder / MANIFEST).read_bytes()
-    except OSError as error:
-        raise _unwritable(folder, error) from error
+        with _locked(folder, fcntl.LOCK_EX), _partial(folder) as partial:
+            partial.touch()
+        is_foreign = manifest.exists() and kind.format.encode() not in manifest.read_bytes()
     if is_foreign:
-        raise StorageError(
-            f"{folder / MANIFEST} is not an embedding model. Move it, or choose another folder."
-        )
+        raise StorageError(f"{manifest} is not {kind.description}. Move it, or choose another folder.")
+    other = GRAPH if kind is MODEL else MODEL
+    if (folder / other.manifest).exists():
+        raise StorageError(f"{folder} holds {other.description}. Give the {kind.noun} a folder of its own.")
 
 
 def write(folder: Path, description: Mapping[str, Any], parts: Parts) -> None:
     prepare(folder)
-    partial = folder / _PARTIAL
-    try:
-        with _locked(folder, fcntl.LOCK_EX) as directory:
-            try:
-                files = {name: _write_part(folder, name, tensors) for name, tensors in parts.items()}
-                manifest = {"format": FORMAT, "version": VERSION, **description, "files": files}
-                partial.write_text(json.dumps(manifest | {"sha256": _digest_of(manifest)}, indent=1) + "\n")
-                os.fsync(directory)
-                _commit(partial, folder / MANIFEST)
-                os.fsync(directory)
-            finally:
-                partial.unlink(missing_ok=True)
-            _remove_parts(folder, keep={entry["name"] for entry in files.values()})
-    except (OSError, SafetensorError) as error:
-        raise _unwritable(folder, error) from error
+    with writer(folder):
+        commit(folder, description, {name: write_part(folder, name, part) for name, part in parts.items()})
+
+
+@contextlib.contextmanager
+def writer(folder: Path, kind: Kind = MODEL) -> Iterator[None]:
+    """Keep other writers, and readers that are opening the folder, waiting."""
+    with _writing(folder, kind), _locked(folder, fcntl.LOCK_EX):
+        yield
+
+
+def write_part(folder: Path, name: str, tensors: Mapping[str, Tensor], kind: Kind = MODEL) -> Entry:
+    """Add a file, which counts once a manifest lists it. Several processes may do this at once."""
+    with _writing(folder, kind), _partial(folder) as partial:
+        safetensors.torch.save_file(
+            {key: value.detach().cpu().contiguous() for key, value in tensors.items()}, partial
+        )
+        # safetensors creates private files; a model is as readable as its folder.
+        partial.chmod(folder.stat().st_mode & 0o666)
+        digest = _file_digest(partial)
+        path = folder / f"{name}-{digest[:16]}.safetensors"
+        _publish(partial, path)
+        return {"name": path.name, "bytes": path.stat().st_size, "sha256": digest}
+
+
+def link_part(source: Path, folder: Path, entry: Entry) -> None:
+    """Give `folder` a file of `source`, without a copy where the file system allows."""
+    with _writing(folder, MODEL), _partial(folder) as partial:
+        try:
+            os.link(source / entry["name"], partial)
+        except OSError:
+            shutil.copyfile(source / entry["name"], partial)
+        _publish(partial, folder / entry["name"])
+
+
+def commit(
+    folder: Path, description: Mapping[str, Any], files: Mapping[str, Entry], kind: Kind = MODEL
+) -> None:
+    """Make `files` the folder's contents."""
+    with _writing(folder, kind):
+        for entry in files.values():
+            if not (folder / entry["name"]).is_file():
+                raise StorageError(
+                    f"{folder / entry['name']} was written, but is not there. Every worker must see the same "
+                    "folder, and no other run may write to it."
+                )
+        manifest = {"format": kind.format, "version": kind.version, **description, "files": dict(files)}
+        with _partial(folder) as partial:
+            partial.write_text(json.dumps(manifest | {"sha256": _digest_of(manifest)}, indent=1) + "\n")
+            _sync(folder)
+            _publish(partial, folder / kind.manifest)
+        _sync(folder)
+        sweep(folder, files.values())
+
+
+def sweep(folder: Path, keep: Iterable[Entry]) -> None:
+    """Remove every other part, and what killed writers have left."""
+    kept = {entry["name"] for entry in keep}
+    for path in folder.iterdir():
+        if (_PART_FILE.fullmatch(path.name) and path.name not in kept) or _PARTIAL_FILE.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+
+
+class Contents:
+    """A folder whose parts are read when they are asked for, each after a first check of its checksum."""
+
+    def __init__(self, folder: Path, kind: Kind = MODEL) -> None:
+        self.folder, self.kind = folder, kind
+        self.manifest = read_manifest(folder, kind)
+        self.files: dict[str, Entry] = self.manifest["files"]
+        self._checked: set[str] = set()
+
+    def part(self, name: str) -> dict[str, Tensor]:
+        """Tensors that are mapped from the file, and take memory only where they are read."""
+        if name not in self.files:
+            raise self.damaged()
+        path = self.folder / self.files[name]["name"]
+        try:
+            if name not in self._checked and _file_digest(path) != self.files[name]["sha256"]:
+                raise self.damaged(name)
+            self._checked.add(name)
+            return map_file(path)
+        except (FileNotFoundError, IsADirectoryError, SafetensorError) as error:
+            raise self.damaged(name) from error
+        except OSError as error:
+            raise _unreadable(error, self.kind) from error
+
+    def check_sizes(self) -> None:
+        """Find missing and truncated files without reading any."""
+        for name, entry in self.files.items():
+            path = self.folder / entry["name"]
+            if not path.is_file() or path.stat().st_size != entry["bytes"]:
+                raise self.damaged(name)
+
+    def damaged(self, part: str | None = None) -> StorageError:
+        """The error for a part, or for the manifest."""
+        return _damaged(self.folder / (self.files[part]["name"] if part else self.kind.manifest), self.kind)
+
+    @contextlib.contextmanager
+    def interpreting(self) -> Iterator[None]:
+        """Blame the manifest for fields that are missing, or of the wrong type."""
+        try:
+            yield
+        except (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
+            raise self.damaged() from error
+
+
+def map_file(path: Path) -> dict[str, Tensor]:
+    return safetensors.torch.load_file(path)
 
 
 def read(folder: Path) -> tuple[dict[str, Any], Parts]:
     """Return the manifest and every part, after checking all checksums."""
     try:
         with _locked(folder, fcntl.LOCK_SH):
-            manifest = read_manifest(folder)
-            return manifest, {name: _read_part(folder, entry) for name, entry in manifest["files"].items()}
+            contents = Contents(folder)
+            return contents.manifest, {name: contents.part(name) for name in contents.files}
     except OSError as error:
-        raise StorageError(
-            f"Cannot read {error.filename}: {error.strerror}. Check the model's path."
-        ) from error
+        raise _unreadable(error, MODEL) from error
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
+def read_manifest(folder: Path, kind: Kind = MODEL) -> dict[str, Any]:
+    path = folder / kind.manifest
     try:
         manifest = json.loads(path.read_bytes())
     except OSError as error:
         raise StorageError(
-            f"There is no model in {folder} ({MANIFEST}: {error.strerror}). "
+            f"There is no {kind.noun} in {folder} ({kind.manifest}: {error.strerror}). "
             "Pass the output folder of a finished run."
         ) from error
-    except ValueError as error:
-        raise _damaged(path) from error
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise StorageError(f"{path} is not an embedding model. Pass a folder that embeddings.train wrote.")
-    if manifest.get("version") != VERSION:
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, kind) from error
+    if not isinstance(manifest, dict) or manifest.get("format") != kind.format:
         raise StorageError(
-            f"{path} has format version {manifest.get('version')}, and this release reads {VERSION}. "
+            f"{path} is not {kind.description}. Pass a folder that embeddings.{kind.verb} wrote."
+        )
+    if manifest.get("version") != kind.version:
+        raise StorageError(
+            f"{path} has format version {manifest.get('version')}, and this release reads {kind.version}. "
             "Upgrade flink-gpu."
         )
-    if manifest.pop("sha256", None) != _digest_of(manifest):
-        raise _damaged(path)
+    files = manifest.get("files")
+    if manifest.pop("sha256", None) != _digest_of(manifest) or not isinstance(files, dict):
+        raise _damaged(path, kind)
+    for entry in files.values():
+        is_entry = isinstance(entry, dict) and entry.keys() >= {"name", "bytes", "sha256"}
+        if not (is_entry and isinstance(entry["bytes"], int) and _PART_FILE.fullmatch(str(entry["name"]))):
+            raise _damaged(path, kind)
     return manifest
 
 
-def _write_part(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    partial = folder / _PARTIAL
-    safetensors.torch.save_file(
-        {key: value.detach().cpu().contiguous() for key, value in tensors.items()}, partial
-    )
-    # safetensors creates private files; a model is as readable as its folder.
-    partial.chmod(folder.stat().st_mode & 0o666)
-    digest = _file_digest(partial)
-    path = folder / f"{name}-{digest[:16]}.safetensors"
-    _commit(partial, path)
-    return {"name": path.name, "bytes": path.stat().st_size, "sha256": digest}
+@contextlib.contextmanager
+def _partial(folder: Path) -> Iterator[Path]:
+    path = folder / f".partial-{uuid.uuid4().hex}"
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
-def _read_part(folder: Path, entry: Mapping[str, Any]) -> dict[str, Tensor]:
-    if not _PART_FILE.fullmatch(entry["name"]):
-        raise _damaged(folder / MANIFEST)
-    path = folder / entry["name"]
-    if not path.is_file() or _file_digest(path) != entry["sha256"]:
-        raise _damaged(path)
-    return safetensors.torch.load_file(path)
-
-
-def _remove_parts(folder: Path, keep: set[str]) -> None:
-    for path in folder.iterdir():
-        if _PART_FILE.fullmatch(path.name) and path.name not in keep:
-            path.unlink()
-
-
-def _commit(partial: Path, path: Path) -> None:
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
+def _publish(partial: Path, path: Path) -> None:
+    _sync(partial)
     partial.replace(path)
 
 
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[int]:
+def _locked(folder: Path, mode: int) -> Iterator[None]:
     directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         # Some network file systems cannot lock a folder. One writer is safe without the lock.
         with contextlib.suppress(OSError):
             fcntl.flock(directory, mode)
-        yield directory
+        yield
     finally:
         os.close(directory)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path, kind: Kind) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StorageError(
+            f"Cannot write the {kind.noun} to {folder}: {cause}. Choose a writable folder with free space."
+        ) from error
 
 
 def _file_digest(path: Path) -> str:
@@ -156,12 +273,9 @@ def _digest_of(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _damaged(path: Path) -> StorageError:
-    return StorageError(f"{path} is missing or damaged. Restore it from a copy, or train again.")
+def _damaged(path: Path, kind: Kind) -> StorageError:
+    return StorageError(f"{path} is missing or damaged. Restore it from a copy, or {kind.verb} again.")
 
 
-def _unwritable(folder: Path, error: Exception) -> StorageError:
-    cause = getattr(error, "strerror", None) or error
-    return StorageError(
-        f"Cannot write the model to {folder}: {cause}. Choose a writable folder with free space."
-    )
+def _unreadable(error: OSError, kind: Kind) -> StorageError:
+    return StorageError(f"Cannot read {error.filename}: {error.strerror}. Check the {kind.noun}'s path.")
