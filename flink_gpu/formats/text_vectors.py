@@ -170,11 +170,11 @@ def _word_list(file: File, options: TextOptions) -> Layout | None:
     if not rows:
         return None
     start, width = options.skip_rows, len(rows[0])
-    counts = options.header is not False and re.fullmatch(r"\s*\d+\s+(\d+)\s*", lines[0][1])
+    counts = options.header is not False and re.fullmatch(r"\s*(\d{1,18})\s+(\d{1,18})\s*", lines[0][1])
     if counts and len(rows) > 1 and (len(rows[1]) > 2 or is_text(rows[1][0])):
-        start, width = lines[0][0] + 1, int(counts[1]) + 1
+        start, width = lines[0][0] + 1, int(counts[2]) + 1
         if (
-            all(len(row) != width for row in rows[1:]) or len(rows) - 1 > int(rows[0][0])
+            all(len(row) != width for row in rows[1:]) or len(rows) - 1 > int(counts[1])
         ) and file.suffix != ".vec":
             return None
     elif options.header or any("\t" in text for _, text in lines) or not _are_words(rows):

@@ -125,9 +125,10 @@ def narrowed(table: Table, columns: Iterable[str | None]) -> Table:
     schema = schema_of_table(table)
     kept = select_columns(schema, [name for name in columns if name is not None])
     # A projection would send the rows of this package's own tables through the JVM.
-    return (
-        table if isinstance(table, FlowTable) or len(kept) == len(schema) else table.select(*map(col, kept))
-    )
+    if isinstance(table, FlowTable) or len(kept) == len(schema):
+        return table
+    # Flink would take a column that is named * for all columns.
+    return table if "*" in kept else table.select(*map(col, kept))
 
 
 def too_small_for_a_gpu(tables: Iterable[Table]) -> str | None:

@@ -34,7 +34,7 @@ _PART_LIST = "_parts.json"
 
 
 def read_edges(t_env: TableEnvironment, path: Any, **options: Any) -> Table:
-    """An edge list or N-Triples as `head`, `relation` and `tail`, with `weight` and `timestamp` if present."""
+    """An edge list or N-Triples as `head`, `relation` and `tail`, and any `weight` and `timestamp`."""
     return _read(t_env, "read_edges", scan_edges, path, options)
 
 

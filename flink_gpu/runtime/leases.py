@@ -86,7 +86,7 @@ def leased_generations(folder: Folder) -> set[str]:
 
 
 def _is_live(contents: bytes, written: float) -> bool:
-    with suppress(ValueError, KeyError, TypeError):
+    with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
         holder = json.loads(contents)
         if "until" in holder:
             return time.time() < holder["until"]

@@ -18,7 +18,7 @@ from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime import leases
 from flink_gpu.runtime.folders import Folder, MissingFileError
 from flink_gpu.runtime.leases import Lease
-from flink_gpu.runtime.types import Schema, schema_from_json, schema_to_json
+from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json, schema_to_json
 
 FORMAT = 1
 LEVELS = ("device", "host", "disk")
@@ -115,12 +115,21 @@ class Store:
         self.folder(generation).write(block.file, contents, durable=durable)
         return block
 
-    def read_block(self, generation: str, block: Block) -> pa.RecordBatch:
-        folder = self.folder(generation)
+    def read_block(self, manifest: Manifest, block: Block) -> pa.RecordBatch:
+        folder = self.folder(manifest.generation)
         contents = folder.read(block.file)
         if contents.size != block.bytes or zlib.crc32(contents) != block.crc32:
             raise folder.damaged(block.file)
-        return pa.ipc.open_file(contents).get_batch(0)
+        batch = pa.ipc.open_file(contents).get_batch(0)
+        columns = {field.name: field.type for field in batch.schema}
+        if batch.num_rows != block.rows or columns != {
+            n: type_.arrow for n, type_ in manifest.schema.items()
+        }:
+            raise StorageError(
+                f"{folder.file(block.file)} does not hold the rows and columns that its manifest lists. "
+                "Persist the table again."
+            )
+        return batch
 
     def commit(
         self, generation: str, schema: Schema, level: str, blocks: Iterable[Block], name: str | None = None
@@ -156,11 +165,13 @@ class Store:
             raise self._invisible() from None
         try:
             blocks = [Block(**block) for block in record["blocks"]]
-            if not all(_BLOCK.fullmatch(block.file) and block.rows > 0 < block.bytes for block in blocks):
+            counts = [count for block in blocks for count in (block.rows, block.bytes)]
+            if not all(_BLOCK.fullmatch(block.file) for block in blocks) or not all(map(_is_count, counts)):
                 raise ValueError
             schema, level = schema_from_json(record["columns"]), check_level(record["level"])
+            arrow_schema(schema)
             return Manifest(self.root, generation, schema, level, blocks, float(record["created"]))
-        except (KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             raise folder.damaged(MANIFEST) from None
 
     def exists(self, generation: str) -> bool:
@@ -217,9 +228,10 @@ class Store:
 
     def _read_pointer(self, file: str) -> tuple[str, str]:
         pointer: dict[str, Any] = self._names.read_record(file, FORMAT)
-        if not all(isinstance(pointer.get(key), str) for key in ("name", "generation")):
+        name, generation = pointer.get("name"), pointer.get("generation")
+        if not (isinstance(name, str) and isinstance(generation, str) and _GENERATION.fullmatch(generation)):
             raise self._names.damaged(file)
-        return pointer["name"], pointer["generation"]
+        return name, generation
 
     def _unknown(self, name: str) -> StorageError:
         return StorageError(
@@ -233,6 +245,10 @@ class Store:
             "removed. On a cluster, set gpu.persist.dir to a folder that the client and every TaskManager "
             "share, or to an s3:// or hdfs:// URI."
         )
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**40
 
 
 def _pointer_file(name: str) -> str:

@@ -148,7 +148,7 @@ class _OpenBlock:
         batch = self._cache.host.get(self._key)
         metrics.count("cacheMisses" if batch is None else "cacheHits")
         if batch is None:
-            batch = Store(self._manifest.root).read_block(self._manifest.generation, self.block)
+            batch = Store(self._manifest.root).read_block(self._manifest, self.block)
             if self._manifest.level != "disk":
                 self._cache.host.put(self._key, batch, self.block.bytes)
         return batch

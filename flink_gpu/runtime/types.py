@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
@@ -51,6 +51,10 @@ class SqlType:
     children: tuple[SqlType, ...] = ()
 
     @cached_property
+    def depth(self) -> int:
+        return max((child.depth + 1 for child in self.children), default=0)
+
+    @cached_property
     def is_vector(self) -> bool:
         return pa.types.is_list(self.arrow) and _dtype(self.arrow.value_type) is not None
 
@@ -94,14 +98,13 @@ class _Parser:
         return replace(parsed, text=self._text)
 
     def _type(self, depth: int) -> SqlType:
-        if depth > MAX_NESTING:
-            self._fail(f"it is nested more than {MAX_NESTING} deep")
+        self._check_depth(depth)
         parsed = self._base(depth + 1)
         while True:
             if self._accept("NOT", "NULL"):
                 parsed = replace(parsed, nullable=False)
             elif self._accept("ARRAY"):
-                parsed = SqlType("", pa.list_(parsed.arrow), children=(parsed,))
+                parsed = self._composite(pa.list_, [parsed])
             elif not self._accept("NULL"):
                 return parsed
 
@@ -120,8 +123,18 @@ class _Parser:
         elif word == "MULTISET":
             children.append(parse_type("INT NOT NULL"))
         self._expect(">")
-        build = pa.list_ if word == "ARRAY" else pa.map_
-        return SqlType("", build(*(child.arrow for child in children)), children=tuple(children))
+        if word != "ARRAY" and pa.types.is_null(children[0].arrow):
+            self._fail("a key cannot be of type NULL")
+        return self._composite(pa.list_ if word == "ARRAY" else pa.map_, children)
+
+    def _composite(self, build: Callable[..., pa.DataType], children: list[SqlType]) -> SqlType:
+        parsed = SqlType("", build(*(child.arrow for child in children)), children=tuple(children))
+        self._check_depth(parsed.depth)
+        return parsed
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MAX_NESTING:
+            self._fail(f"it is nested more than {MAX_NESTING} deep")
 
     def _row(self, depth: int, named: bool) -> SqlType:
         closing = ")" if self._accept("(") else ">"
@@ -144,7 +157,7 @@ class _Parser:
     def _scalar(self, word: str) -> pa.DataType:
         if word == "INTERVAL":
             return self._interval()
-        numbers = [int(argument) for argument in self._arguments() if argument.isdecimal()]
+        numbers = [int(argument[:18]) for argument in self._arguments() if argument.isdecimal()]
         if word in _PLAIN:
             self._accept("PRECISION")
             return _PLAIN[word]

@@ -25,13 +25,19 @@ def decode(schema: Schema, layout: dict[str, Any], memory: Any) -> Batch:
     try:
         nodes = zip(layout["nodes"][::2], layout["nodes"][1::2], strict=True)
         places = zip(layout["buffers"][::2], layout["buffers"][1::2], strict=True)
-        buffers = (whole.slice(offset, size) for offset, size in places)
+        buffers = (_part(whole, offset, size) for offset, size in places)
         arrays = {name: _decode_array(type_.arrow, nodes, buffers) for name, type_ in schema.items()}
-        if any(len(array) != layout["rows"] for array in arrays.values()):
+        if not 0 <= layout["rows"] < 2**31 or any(len(array) != layout["rows"] for array in arrays.values()):
             raise ValueError("its columns differ in length")
         return Batch({name: ArrowColumn(schema[name], arrays[name]) for name in schema}, layout["rows"])
     except (pa.ArrowException, LookupError, OverflowError, StopIteration, TypeError, ValueError) as failure:
         raise WorkerError(f"A batch does not match its layout: {failure}") from None
+
+
+def _part(whole: pa.Buffer, offset: int, size: int) -> pa.Buffer:
+    if not 0 <= offset <= offset + size <= whole.size:
+        raise ValueError("a buffer lies outside it")
+    return whole.slice(offset, size)
 
 
 @dataclass
@@ -62,7 +68,13 @@ def _decode_array(type_: pa.DataType, nodes: Iterator[Any], buffers: Iterator[pa
         return pa.nulls(length)
     own = [validity if nulls else None, *(next(buffers) for _ in range(type_.num_buffers - 1))]
     children = [_decode_array(type_.field(index).type, nodes, buffers) for index in range(type_.num_fields)]
-    return pa.Array.from_buffers(type_, length, own, nulls, children=children or None)
+    # Arrow counts the NULLs itself, and checks the sizes and the outermost offsets.
+    array = pa.Array.from_buffers(type_, length, own, -1 if nulls else 0, children=children or None)
+    if length and len(own) + len(children) == 3 and not pa.types.is_struct(type_):
+        offsets = offsets_of(array)
+        if (offsets[1:] < offsets[:-1]).any():
+            raise ValueError("its offsets decrease")
+    return array
 
 
 @dataclass

@@ -41,7 +41,7 @@ class Context:
         self.faults = memory.MemoryFaults(self.options, self.subtask)
         self.cancelled = threading.Event()
         self.resources = ExitStack()
-        self._counters: metrics.Counters = defaultdict(float, fallbacks=grant["is_fallback"])
+        self._counters: metrics.Counters = defaultdict(float, fallbacks=bool(grant["is_fallback"]))
         self._labels = {"device": grant["device"], "deviceReason": grant["reason"]}
         self._manifests: dict[str, Manifest] = {}
 

@@ -66,8 +66,8 @@ class Pipeline:
         ring = self._link.ring
         assert ring is not None
         slot = ring.input(header["slot"])
-        metrics.count("bytesIn", sum(header["buffers"][1::2]))
         batch = codec.decode(self._schema, header, payload or slot)
+        metrics.count("bytesIn", sum(header["buffers"][1::2]))
         loans: list[Any] = []
         self._take(codec.lendable(batch, slot, loans) if self._lends and ring.slots > 1 else batch)
         # A copy from the slot may still be under way.

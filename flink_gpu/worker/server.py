@@ -63,22 +63,26 @@ class Worker:
             opening, archive = channel.receive()
             blobs = [channel.receive()[1] for _ in range(opening["blobs"])]
             context = Context(opening, blobs, self._cache)
-        except (EOFError, FlinkGpuError, KeyError, TypeError) as failure:
+            exclusive, lease = (
+                opening["plan"].get("worker", {}).get("exclusive"),
+                int(opening["grant"]["lease"]),
+            )
+        except Exception as failure:
             with suppress(OSError):
                 channel.send(error_header(_explained(failure)))
             channel.close()
             return
         link = Link(channel, context)
-        if opening["plan"].get("worker", {}).get("exclusive"):
+        serve = partial(self._serve, lease, opening, archive, context, link)
+        if exclusive:
             # Training code may set signal handlers, which only the main thread can.
-            self._for_main_thread.put(lambda: self._serve(opening, archive, context, link))
+            self._for_main_thread.put(serve)
         else:
-            self._serve(opening, archive, context, link)
+            serve()
         context.cancelled.wait()
         channel.close()
 
-    def _serve(self, opening: Header, archive: bytes, context: Context, link: Link) -> None:
-        lease = opening["grant"]["lease"]
+    def _serve(self, lease: int, opening: Header, archive: bytes, context: Context, link: Link) -> None:
         self._supervisor.send({"type": "began", "lease": lease})
         last_word: Header = {"type": "finished"}
         try:

@@ -77,7 +77,10 @@ class Supervisor:
                 await self._lend(await receive(reader), reader, writer)
         except FlinkGpuError as failure:
             writer.write(protocol.encode(protocol.error_header(failure)))
-        except (asyncio.IncompleteReadError, ConnectionError, KeyError, TypeError):
+        except (AttributeError, LookupError, TypeError, ValueError) as failure:
+            nonsense = WorkerError(f"The request for a worker makes no sense: {failure!r}")
+            writer.write(protocol.encode(protocol.error_header(nonsense)))
+        except (asyncio.IncompleteReadError, ConnectionError):
             pass
         finally:
             writer.close()

@@ -80,7 +80,7 @@ def test_updates_are_refused(env):
 
 
 def test_what_cannot_work_is_said_before_a_job_starts(env):
-    with pytest.raises(gpu.UsageError, match="pickled objects.*\n?.*output_type"):
+    with pytest.raises(gpu.UsageError, match=r"pickled objects.*output_type"):
         gpu.map_batches(env.from_collection([1]), lambda n: n, inputs=["n"], outputs={"n": "INT"})
     typed = env.from_collection([(1,)], Types.TUPLE([Types.INT()]))
     with pytest.raises(gpu.UsageError, match=r"'n'.*f0") as refusal:

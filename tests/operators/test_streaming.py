@@ -47,7 +47,7 @@ def test_a_slow_endless_stream_flows_and_cannot_be_persisted(make_env):
         assert [row[1] == 2 * row[0] for row in itertools.islice(rows, 5)] == [True] * 5
     with pytest.raises(gpu.UsageError, match="persist needs a table that ends"):
         gpu.persist(out)
-    with pytest.raises(gpu.UsageError, match="train.* needs a table that ends"):
+    with pytest.raises(gpu.UsageError, match=r"train.* needs a table that ends"):
         gpu.train(out, lambda ctx: None)
     with pytest.raises(gpu.UsageError, match="The table is updating"):
         doubled(t_env.sql_query("SELECT id, COUNT(*) FROM endless GROUP BY id"))

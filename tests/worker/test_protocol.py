@@ -7,12 +7,11 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-import flink_gpu as gpu
+from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.worker import codec, pool, protocol
+from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
 from tests.support.sessions import VECTORS, open_session, stage
 
 ONE = pa.record_batch({"n": [1]})
@@ -38,10 +37,46 @@ def test_nonsense_does_not_disturb_a_worker_or_its_supervisor(message):
         assert session.call(ONE)["n"].to_pylist() == [2]
 
 
-@given(
-    nodes=st.lists(st.integers(-1, 2**40), max_size=4), buffers=st.lists(st.integers(-1, 2**40), max_size=6)
-)
-def test_a_layout_that_does_not_fit_its_columns_is_an_error(nodes, buffers):
-    schema = schema_of(pa.schema({"v": VECTORS}))
-    with pytest.raises(gpu.WorkerError, match="does not match its layout"):
-        codec.decode(schema, {"rows": 1, "nodes": nodes, "buffers": buffers}, np.zeros(64, np.uint8))
+def test_a_damaged_batch_gives_valid_columns_or_an_error():
+    rows = pa.record_batch(
+        {
+            "v": pa.array([[1.0, 2.0], None, [], [None]], VECTORS),
+            "s": [{"text": b"ab", "flags": [True]}, None, {"text": b"", "flags": []}, {}],
+            "m": pa.array([[(1, 2)], [], None, [(3, None)]], pa.map_(pa.int32(), pa.int64())),
+        }
+    )
+    schema = schema_of(rows.schema)
+    encoding = codec.Encoding.of(Batch.from_arrow(schema, rows))
+    memory = np.zeros(encoding.size, np.uint8)
+    layout = encoding.write(memory)
+    assert codec.decode(schema, layout, memory).copy_to_arrow().to_pylist() == rows.to_pylist()
+    for random in randoms(300):
+        damaged = (damaged_json(layout, random), memory)
+        if random.random() < 0.5:
+            damaged = (layout, memory.copy())
+            place = random.choice(layout["buffers"][::2]) + random.randrange(16)
+            damaged[1][place % len(memory)] = random.randrange(256)
+        with success_or_a_clear_error(damaged):
+            codec.decode(schema, *damaged).copy_to_arrow().validate(full=True)
+
+
+@pytest.mark.parametrize("kind", ["acquire", "open", "batch"])
+def test_a_damaged_message_ends_its_own_session_and_no_other(kind, monkeypatch):
+    plus_one, send, sent = [stage(lambda n: n + 1, ["n"], {"n": "INT"})], protocol.Channel.send, []
+
+    def send_damaged(channel, header, payload=b""):
+        if header["type"] == kind:
+            # Another code, or a promise of more blobs, is a fair request for a new worker or for patience.
+            fixed = {key: header[key] for key in ("code", "blobs") if key in header}
+            header = {**damaged_json(header, random), **fixed}
+            sent.append(header)
+        send(channel, header, payload)
+
+    with open_session(ONE.schema, plus_one) as bystander:
+        with monkeypatch.context() as patch:
+            patch.setattr(protocol.Channel, "send", send_damaged)
+            for random in randoms(25):  # noqa: B007
+                sent.clear()
+                with success_or_a_clear_error(sent), open_session(ONE.schema, plus_one) as session:
+                    session.call(ONE)
+        assert bystander.call(ONE)["n"].to_pylist() == [2]

@@ -10,11 +10,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from flink_gpu.compute.training import state
 from flink_gpu.errors import StorageError, UsageError
@@ -25,6 +28,7 @@ VERSION = 1
 POSITION = "flink-gpu.position"
 
 _KEPT = 2
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 _MANIFEST = "manifest.json"
 
 
@@ -36,6 +40,9 @@ class Checkpoint:
     def names(self, rank: int) -> list[str]:
         return [name for name in self.ranks[rank] if name != POSITION]
 
+    def differs(self, name: str) -> bool:
+        return len({digests.get(name) for digests in self.ranks}) > 1
+
     def read(self, rank: int, name: str) -> Any:
         digest = self.ranks[rank][name]
         path = self.folder / f"{digest}.safetensors"
@@ -45,7 +52,18 @@ class Checkpoint:
             raise _damaged(path, error.strerror or str(error)) from None
         if _digest(content) != digest:
             raise _damaged(path, "its checksum does not match")
-        return state.decode(content)
+        try:
+            return state.decode(content)
+        except (
+            SafetensorError,
+            LookupError,
+            RecursionError,
+            RuntimeError,
+            StopIteration,
+            TypeError,
+            ValueError,
+        ):
+            raise _damaged(path, "it does not hold a checkpoint's value") from None
 
 
 def save(run: Path, rank: int, values: Mapping[str, Any], gather: Callable[[Any], list[Any]]) -> Path:
@@ -114,7 +132,10 @@ def _open(folder: Path) -> Checkpoint:
             )
         if manifest["format"] != FORMAT or manifest["checksum"] != _checksum(manifest["ranks"]):
             raise _damaged(path, "its checksum does not match")
-    except (OSError, ValueError, KeyError, TypeError):
+        digests = [digest for entries in manifest["ranks"] for digest in entries.values()]
+        if not (isinstance(manifest["ranks"], list) and all(map(_DIGEST.fullmatch, digests))):
+            raise ValueError
+    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError):
         raise _damaged(path, "it is not a readable manifest") from None
     return Checkpoint(folder, manifest["ranks"])
 

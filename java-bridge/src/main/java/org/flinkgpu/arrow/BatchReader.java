@@ -6,6 +6,7 @@ import java.lang.reflect.Array;
 import java.math.BigDecimal;
 import java.math.BigInteger;
 import java.util.List;
+import java.util.Objects;
 import java.util.function.Function;
 import java.util.function.IntFunction;
 import org.apache.flink.api.common.typeutils.TypeSerializer;
@@ -141,7 +142,9 @@ public final class BatchReader {
     }
 
     private int offset(int row) {
-      return memory.getInt(values + 4 * row);
+      // Offsets size arrays, and no slot holds more than one element for each of its bits.
+      long most = 8L * memory.size();
+      return (int) Objects.checkIndex(memory.getInt(values + 4 * row), most + 1);
     }
 
     private DecimalData decimal(int row) {

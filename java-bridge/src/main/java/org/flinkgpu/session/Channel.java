@@ -2,6 +2,7 @@ package org.flinkgpu.session;
 
 import java.io.EOFException;
 import java.io.IOException;
+import java.io.UncheckedIOException;
 import java.net.StandardProtocolFamily;
 import java.net.UnixDomainSocketAddress;
 import java.nio.ByteBuffer;
@@ -11,8 +12,10 @@ import java.nio.channels.Selector;
 import java.nio.channels.SocketChannel;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
+import java.util.Arrays;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.util.IOUtils;
+import org.flinkgpu.GpuException;
 
 /**
  * Frames over a Unix socket: two little-endian sizes, a JSON header and a payload. Every wait is
@@ -20,6 +23,7 @@ import org.apache.flink.util.IOUtils;
  */
 final class Channel implements AutoCloseable {
   static final long FOREVER = Long.MAX_VALUE;
+  private static final int MAX_HEADER_BYTES = 64 << 20;
   private static final byte[] NO_PAYLOAD = new byte[0];
 
   /** Bounds the direct buffer that the JDK allocates, and keeps, for each transfer. */
@@ -66,10 +70,18 @@ final class Channel implements AutoCloseable {
       return null;
     }
     fill(sizes);
-    byte[] header = readBytes(sizes.getInt(0));
-    byte[] payload = readBytes(sizes.getInt(4));
+    int headerBytes = sizes.getInt(0);
+    int payloadBytes = sizes.getInt(4);
     sizes.clear();
-    return new Frame(Json.parse(new String(header, StandardCharsets.UTF_8)), payload);
+    if (headerBytes <= 0 || headerBytes > MAX_HEADER_BYTES || payloadBytes < 0) {
+      throw nonsense("impossible sizes");
+    }
+    try {
+      JsonNode header = Json.parse(new String(readBytes(headerBytes), StandardCharsets.UTF_8));
+      return new Frame(header, readBytes(payloadBytes));
+    } catch (UncheckedIOException unreadable) {
+      throw nonsense("no readable header");
+    }
   }
 
   @Override
@@ -88,9 +100,18 @@ final class Channel implements AutoCloseable {
     }
   }
 
+  private static GpuException nonsense(String fault) {
+    return GpuException.worker(
+        "A frame has " + fault + ": the peer does not speak flink-gpu's protocol.");
+  }
+
+  /** Memory grows with what arrives, not with what a frame claims. */
   private byte[] readBytes(int size) throws IOException, InterruptedException {
-    byte[] bytes = new byte[size];
-    for (int start = 0; start < size; start += TRANSFER_BYTES) {
+    byte[] bytes = new byte[Math.min(size, TRANSFER_BYTES)];
+    for (int start = 0; start < size; start += Math.min(TRANSFER_BYTES, size - start)) {
+      if (start == bytes.length) {
+        bytes = Arrays.copyOf(bytes, (int) Math.min(size, 4L * start));
+      }
       fill(part(bytes, start));
     }
     return bytes;

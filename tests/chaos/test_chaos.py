@@ -1,0 +1,117 @@
+"""Faults at seeded moments: no wrong, lost or doubled row, no hang, and nothing left behind.
+
+A few run by default. `FLINK_GPU_CHAOS=<seed>` runs every fault during every workload.
+"""
+
+import itertools
+import os
+import time
+from functools import cache
+from random import Random
+
+import numpy as np
+import pytest
+
+import flink_gpu as gpu
+from tests.chaos import faults
+from tests.chaos.arena import Arena
+from tests.chaos.workloads import WORKLOADS, X
+from tests.support.sessions import eventually
+from tests.support.tables import report
+
+pytestmark = [pytest.mark.flink, pytest.mark.cluster, pytest.mark.timeout(600)]
+
+SEED = os.environ.get("FLINK_GPU_CHAOS")
+SHORT_FORM = [
+    ("map_batches", "stopped_worker"),
+    ("generator", "full_shared_memory"),
+    ("persist", "full_disk"),
+    ("streaming", "killed_worker"),
+    ("train", "killed_worker"),
+    ("streaming", "killed_task_manager"),
+    ("write_parquet", "killed_client"),
+]
+CASES = list(itertools.product(WORKLOADS, faults.FAULTS)) if SEED else SHORT_FORM
+
+
+@pytest.fixture(scope="module")
+def arena(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chaos")
+    script = folder / "discover.sh"
+    script.write_text(f'#!/bin/sh\nif mkdir "{folder}/first" 2>/dev/null; then echo 1; else echo 3; fi\n')
+    script.chmod(0o755)
+    two_gpus = {
+        "external-resources": "gpu",
+        "external-resource.gpu.amount": 1,
+        "external-resource.gpu.driver-factory.class": "org.apache.flink.externalresource.gpu.GPUDriverFactory",
+        "external-resource.gpu.param.discovery-script.path": str(script),
+    }
+    with Arena.open(folder, two_gpus) as opened:
+        yield opened
+
+
+def test_flinks_external_resource_decides_the_device(make_env, arena):
+    t_env = make_env(cluster=arena.cluster.address, config={"gpu.testing.simulated-gpus": 4})
+    visible = gpu.map_batches(
+        gpu.from_numpy(t_env, X),
+        lambda ids: np.full(len(ids), int(os.environ["CUDA_VISIBLE_DEVICES"])),
+        inputs=["id"],
+        outputs={"gpu": "INT"},
+    )
+    seen = set(gpu.to_numpy(visible, "gpu"))
+    assert seen <= {1, 3}
+    assert {key for key in report(t_env) if "simulated" in key} == {f"sessions.simulated:{n}" for n in seen}
+
+
+@cache
+def without_faults(arena, name):
+    """The right answer, and for how long workers are busy finding it."""
+    if not SEED:
+        return WORKLOADS[name].expected, 1.0
+    folder = arena.disk / "reference"
+    folder.mkdir()
+    outcome, seconds, _ = arena.run(name, folder)
+    arena.clear()
+    assert outcome.error is None, outcome.error
+    expected = WORKLOADS[name].expected
+    return outcome.result if expected is None else expected, seconds
+
+
+@pytest.mark.parametrize(("name", "fault_name"), CASES)
+def test_a_fault_costs_no_row_and_leaves_nothing(arena, name, fault_name):
+    workload, fault = WORKLOADS[name], faults.FAULTS[fault_name]
+    if fault in faults.FILLING and not arena.can_fill:
+        pytest.skip("mounting a small file system needs root")
+    arena.heal()
+    arena.clear()
+    random = Random(f"{SEED} {name} {fault_name}")
+    expected, seconds = without_faults(arena, name)
+
+    after, struck = seconds * random.uniform(0.1, 0.9), False
+    for attempt in range(6):
+        folder = arena.disk / f"run-{attempt}"
+        folder.mkdir()
+        with fault(arena, random) as strike:
+            outcome, seconds, struck = arena.run(name, folder, strike, after)
+        if struck:
+            break
+        after = seconds * random.uniform(0, 0.7)
+    assert struck, outcome.error or "the workload always ended first"
+    print(f"struck after {after:.2f} s:", outcome.error or "it went on")
+
+    if outcome.error is not None:
+        assert outcome.is_clear, outcome.error
+        must_survive = fault is faults.full_shared_memory or (
+            workload.recovers and fault in faults.LOST_PROCESSES
+        )
+        assert not must_survive, outcome.error
+        arena.heal()
+        eventually(lambda: arena.cluster.status().running_jobs == 0, 90)
+        outcome, _, _ = arena.run(name, folder)
+        assert outcome.error is None, outcome.error
+    np.testing.assert_allclose(outcome.result, expected, rtol=0, atol=workload.tolerance)
+
+    deadline = time.monotonic() + 30
+    while (leftovers := arena.leftovers()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert leftovers == []

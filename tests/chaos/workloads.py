@@ -1,0 +1,170 @@
+"""What runs while a fault strikes. Each takes a folder, in which a second call may resume."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import flink_gpu as gpu
+from flink_gpu.operators.failures import flink_failures
+
+ROWS = 3000
+X = np.random.default_rng(0).random((ROWS, 8), np.float32)
+DOUBLED = np.column_stack([np.arange(ROWS), 2 * X])
+PAIRS = np.random.default_rng(1).integers(0, 300, (6000, 2))
+
+
+@dataclass(frozen=True)
+class Workload:
+    run: Callable
+    """Takes a function that makes an environment, and a folder. Returns one array."""
+    expected: np.ndarray | None = None
+    """Unset, what a run without faults gives."""
+    recovers: bool = True
+    """Whether it survives a lost process by itself, without a second call."""
+    tolerance: float = 1e-5
+
+
+WORKLOADS = {}
+
+
+def workload(**properties):
+    def register(run):
+        WORKLOADS[run.__name__] = Workload(run, **properties)
+
+    return register
+
+
+def slowly_doubled(table):
+    def double(v):
+        time.sleep(0.06)
+        return v * 2
+
+    return gpu.map_batches(table, double, inputs=["vector"], outputs={"vector": "ARRAY<FLOAT>"})
+
+
+def by_id(table):
+    table = table.sort_by("id")
+    return np.column_stack([table["id"].to_numpy(), table["vector"].to_pylist()])
+
+
+@workload(expected=DOUBLED)
+def map_batches(environment, folder):
+    t_env = environment()
+    rows = t_env.sql_query(f"SELECT * FROM {gpu.from_numpy(t_env, X)} WHERE id >= 0")
+    return by_id(gpu.to_arrow(t_env.sql_query(f"SELECT * FROM {slowly_doubled(rows)}")))
+
+
+@workload(expected=np.repeat(DOUBLED, 2, axis=0))
+def generator(environment, folder):
+    def twice(ids, v):
+        for _ in range(2):
+            time.sleep(0.03)
+            yield {"id": ids, "vector": v * 2}
+
+    outputs = {"id": "BIGINT", "vector": "ARRAY<FLOAT>"}
+    table = gpu.from_numpy(environment(), X)
+    return by_id(gpu.to_arrow(gpu.flat_map_batches(table, twice, inputs=list(outputs), outputs=outputs)))
+
+
+@workload(expected=DOUBLED)
+def persist(environment, folder):
+    t_env = environment()
+    try:
+        # What an earlier call left must be whole too.
+        table = gpu.persisted(t_env, folder.name)
+    except gpu.StorageError:
+        table = gpu.persist(slowly_doubled(gpu.from_numpy(t_env, X)), folder.name)
+    rows = gpu.to_arrow(table)
+    gpu.unpersist(table)
+    return by_id(rows)
+
+
+@workload(expected=DOUBLED)
+def write_parquet(environment, folder):
+    if not (folder / "rows").exists():
+        gpu.write_parquet(slowly_doubled(gpu.from_numpy(environment(), X)), folder / "rows")
+    return by_id(pq.read_table(folder / "rows"))
+
+
+@workload(expected=np.arange(ROWS)[:, None] * [1, 2])
+def streaming(environment, folder):
+    t_env = environment(streaming=True, config={"execution.checkpointing.interval": "200 ms"})
+    # The files that a failed job has committed are its own, so each job has a folder.
+    out = folder / f"flink-sink-{len(list(folder.iterdir()))}"
+    t_env.execute_sql(
+        f"""CREATE TEMPORARY TABLE numbers (id BIGINT) WITH ('connector' = 'datagen',
+            'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '{ROWS - 1}',
+            'rows-per-second' = '1000')"""
+    )
+    t_env.execute_sql(
+        f"""CREATE TEMPORARY TABLE files (id BIGINT, twice BIGINT)
+            WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{out}')"""
+    )
+    doubled = gpu.map_batches(
+        t_env.from_path("numbers"), lambda n: n * 2, inputs=["id"], outputs={"twice": "BIGINT"}
+    )
+    with flink_failures("The streaming job"):
+        doubled.execute_insert("files").wait()
+    lines = [line for file in out.glob("part-*") for line in file.read_text().splitlines()]
+    return np.array(sorted([int(cell) for cell in line.split(",")] for line in lines))
+
+
+@workload(expected=np.full(ROWS, 3))
+def train(environment, folder):
+    def loop(ctx):
+        import torch
+
+        seen = ctx.resume(seen=torch.zeros(ROWS, dtype=torch.int64))["seen"]
+        for _ in ctx.epochs(3):
+            for batch in ctx.batches(100, shuffle_buffer=ROWS, columns=["id"]):
+                counts = torch.bincount(batch["id"], minlength=ROWS)
+                torch.distributed.all_reduce(counts)
+                seen += counts
+                time.sleep(0.03)
+                if ctx.step % 4 == 0:
+                    ctx.checkpoint(seen=seen)
+        return seen.numpy()
+
+    t_env = environment()
+    try:
+        table = gpu.persisted(t_env, folder.name)
+    except gpu.StorageError:
+        table = gpu.persist(gpu.from_numpy(t_env, X), folder.name)
+    counts = gpu.train(table, loop, workers=2, restarts=3, output=folder)[0]
+    gpu.unpersist(table)
+    return counts
+
+
+@workload()
+def kmeans(environment, folder):
+    points = np.random.default_rng(2).random((20_000, 8))
+    table = gpu.from_numpy(environment(), points, dtype=np.float64)
+    return gpu.linalg.kmeans(table, 8, seed=0).centers
+
+
+def edges_of(t_env):
+    names = {"head": PAIRS[:, 0].astype(str), "tail": PAIRS[:, 1].astype(str)}
+    return gpu.from_arrow(t_env, pa.table(names))
+
+
+@workload()
+def pagerank(environment, folder):
+    return gpu.to_numpy(gpu.graph.pagerank(edges_of(environment())), "score", order_by="node")
+
+
+@workload(tolerance=1e-3)
+def als(environment, folder):
+    ratings = pa.table({"user": PAIRS[:, 0], "item": PAIRS[:, 1], "rating": PAIRS.sum(axis=1) % 5 + 1.0})
+    model = gpu.recommend.als(gpu.from_arrow(environment(), ratings), rank=4, iterations=30)
+    return gpu.to_numpy(model.items, order_by="id")
+
+
+@workload(recovers=False)
+def embeddings(environment, folder):
+    t_env = environment()
+    model = gpu.embeddings.train(edges_of(t_env), dim=16, epochs=30, output=folder, resume=True)
+    return gpu.to_numpy(model.entities(t_env), order_by="id")

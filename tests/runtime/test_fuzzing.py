@@ -1,0 +1,73 @@
+"""Damaged manifests, pointers, leases and types give a clear error, and never other rows."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from flink_gpu.runtime.folders import Folder
+from flink_gpu.runtime.store import Store
+from flink_gpu.runtime.stored import BlockWriter, StoredRows
+from flink_gpu.runtime.types import parse_type, schema_of
+from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error
+
+ROWS = pa.record_batch({"n": [1, 2, 3], "v": [[0.5], None, []]})
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(str(tmp_path))
+    with store.begin() as lease:
+        writer = BlockWriter(store, lease.generation, 32)
+        writer.write(ROWS)
+        store.commit(lease.generation, schema_of(ROWS.schema), "host", writer.flush(), "t")
+    return store
+
+
+def read(store):
+    with store.resolve("t") as lease:
+        return StoredRows(store.manifest(lease.generation)).to_arrow()
+
+
+@pytest.mark.parametrize("pattern", ["names/*", "generations/*/manifest.json", "generations/*/*.arrow"])
+def test_damaged_bytes_never_give_other_rows(store, pattern):
+    file = next(Path(store.root).glob(pattern))
+    original = file.read_bytes()
+    for random in randoms(60):
+        file.write_bytes(contents := damaged_bytes(original, random))
+        with success_or_a_clear_error(contents):
+            assert read(store).to_pylist() == ROWS.to_pylist()
+
+
+@pytest.mark.parametrize("pattern", ["names/*", "generations/*/manifest.json"])
+def test_nonsense_under_a_right_checksum_is_an_error(store, pattern):
+    file = next(Path(store.root).glob(pattern))
+    folder = Folder.at(str(file.parent))
+    original = folder.read_record(file.name, 1)
+    for random in randoms(150):
+        folder.write_record(file.name, record := damaged_json(original, random))
+        with success_or_a_clear_error(record):
+            store.names()
+            read(store).validate(full=True)
+    assert {path.name for path in Path(store.root).iterdir()} == {"generations", "leases", "names"}
+
+
+def test_a_damaged_lease_never_costs_a_table(store):
+    with store.resolve("t"):
+        file = next(Path(store.root, "leases").iterdir())
+        original = json.loads(file.read_text())
+    for random in randoms(60):
+        holder = random.choice([original, {"until": 1.0}])
+        file.write_bytes(json.dumps(damaged_json(holder, random)).encode())
+        store.collect()
+    assert read(store).num_rows == ROWS.num_rows
+
+
+def test_a_damaged_type_is_an_error():
+    original = b"ROW<`a``b` ARRAY<DECIMAL(10, 2) NOT NULL> 'c', m MAP<STRING, TIMESTAMP_LTZ(3)>, d INT ARRAY>"
+    assert parse_type(original.decode()).arrow.num_fields == 3
+    texts = [damaged_bytes(original, random).decode("latin-1") for random in randoms(300)]
+    for text in [*texts, "INT" + " ARRAY" * 100_000, f"DECIMAL({'9' * 5000})", "MAP<NULL, INT>"]:
+        with success_or_a_clear_error(text[:200]):
+            assert str(parse_type(text).arrow)

@@ -1,0 +1,44 @@
+"""A damaged checkpoint is named, and never half-read."""
+
+import json
+
+import pytest
+import torch
+
+import flink_gpu as gpu
+from flink_gpu.compute.training import checkpoints, state
+from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error
+
+VALUES = {"model": torch.nn.Linear(2, 2).state_dict(), "plain": {"best": 0.5, 3: (None, b"x", [1])}}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return checkpoints.save(tmp_path, 0, VALUES, lambda value: [value])
+
+
+def test_damaged_bytes_never_give_other_values(folder):
+    files = {file: file.read_bytes() for file in sorted(folder.iterdir())}
+    for random in randoms(100):
+        file = random.choice(list(files))
+        file.write_bytes(contents := damaged_bytes(files[file], random))
+        with success_or_a_clear_error(contents):
+            loaded = gpu.load_checkpoint(folder)
+            assert loaded["plain"] == VALUES["plain"]
+            torch.testing.assert_close(loaded["model"], VALUES["model"], rtol=0, atol=0)
+        file.write_bytes(files[file])
+
+
+def test_nonsense_under_right_checksums_is_an_error(folder):
+    file = folder / "manifest.json"
+    original = json.loads(file.read_text())
+    for random in randoms(200):
+        manifest = damaged_json(original, random)
+        if random.random() < 0.5:
+            contents = damaged_bytes(state.encode("plain", VALUES), random)
+            digest = checkpoints._digest(contents)
+            (folder / f"{digest}.safetensors").write_bytes(contents)
+            manifest = {**original, "ranks": [{"plain": digest}]}
+        file.write_text(json.dumps({**manifest, "checksum": checkpoints._checksum(manifest.get("ranks"))}))
+        with success_or_a_clear_error(manifest):
+            assert set(gpu.load_checkpoint(folder)) <= {*VALUES, "x"}
