@@ -11,14 +11,29 @@ BIN := .venv/bin
 JAR := flink_gpu/jars/flink-gpu.jar
 COMMA := ,
 
-.PHONY: demo test lint java-test format docs jar check-tools clean
+.PHONY: demo test test-manual test-install chaos bench lint java-test format docs jar check-tools clean
 
 demo: .venv/installed $(JAR)
 	$(BIN)/flink-gpu demo
 
 # Two processes, since a Flink test mostly waits. Tests on the shared cluster stay in one of them.
 test: .venv/installed-dev $(JAR)
-	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m "not manual"
+
+# The manual's code blocks and the examples.
+test-manual: .venv/installed-examples $(JAR)
+	$(BIN)/pytest -q -m manual
+
+test-install: check-tools
+	.ci/check-install $(PYTHON)
+
+SEED ?= 1
+chaos: .venv/installed-dev $(JAR)
+	FLINK_GPU_CHAOS=$(SEED) $(BIN)/pytest -v tests/chaos
+
+DEVICE ?= $(if $(CUDA),cuda,cpu)
+bench: .venv/baselines $(JAR)
+	PYTHONPATH=$(CURDIR)/.venv/baselines $(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -50,6 +65,14 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev$(if $(CUDA),$(COMMA)$(CUDA))]"
 	touch $@
+
+.venv/installed-examples: .venv/installed-dev
+	$(BIN)/pip install --quiet transformers
+	touch $@
+
+.venv/baselines: benchmarks/requirements.txt .venv/installed-dev
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 
 check-tools:
 	@test -n "$(PYTHON)" || { echo "flink-gpu needs Python 3.11 or 3.12. Install one, or pass PYTHON=path."; exit 1; }

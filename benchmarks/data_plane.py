@@ -1,4 +1,4 @@
-"""Row normalisation through `map_batches` beside a pandas UDF, a second job's start, and memory."""
+"""Row normalisation through `map_batches` beside a pandas UDF and Spark, a second job's start, and memory."""
 
 from __future__ import annotations
 
@@ -14,14 +14,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow as pa
 from pyflink.table import Table, TableEnvironment
 from pyflink.table.udf import udf
 
 import flink_gpu as gpu
-from benchmarks.plane_support import VECTOR, discard, generated_rows, parser, rows_per_second, show
+from benchmarks.figures import Report, parser
+from benchmarks.plane_support import (
+    DISTINCT_VECTORS,
+    VECTOR,
+    discard,
+    generated_rows,
+    rows_per_second,
+    seconds,
+)
+from benchmarks.spark import Spark
 from flink_gpu.operators.bridge import Bridge
 
-Line = tuple[str, ...]
 # For each width: our rows, the baseline's rows, and the target ratio.
 SIZES = {128: (12_000_000, 500_000, 40), 768: (3_000_000, 120_000, 60)}
 PANDAS_TUNING = {"python.fn-execution.arrow.batch.size": 10_000, "python.fn-execution.bundle.size": 100_000}
@@ -44,14 +53,45 @@ def stock(table: Table) -> Table:
     return table.select(table.n, table.id, through_pandas(table.vector).alias("vector"))
 
 
-def throughput(t_env: TableEnvironment, device: str, shrink: int) -> Iterator[Line]:
+def spark_rows_per_second(spark: Spark, rows: int, width: int) -> float:
+    """The same cross join and function through `mapInArrow`, in one task, into a sink that discards."""
+
+    def through_arrow(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            vectors = batch["vector"].flatten().to_numpy().reshape(batch.num_rows, -1)
+            unit = vectors * (1 / np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))[:, None]
+            offsets = np.arange(batch.num_rows + 1, dtype=np.int32) * unit.shape[1]
+            columns = [batch["n"], batch["id"], pa.ListArray.from_arrays(offsets, unit.ravel())]
+            yield pa.record_batch(columns, names=batch.schema.names)
+
+    session = spark.session()
+    values = np.random.default_rng(0).random((DISTINCT_VECTORS, width), np.float32)
+    vectors = session.createDataFrame(pa.table({"id": np.arange(len(values)), "vector": list(values)}))
+
+    def run(count: int) -> None:
+        repeats = session.range(0, count // DISTINCT_VECTORS, 1, 1).withColumnRenamed("id", "n")
+        joined = repeats.crossJoin(vectors.hint("broadcast"))
+        joined.mapInArrow(through_arrow, joined.schema).write.format("noop").mode("append").save()
+
+    run(rows // 4)
+    start_up = seconds(partial(run, DISTINCT_VECTORS))
+    return (rows - DISTINCT_VECTORS) / (seconds(partial(run, rows)) - start_up)
+
+
+def throughput(report: Report, t_env: TableEnvironment, device: str, shrink: int) -> None:
+    spark, rates = Spark(wanted=True), {}
     for width, (rows, stock_rows, target) in SIZES.items():
-        fast = rows_per_second(t_env, partial(ours, device=device), rows // shrink, width, runs=3)
+        rates[width] = rows_per_second(t_env, partial(ours, device=device), rows // shrink, width, runs=3)
         slow = rows_per_second(t_env, stock, stock_rows // shrink, width, runs=1)
-        yield f"rows/s, {width} floats", f"{fast:,.0f}", f"{slow:,.0f}", f"{fast / slow:.1f}", f">= {target}"
+        report.rate(f"map_batches, {width} floats", rates[width], "rows/s", "pandas UDF", slow, target)
+    if spark.available():
+        for width, (_, stock_rows, _) in SIZES.items():
+            theirs = spark_rows_per_second(spark, 3 * stock_rows // shrink, width)
+            report.rate(f"map_batches, {width} floats", rates[width], "rows/s", "Spark mapInArrow", theirs)
+    spark.stop()
 
 
-def second_job(t_env: TableEnvironment, device: str) -> Line:
+def second_job(report: Report, t_env: TableEnvironment, device: str) -> None:
     """Runs before any other job, so that the first is cold."""
     table = gpu.from_numpy(t_env, np.ones((1, 1)))
     clock = gpu.map_batches(
@@ -61,8 +101,15 @@ def second_job(t_env: TableEnvironment, device: str) -> Line:
     for _ in range(2):
         submitted = time.time()
         reached = gpu.to_numpy(clock, "at")[0] - submitted
-        results.append(f"{reached:.2f} s, {Bridge.of(t_env).last_report['workersStarted']} started")
-    return "first batch of a second job; of the first", results[1], results[0], "", "none started"
+        results.append((reached, Bridge.of(t_env).last_report["workersStarted"]))
+    (first, _), (second, started) = results
+    report.add(
+        "Time to a second job's first batch",
+        f"{second:.2f} s, {started} processes started",
+        f"{first:.2f} s, the first job",
+        target="none started",
+        met=started == 0,
+    )
 
 
 def peak_memory(rows: int, device: str) -> int:
@@ -81,17 +128,17 @@ def peak_memory(rows: int, device: str) -> int:
     return peak
 
 
-def memory(device: str, shrink: int) -> Line:
+def memory(report: Report, device: str, shrink: int) -> None:
     command = [sys.executable, "-m", __spec__.name, "--device", device, "--peak-of"]
     large, small = (
         int(subprocess.check_output([*command, str(rows // shrink)])) for rows in (20_000_000, 2_000_000)
     )
-    return (
-        "peak memory, 20M rows; 2M",
-        f"{large >> 20} MB",
-        f"{small >> 20} MB",
-        f"{large / small:.2f}",
-        "<= 1.2",
+    report.add(
+        "Peak memory, 20M rows",
+        f"{large >> 20:,} MB",
+        f"{small >> 20:,} MB, 2M rows",
+        target="within 20%",
+        met=large <= 1.2 * small,
     )
 
 
@@ -104,9 +151,10 @@ def main() -> None:
         return
     shrink = 10 if given.quick else 1
     t_env = gpu.environment(1, config=PANDAS_TUNING)
-    show([second_job(t_env, given.device)])
-    show(throughput(t_env, given.device, shrink))
-    show([memory(given.device, shrink)])
+    with Report("data_plane", given) as report:
+        second_job(report, t_env, given.device)
+        throughput(report, t_env, given.device, shrink)
+        memory(report, given.device, shrink)
 
 
 if __name__ == "__main__":

@@ -8,17 +8,17 @@ trains with the N3 weight that suits FB15k-237, to show what choosing it from th
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from pyflink.table import TableEnvironment
 
 import flink_gpu as gpu
-from benchmarks.embeddings_support import parser, show, split_files
+from benchmarks.embeddings_support import split_files
+from benchmarks.figures import Report, parser
 
 
-def run(t_env: TableEnvironment, data: Path, name: str, device: str, **settings: Any) -> tuple[float, str]:
-    edges, valid, test = (gpu.read_edges(t_env, path) for path in split_files(data, name))
+def run(t_env: TableEnvironment, name: str, device: str, **settings: Any) -> tuple[float, str]:
+    edges, valid, test = (gpu.read_edges(t_env, path) for path in split_files(name))
     edges = gpu.persist(edges)
     model = gpu.embeddings.train(edges, device=device, **settings)
     metrics = model.evaluate(test, known=[edges, valid], device=device)
@@ -28,15 +28,15 @@ def run(t_env: TableEnvironment, data: Path, name: str, device: str, **settings:
 
 
 def main() -> None:
-    options = parser(__doc__, "cpu").parse_args()
+    options = parser(__doc__).parse_args()
     t_env = gpu.environment(1)
-    mrr, cost = run(t_env, options.data, "umls", options.device)
-    fixed, _ = run(t_env, options.data, "umls", options.device, n3=0.05)
-    rows = [(f"UMLS ({cost})", f"{mrr:.3f}", f"{fixed:.3f} (n3=0.05)", f"{mrr / fixed:.2f}", "")]
-    if not options.quick:
-        mrr, cost = run(t_env, options.data, "fb15k-237", options.device)
-        rows.append((f"FB15k-237 ({cost})", f"{mrr:.3f}", "", "", "0.32 in 5 epochs"))
-    show(f"Filtered test MRR on {options.device}", rows)
+    with Report("embeddings", options) as report:
+        mrr, cost = run(t_env, "umls", options.device)
+        fixed, _ = run(t_env, "umls", options.device, n3=0.05)
+        report.add(f"Test MRR, UMLS ({cost})", f"{mrr:.3f}", f"{fixed:.3f}, with n3=0.05")
+        if not options.quick:
+            mrr, cost = run(t_env, "fb15k-237", options.device)
+            report.add(f"Test MRR, FB15k-237 ({cost})", f"{mrr:.3f}", target="0.32", met=mrr >= 0.32)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Embedding training on the CPU, beside PyTorch-BigGraph and PyKEEN, on FB15k-237 with ComplEx.
 
-    pip install torchbiggraph pykeen 'setuptools<80'
     python -m benchmarks.embeddings_cpu
 
 Only training is timed, for all three: not imports, data preparation or evaluation. One evaluator judges
@@ -16,6 +15,7 @@ import dataclasses
 import io
 import json
 import logging
+import math
 import os
 import re
 import tempfile
@@ -27,13 +27,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.embeddings_support import (
-    Splits,
-    parser,
-    read_splits,
-    show,
-    training_seconds,
-)
+from benchmarks.embeddings_support import Splits, read_splits, training_seconds
+from benchmarks.figures import Report, parser
 from flink_gpu.compute.embeddings import trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Vocabulary
@@ -197,7 +192,7 @@ def main() -> None:
     arguments.add_argument("--pykeen-seconds", type=float, default=60, help="when to give up on PyKEEN")
     options = arguments.parse_args()
     os.environ["PYTHONWARNINGS"] = "ignore"  # PyTorch-BigGraph's workers use deprecated torch calls.
-    splits = read_splits(options.data, "umls" if options.quick else "fb15k-237")
+    splits = read_splits("umls" if options.quick else "fb15k-237")
     device, dim, negatives = torch.device(options.device), 200, 100 if options.quick else 1000
 
     speed = TrainingConfig(dim=dim, negatives=negatives, batch_size=1000, epochs=1)
@@ -220,26 +215,13 @@ def main() -> None:
     for label, taken, value in runs:
         print(f"PyTorch-BigGraph, {label}: {edges / taken:,.0f} edges/s, test MRR {value:.3f}")
     rival_seconds, rival_mrr = min(run[1] for run in runs), max(run[2] for run in runs)
-    show(
-        f"ComplEx on {device}, {CORES} cores",
-        [
-            (
-                f"edges/s, dim {dim}, {negatives} negatives",
-                f"{edges / seconds:,.0f}",
-                f"{edges / rival_seconds:,.0f} (PyTorch-BigGraph)",
-                f"{rival_seconds / seconds:.2f}",
-                "1.5",
-            ),
-            ("test MRR after that epoch", f"{mrr:.3f}", f"{rival_mrr:.3f}", f"{mrr / rival_mrr:.2f}", "1"),
-            (
-                f"seconds to validation MRR {TARGET_MRR}, dim {fast.dim}",
-                "never" if soon is None else f"{soon:.1f}",
-                f"over {at_least:.1f} (PyKEEN)",
-                "" if soon is None else f"over {at_least / soon:.1f}",
-                "10",
-            ),
-        ],
-    )
+    with Report("embeddings_cpu", options) as report:
+        name = f"Training, dim {dim}, {negatives:,} negatives"
+        report.rate(name, edges / seconds, "edges/s", "PyTorch-BigGraph", edges / rival_seconds, 1.5)
+        theirs = f"{rival_mrr:.3f}, PyTorch-BigGraph"
+        report.add("Test MRR after that epoch", f"{mrr:.3f}", theirs, target="no lower", met=mrr >= rival_mrr)
+        name = f"Time to validation MRR {TARGET_MRR}, dim {fast.dim}"
+        report.seconds(name, soon or math.inf, "PyKEEN, still below it", at_least, 10)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ import time
 import torch
 from torch.nn.functional import cross_entropy
 
-from benchmarks.embeddings_support import Splits, parser, read_splits, show, training_seconds
+from benchmarks.embeddings_support import Splits, read_splits, training_seconds
+from benchmarks.figures import Report, parser
 from flink_gpu.compute.embeddings import trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Graph
@@ -73,9 +74,7 @@ def main() -> None:
         raise SystemExit("There is no usable GPU. `--quick --device cpu` runs the script without one.")
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
-    fb15k, fb15k237 = (
-        read_splits(options.data, "umls" if options.quick else name) for name in ("fb15k", "fb15k-237")
-    )
+    fb15k, fb15k237 = (read_splits("umls" if options.quick else name) for name in ("fb15k", "fb15k-237"))
     readme, paper, best = (
         dataclasses.replace(config, epochs=2, dim=32) if options.quick else config
         for config in (MARIUS_README, MARIUS_PAPER, TrainingConfig.create("best"))
@@ -98,30 +97,20 @@ def main() -> None:
     strongest = trainer.train(fb15k237.train, best, device, validation=fb15k237.valid, known=[fb15k237.test])
     best_seconds = time.perf_counter() - started
 
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    show(
-        f"{'UMLS in place of FB15k' if options.quick else 'FB15k'} on {card}: {model.run['step_path']}",
-        [
-            (
-                "edges/s, Marius's README",
-                f"{rate:,.0f}",
-                f"{eager_rate:,.0f}",
-                f"{rate / eager_rate:.1f}",
-                "50M, 8",
-            ),
-            (f"test MRR, Marius's paper, {epochs} epochs", f"{mrr:.3f}", "", "", "0.80"),
-            ("seconds of that training", f"{training_seconds(timed):.2f}", "", "", "2.5"),
-            ("seconds of filtered evaluation", f"{evaluation_seconds:.2f}", "", "", "1"),
-            (
-                "FB15k-237 test MRR, preset best",
-                f"{fb15k237.test_mrr(strongest, device):.3f}",
-                "",
-                "",
-                "0.37",
-            ),
-            ("seconds of that run, with validation", f"{best_seconds:.0f}", "", "", "180"),
-        ],
-    )
+    training, best_mrr = training_seconds(timed), fb15k237.test_mrr(strongest, device)
+    with Report("embeddings_gpu", options) as report:
+        name = f"FB15k as in Marius's README, {model.run['step_path']} step"
+        report.rate(name, rate, "edges/s", "eager torch", eager_rate, 8)
+        report.add("The same", f"{rate / 1e6:.1f}M edges/s", target="50M", met=rate >= 50e6)
+        report.add(
+            f"Test MRR as in Marius's paper, {epochs} epochs", f"{mrr:.3f}", target="0.80", met=mrr >= 0.8
+        )
+        report.add("That training", f"{training:.2f} s", target="2.5 s", met=training <= 2.5)
+        report.add("Its evaluation", f"{evaluation_seconds:.2f} s", target="1 s", met=evaluation_seconds < 1)
+        report.add("Test MRR, FB15k-237, preset best", f"{best_mrr:.3f}", target="0.37", met=best_mrr >= 0.37)
+        report.add(
+            "That run, with validation", f"{best_seconds:.0f} s", target="180 s", met=best_seconds <= 180
+        )
 
 
 if __name__ == "__main__":

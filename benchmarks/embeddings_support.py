@@ -1,17 +1,14 @@
-"""What the embedding benchmarks share: arguments, data, timing and the table of results."""
+"""What the embedding benchmarks share: data and timing."""
 
 from __future__ import annotations
 
-import argparse
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 import torch
-from rich.console import Console
-from rich.table import Table
 
+from benchmarks.figures import data_folder
 from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.formats.edges import scan_edges
 
@@ -31,34 +28,13 @@ class Splits:
         return model.evaluate(sample, [self.train, self.valid, self.test]).mrr
 
 
-def parser(description: str | None, device: str) -> argparse.ArgumentParser:
-    arguments = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawTextHelpFormatter
-    )
-    data = os.environ.get("FLINK_GPU_DATA", Path(__file__).parents[2] / "shared" / "data")
-    arguments.add_argument("--data", type=Path, default=data, help="folder of fb15k/, fb15k-237/ and umls/")
-    arguments.add_argument("--device", default=device)
-    arguments.add_argument("--quick", action="store_true", help="a smoke run on UMLS")
-    return arguments
+def split_files(name: str) -> list[Path]:
+    return [next(data_folder(name).glob(f"{split}.tsv*")) for split in ("train", "valid", "test")]
 
 
-def split_files(data: Path, name: str) -> list[Path]:
-    found = [next((data / name).glob(f"{split}.tsv*"), None) for split in ("train", "valid", "test")]
-    if None in found:
-        raise SystemExit(f"{data / name} lacks train, valid or test .tsv files. Pass --data.")
-    return [path for path in found if path]
-
-
-def read_splits(data: Path, name: str) -> Splits:
-    return Splits(*(scan_edges(path).to_arrow() for path in split_files(data, name)))
+def read_splits(name: str) -> Splits:
+    return Splits(*(scan_edges(path).to_arrow() for path in split_files(name)))
 
 
 def training_seconds(model: Embeddings) -> float:
     return sum(epoch.seconds for epoch in model.history)
-
-
-def show(title: str, rows: list[tuple[str, str, str, str, str]]) -> None:
-    table = Table("figure", "ours", "baseline", "ratio", "target", title=title)
-    for row in rows:
-        table.add_row(*row)
-    Console(width=130).print(table)

@@ -87,6 +87,20 @@ class Report:
         self._figures.append(Figure(name, ours, baseline, times_better, target, met))
         print("{:<58}{:>24}  {:<40}{:>7}  {}".format(*self._figures[-1].cells()), flush=True)
 
+    def rate(
+        self, name: str, ours: float, unit: str, rival: str, theirs: float, least: float | None = None
+    ) -> None:
+        """Report a rate beside a rival's, with the target of being `least` times it."""
+        self._versus(name, f"{ours:,.0f} {unit}", f"{theirs:,.0f}, {rival}", ours / theirs, least)
+
+    def seconds(self, name: str, ours: float, rival: str, theirs: float, least: float | None = None) -> None:
+        """Report a time beside a rival's, with the target of being `least` times as fast."""
+        self._versus(name, f"{ours:.3g} s", f"{theirs:.3g} s, {rival}", theirs / ours, least)
+
+    def _versus(self, name: str, ours: str, baseline: str, ratio: float, least: float | None) -> None:
+        target, met = ("", None) if least is None else (f"{least:.3g} times", ratio >= least)
+        self.add(name, ours, baseline, times_better=ratio, target=target, met=met)
+
     def _record(self) -> None:
         device = self._options.device
         flags = [flag for flag in sys.argv[1:] if flag != "--record"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,9 @@ import pyarrow.parquet as pq
 from pyflink.table import Table
 
 import flink_gpu as gpu
-from benchmarks.plane_support import VECTOR, parser, rows_per_second, seconds, show
+from benchmarks.figures import Report, parser
+from benchmarks.plane_support import VECTOR, rows_per_second, seconds
 from flink_gpu.operators.bridge import Bridge
-
-Line = tuple[str, ...]
 
 
 def seconds_inside(table: Table, column: str, device: str) -> float:
@@ -32,7 +30,7 @@ def seconds_inside(table: Table, column: str, device: str) -> float:
     return np.ptp(moments) * len(moments) / (len(moments) - 1)
 
 
-def passes(cached: Table, device: str) -> Iterator[Line]:
+def passes(report: Report, cached: Table, device: str) -> None:
     weights = np.random.default_rng(1).random((128, 8), np.float32)
 
     def one_pass(table: Table) -> float:
@@ -44,24 +42,21 @@ def passes(cached: Table, device: str) -> Iterator[Line]:
     later, copied, computing = [], 0, []
     for _ in range(9):
         later.append(one_pass(cached))
-        report = Bridge.of(cached._t_env).last_report
-        copied += report["bytesToDevice"]
-        computing.append(report["computeMillis"] / 1e3)
+        counters = Bridge.of(cached._t_env).last_report
+        copied += counters["bytesToDevice"]
+        computing.append(counters["computeMillis"] / 1e3)
     through_jvm = min(one_pass(cached.select(cached.id, cached.vector)) for _ in range(3))
-    times = f"{max(later):.3f} s (median {statistics.median(later):.3f})"
-    yield (
-        "slowest of passes 2 to 10; through the JVM",
-        times,
-        f"{through_jvm:.3f} s",
-        f"{through_jvm / max(later):.1f}",
-        ">= 5",
-    )
-    yield "of the median pass, inside the functions", f"{statistics.median(computing):.3f} s", "", "", ""
+    report.seconds("Slowest of passes 2 to 10", max(later), "through the JVM", through_jvm, 5)
+    report.add("Median pass", f"{statistics.median(later):.3f} s")
+    report.add("Of that, inside the two functions", f"{statistics.median(computing):.3f} s")
     if device != "cpu":
-        yield "bytes to the device in passes 2 to 10", f"{copied:,}", "", "", "the weights only"
+        only_weights = copied <= 9 * weights.nbytes
+        report.add(
+            "Bytes to the device, passes 2 to 10", f"{copied:,}", target="the weights", met=only_weights
+        )
 
 
-def fusion(rows: int, device: str) -> Line:
+def fusion(report: Report, rows: int, device: str) -> None:
     def three_stages(table: Table) -> Table:
         for _ in range(3):
             table = gpu.map_batches(table, lambda v: v + 1, inputs=["vector"], outputs=VECTOR, device=device)
@@ -74,16 +69,10 @@ def fusion(rows: int, device: str) -> Line:
         )
         for on in (True, False)
     )
-    return (
-        "three stages fused; unfused",
-        f"{fused:.2f} s",
-        f"{unfused:.2f} s",
-        f"{fused / unfused:.2f}",
-        "<= 0.5",
-    )
+    report.seconds("Three fused stages", fused, "unfused", unfused, 2)
 
 
-def parquet(cached: Table, device: str) -> Line:
+def parquet(report: Report, cached: Table, device: str) -> None:
     def stream(file: Path) -> None:
         for _ in pq.ParquetFile(file).iter_batches(8192):
             pass
@@ -96,22 +85,16 @@ def parquet(cached: Table, device: str) -> Line:
         ours = min(
             seconds_inside(gpu.read_parquet(gpu.environment(2), file), "vector", device) for _ in range(3)
         )
-    return (
-        "read_parquet into an operator; PyArrow alone",
-        f"{ours:.2f} s",
-        f"{alone:.2f} s",
-        f"{alone / ours:.0%}",
-        ">= 70%",
-    )
+    report.seconds("read_parquet into an operator", ours, "PyArrow alone", alone, 0.7)
 
 
-def collecting(cached: Table, matrix: Any) -> Iterator[Line]:
+def collecting(report: Report, cached: Table, matrix: Any) -> None:
     for label, table in (("a persisted table", cached), ("a Flink query", cached.filter(cached.id >= 0))):
         started = time.perf_counter()
         result = gpu.to_numpy(table, order_by="id")
         taken = time.perf_counter() - started
         assert np.array_equal(result, matrix)
-        yield f"to_numpy of {label}", f"{taken:.2f} s", "", "", "< 5 s"
+        report.add(f"to_numpy of {label}", f"{taken:.2f} s", target="5 s", met=taken < 5)
 
 
 def main() -> None:
@@ -119,10 +102,11 @@ def main() -> None:
     rows = 100_000 if given.quick else 1_000_000
     matrix = np.random.default_rng(0).random((rows, 128), np.float32)
     cached = gpu.persist(gpu.from_numpy(gpu.environment(1), matrix))
-    show(passes(cached, given.device))
-    show([fusion(4 * rows, given.device)])
-    show([parquet(cached, given.device)])
-    show(collecting(cached, matrix))
+    with Report("persist", given) as report:
+        passes(report, cached, given.device)
+        fusion(report, 4 * rows, given.device)
+        parquet(report, cached, given.device)
+        collecting(report, cached, matrix)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
-"""What the data-plane and persist benchmarks share: a cheap source, timing, and the results table."""
+"""What the data-plane and persist benchmarks share: a cheap source, and timing."""
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +15,6 @@ import flink_gpu as gpu
 
 VECTOR = {"vector": "ARRAY<FLOAT>"}
 DISTINCT_VECTORS = 1000
-
-
-def parser(description: str | None) -> argparse.ArgumentParser:
-    arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("--device", default="cpu")
-    arguments.add_argument("--quick", action="store_true", help="a smoke run at a small size")
-    return arguments
 
 
 def generated_rows(t_env: TableEnvironment, rows: int, width: int) -> Table:
@@ -56,9 +48,3 @@ def rows_per_second(
     start_up = min(seconds(lambda: discard(t_env, small)) for _ in range(2))
     whole = statistics.median(seconds(lambda: discard(t_env, large)) for _ in range(runs))
     return (rows - DISTINCT_VECTORS) / (whole - start_up)
-
-
-def show(lines: Iterable[tuple[str, ...]]) -> None:
-    """Print each line's figure, our value, the baseline's, their ratio and the target, as it comes."""
-    for line in lines:
-        print("{:<48}{:>26}{:>20}{:>8}   {}".format(*line), flush=True)

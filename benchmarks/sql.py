@@ -6,7 +6,6 @@ to no rows is subtracted. The first route only reads both vectors, and so bounds
 
 from __future__ import annotations
 
-import argparse
 import math
 import tempfile
 import time
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import flink_gpu as gpu
+from benchmarks.figures import Report, parser
 
 INNER_ROWS = 1000
 CORPUS_ROWS = 20_000
@@ -113,30 +113,28 @@ class Bench:
         return time.perf_counter() - started
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--quick", action="store_true", help="a smoke test, whose figures mean nothing")
-    parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=list(ROUTES))
-    arguments = parser.parse_args()
+def measure(width: int, device: str, quick: bool) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        bench, rates = Bench(width, device, folder), {}
+        for route, (query, *sizes) in ROUTES.items():
+            thousands = max(1, sizes[width > 128] // (20 if quick else 1))
+            rates[route] = bench.rows_per_second(query, thousands, bench.start_up_seconds(query, thousands))
+        return rates
 
-    print(f"{'route':<16}{'floats':>7}{'rows/s':>13}{'pandas UDF':>13}{'ratio':>8}{'target':>8}")
-    for place, width in enumerate([128] if arguments.quick else [128, 768]):
-        with tempfile.TemporaryDirectory() as folder:
-            bench, rates = Bench(width, arguments.device, folder), {}
-            for route in arguments.routes:
-                query, *sizes = ROUTES[route]
-                thousands = max(1, sizes[place] // 20) if arguments.quick else sizes[place]
-                start_up = bench.start_up_seconds(query, thousands)
-                rates[route] = bench.rows_per_second(query, thousands, start_up)
-        for route, rate in rates.items():
-            baseline, target = BASELINES.get(route, (None, None))
-            line = f"{route:<16}{width:>7}{rate:>13,.0f}"
-            if baseline in rates:
-                line += f"{rates[baseline]:>13,.0f}{rate / rates[baseline]:>8.1f}{target:>8}"
-            if not any(route == name and ours in rates for ours, (name, _) in BASELINES.items()):
-                print(line, flush=True)
-    print(f"VECTOR_SEARCH finds the 10 nearest of {CORPUS_ROWS:,} vectors.")
+
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    with Report("sql", options) as report:
+        for width in [128] if options.quick else [128, 768]:
+            rates = measure(width, options.device, options.quick)
+            for route, rate in rates.items():
+                if route in BASELINES:
+                    baseline, target = BASELINES[route]
+                    report.rate(
+                        f"{route}, {width} floats", rate, "rows/s", "pandas UDF", rates[baseline], target
+                    )
+                elif not route.startswith("pandas"):
+                    report.add(f"{route}, {width} floats", f"{rate:,.0f} rows/s")
 
 
 if __name__ == "__main__":

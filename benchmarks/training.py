@@ -1,6 +1,6 @@
 """How well a Flink pipeline feeds a training loop: overlap, speed against a DataLoader, and memory.
 
-    python -m benchmarks.training [--device cuda] [--quick] [--only overlap|feeding|memory]
+    python -m benchmarks.training [--device cuda] [--quick]
 
 Every loop is timed from the end of its warm-up, which leaves out start-up on both sides. With --quick the
 runs are too short to drain what the generators made during start-up, so their figures mean nothing.
@@ -8,7 +8,6 @@ runs are too short to drain what the generators made during start-up, so their f
 
 from __future__ import annotations
 
-import argparse
 import multiprocessing
 import random
 import time
@@ -20,17 +19,15 @@ from typing import Any
 import numpy as np
 import psutil
 import pyarrow as pa
-from rich.console import Console
-from rich.table import Table
 
 import flink_gpu as gpu
+from benchmarks.figures import Report, parser
 
 BATCH = 256
 WIDTH = 256
 OUTPUTS = {"x": "ARRAY<FLOAT>", "y": "BIGINT"}
 
 Maker = Callable[[int], dict[str, np.ndarray]]
-Line = tuple[str, str, str, str, str]
 
 
 def numpy_batch(seed: int, rows: int = BATCH) -> dict[str, np.ndarray]:
@@ -96,7 +93,7 @@ def training_step(device: Any) -> Callable[[dict], None]:
     return step
 
 
-def overlap(t_env: Any, device: str, quick: bool) -> list[Line]:
+def overlap(report: Report, t_env: Any, device: str, quick: bool) -> None:
     import torch
 
     batches, warm_up = (60, 10) if quick else (700, 150)
@@ -114,8 +111,13 @@ def overlap(t_env: Any, device: str, quick: bool) -> list[Line]:
 
     [both] = gpu.train(generated(t_env, make, batches, 1), loop, workers=1, device=device, progress=False)
     alone = f"{generation * 1e3:.1f} ms generating, {training * 1e3:.1f} ms training"
-    ratio = both / max(generation, training)
-    return [("a step, generating and training", f"{both * 1e3:.1f} ms", alone, f"{ratio:.2f}", "<= 1.25")]
+    report.add(
+        "A step, generating and training",
+        f"{both * 1e3:.1f} ms",
+        alone,
+        target="1.25 times either",
+        met=both <= 1.25 * max(generation, training),
+    )
 
 
 def data_loader(make: Maker, batches: int, workers: int, device: str) -> Iterator[dict]:
@@ -146,11 +148,10 @@ def data_loader_seconds(make: Maker, batches: int, device: str) -> float:
     return seconds_per_batch(data_loader(make, batches, 2, device), batches // 4)
 
 
-def feeding(t_env: Any, device: str, quick: bool) -> list[Line]:
+def feeding(report: Report, t_env: Any, device: str, quick: bool) -> None:
     def loop(ctx: Any, warm_up: int) -> float:
         return seconds_per_batch(ctx.batches(BATCH), warm_up)
 
-    lines = []
     for name, make, batches in (("NumPy", numpy_batch, 6000), ("pure Python", python_batch, 2400)):
         batches //= 20 if quick else 1
         warm_up = batches // 3
@@ -159,12 +160,12 @@ def feeding(t_env: Any, device: str, quick: bool) -> list[Line]:
         # A DataLoader forks, which is only safe in a process without PyFlink's threads.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             theirs = process.submit(data_loader_seconds, make, batches // 2, device).result()
-        figures = (f"{BATCH / ours:,.0f} rows/s", f"{BATCH / theirs:,.0f} rows/s, DataLoader")
-        lines.append((f"feeding from 2 {name} generators", *figures, f"{theirs / ours:.2f}", ">= 1"))
-    return lines
+        report.rate(
+            f"Feeding from 2 {name} generators", BATCH / ours, "rows/s", "DataLoader", BATCH / theirs, 1
+        )
 
 
-def memory(t_env: Any, device: str, quick: bool) -> list[Line]:
+def memory(report: Report, t_env: Any, device: str, quick: bool) -> None:
     from pyflink.java_gateway import get_gateway
 
     batches, size = 5000 if quick else 100_000, 8
@@ -190,24 +191,16 @@ def memory(t_env: Any, device: str, quick: bool) -> list[Line]:
     table = generated(t_env, make, batches // 100, 1)
     gpu.train(table, loop, workers=1, device=device, progress=False, on_log=measure)
     early, late = used
-    figures = (f"{late / 1e6:,.0f} MB at the end", f"{early / 1e6:,.0f} MB after a fifth")
-    return [(f"memory over {batches:,} batches", *figures, f"{late / early:.2f}", "flat")]
+    figures = (f"{late / 1e6:,.0f} MB", f"{early / 1e6:,.0f} MB, after a fifth")
+    report.add(f"Memory after {batches:,} batches", *figures, target="flat", met=late <= 1.05 * early)
 
 
 def main() -> None:
-    parts = {"overlap": overlap, "feeding": feeding, "memory": memory}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--only", choices=parts)
-    arguments = parser.parse_args()
-
+    options = parser(__doc__).parse_args()
     t_env = gpu.environment(parallelism=2)
-    table = Table("figure", "flink-gpu", "baseline", "ratio", "target", box=None)
-    for name in [arguments.only] if arguments.only else parts:
-        for line in parts[name](t_env, arguments.device, arguments.quick):
-            table.add_row(*line)
-    Console(width=140).print(table)
+    with Report("training", options) as report:
+        for part in (overlap, feeding, memory):
+            part(report, t_env, options.device, options.quick)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ share of time that the loop does not wait for a batch, and the cost of offload a
 
 from __future__ import annotations
 
-import argparse
 import gc
 import time
 from collections.abc import Callable
@@ -19,11 +18,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import nn
 
 import flink_gpu as gpu
+from benchmarks import figures
 from examples.mnist_cnn import network
 
 
@@ -159,12 +157,10 @@ def offload_gain(ctx: Any, cap: int, side: int) -> list[tuple[int, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cpu")
+    parser = figures.parser(__doc__)
     parser.add_argument(
         "--cap-gb", type=float, default=4, help="the host needs about 12 times as much memory"
     )
-    parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
     on_gpu = arguments.device != "cpu"
     rows, size, width = (200_000, 4096, 64) if on_gpu else (5000, 64, 16)
@@ -180,16 +176,14 @@ def main() -> None:
         gpu.from_arrow(t_env, pa.table({"unused": [0]})), loop
     )
 
-    table = Table("figure", "flink-gpu", "baseline", "ratio", "target", box=None)
-    if on_gpu:
-        table.add_row("GPU busy, CNN", f"{busy:.1%}", "", "", ">= 90%")
-        name = f"largest ResNet-50 batch in {arguments.cap_gb:g} GB"
-        table.add_row(name, str(offloaded), str(plain), f"{offloaded / plain:.2f}", ">= 4.7")
-    else:
-        table.add_row("loop not waiting for a batch, CNN", f"{busy:.1%}", "", "", "")
-    speeds = (f"{speed:,.1f} images/s", f"{plain_speed:,.1f} images/s")
-    table.add_row("slowdown of ResNet-50 by offload", *speeds, f"{plain_speed / speed:.2f}", "")
-    Console(width=140).print(table)
+    with figures.Report("training_device", arguments) as report:
+        if on_gpu:
+            report.add("GPU busy, CNN", f"{busy:.1%}", target="90%", met=busy >= 0.9)
+            name = f"Largest ResNet-50 batch in {arguments.cap_gb:g} GB"
+            report.rate(name, offloaded, "images", "without offload", plain, 4.7)
+        else:
+            report.add("Time not waiting for a batch, CNN", f"{busy:.1%}")
+        report.add("ResNet-50 with offload", f"{speed:,.1f} images/s", f"{plain_speed:,.1f}, without offload")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def run(bench: Bench) -> None:
     scores = gpu.to_numpy(model.predict(gpu.from_arrow(bench.t_env, test)), "score")
     error = np.sqrt(np.mean((scores - test["rating"].to_numpy()) ** 2))
     if not bench.spark.available():
-        bench.note(f"{what}: {seconds:.3f}s, held-out RMSE {error:.4f}")
+        bench.report.add(what, f"{seconds:.3g} s, held-out RMSE {error:.4f}")
         return
     from pyspark.ml.evaluation import RegressionEvaluator
     from pyspark.ml.recommendation import ALS
@@ -42,6 +42,6 @@ def run(bench: Bench) -> None:
     frame, held_out = bench.spark.frame("ratings", train), bench.spark.frame("held-out", test)
     estimator.fit(frame.limit(2000), {estimator.maxIter: 2})  # Warms the JVM up.
     baseline, fitted = bench.best(lambda: estimator.fit(frame), repeats=1)
-    bench.faster(what, seconds, "Spark MLlib", baseline, 3)
+    bench.report.seconds(what, seconds, "Spark MLlib", baseline, 3)
     theirs = RegressionEvaluator(labelCol="rating").evaluate(fitted.transform(held_out))
-    bench.note(f"held-out RMSE: ours {error:.4f}, Spark's {theirs:.4f}")
+    bench.report.add("Its held-out RMSE", f"{error:.4f}", f"{theirs:.4f}, Spark MLlib")

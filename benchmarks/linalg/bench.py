@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,21 +11,21 @@ import numpy as np
 from pyflink.table import Table
 
 import flink_gpu as gpu
-from benchmarks.linalg.spark import Spark
+from benchmarks.figures import Report
+from benchmarks.spark import Spark
 
 Timed = tuple[float, Any]
 
 
 class Bench:
-    def __init__(self, device: str, workers: int, quick: bool, use_spark: bool) -> None:
+    def __init__(self, report: Report, device: str, workers: int, quick: bool, use_spark: bool) -> None:
+        self.report = report
         self.device, self.quick, self.on_gpu = device, quick, device == "cuda"
         self.options = {"device": device, "workers": workers}
         self.t_env = gpu.environment(parallelism=workers)
         self.spark = Spark(use_spark and not self.on_gpu)
         self.tiny = gpu.from_numpy(self.t_env, np.eye(4))
         self._points: dict[tuple[int, int], tuple[np.ndarray, Table]] = {}
-        print(f"device {device}, {workers} workers, {len(os.sched_getaffinity(0))} cores")
-        print(f"{'':46}{'ours':>9}  {'baseline':32}{'':>9}{'ratio':>8}  target")
 
     def __enter__(self) -> Bench:
         return self
@@ -72,36 +71,5 @@ class Bench:
     ) -> None:
         """Report against the fastest of the CPU libraries."""
         name = min(baselines, key=baselines.__getitem__)
-        if self.on_gpu:
-            self.faster(what, seconds, name, baselines[name], 20 if gpu_target else None)
-        else:
-            self.within(what, seconds, name, baselines[name], 1.25)
-
-    def within(self, what: str, seconds: float, name: str, baseline: float, most: float) -> None:
-        ratio = seconds / baseline
-        self._row(what, seconds, name, baseline, ratio, f"at most {most:g}x the time", ratio <= most)
-
-    def faster(self, what: str, seconds: float, name: str, baseline: float, least: float | None) -> None:
-        ratio = baseline / seconds
-        if least is None:
-            self._row(what, seconds, name, baseline, ratio, "none; the ratio is of speeds", None)
-        else:
-            self._row(what, seconds, name, baseline, ratio, f"at least {least:g}x the speed", ratio >= least)
-
-    def note(self, text: str) -> None:
-        print(f"  {text}", flush=True)
-
-    def _row(
-        self,
-        what: str,
-        seconds: float,
-        name: str,
-        baseline: float,
-        ratio: float,
-        target: str,
-        met: bool | None,
-    ) -> None:
-        verdict = "" if self.quick or met is None else ": met" if met else ": MISSED"
-        print(
-            f"{what:46}{seconds:8.3f}s  {name:32}{baseline:8.3f}s{ratio:8.2f}  {target}{verdict}", flush=True
-        )
+        least = (20 if gpu_target else None) if self.on_gpu else 1 / 1.25
+        self.report.seconds(what, seconds, name, baselines[name], least)

@@ -14,7 +14,7 @@ def run(bench: Bench) -> None:
     what = f"Gram, {rows:,} x {columns}"
     if bench.on_gpu:
         seconds, bare = time_resident(bench, table, lambda rows: gram(rows), lambda whole: whole.T @ whole)
-        bench.faster(f"{what}, resident", seconds, "cuBLAS", bare, 0.8)
+        bench.report.seconds(f"{what}, resident", seconds, "cuBLAS", bare, 0.8)
         return
     matrix = Matrix.from_rows(table)
     seconds, found = bench.ours(lambda: (matrix.T @ matrix).to_numpy(**bench.options), repeats=5)

@@ -26,5 +26,7 @@ def run(bench: Bench) -> None:
         estimator = SparkKMeans(k=K, maxIter=ROUNDS, tol=0, seed=0)
         estimator.fit(frame.limit(2000))  # Warms the JVM up.
         baseline, fitted = bench.best(lambda: estimator.fit(frame), repeats=1)
-        bench.faster(f"{what}, own start", seconds, "Spark MLlib", baseline, 10)
-        bench.note(f"inertia: ours {found.inertia:.5g}, Spark's {fitted.summary.trainingCost:.5g}")
+        bench.report.seconds(f"{what}, own start", seconds, "Spark MLlib", baseline, 10)
+        bench.report.add(
+            "Its inertia", f"{found.inertia:.4g}", f"{fitted.summary.trainingCost:.4g}, Spark MLlib"
+        )

@@ -32,7 +32,7 @@ def run(bench: Bench) -> None:
     seconds, found = time_search(bench, queries, table)
     if bench.on_gpu:
         baseline, expected = _time_torch(bench, queries, array)
-        bench.faster(what, seconds, "torch, matmul and topk", baseline, 3)
+        bench.report.seconds(what, seconds, "torch, matmul and topk", baseline, 3)
     elif importlib.util.find_spec("faiss"):
         import faiss
 
@@ -41,10 +41,10 @@ def run(bench: Bench) -> None:
         baseline, (_, expected) = bench.best(lambda: index.search(queries, K), repeats=2)
         bench.beside_libraries(what, seconds, {"faiss-cpu, flat": baseline})
     else:
-        bench.note(f"{what}: {seconds:.3f}s; the baseline is skipped, faiss-cpu is not installed")
+        bench.report.add(what, f"{seconds:.3g} s", "faiss-cpu is not installed")
         return
     # The baselines rank in float32, so a near tie may come out the other way round.
-    bench.note(f"the same neighbour in {(found == expected).mean():.3%} of all places")
+    bench.report.add("Places with the baseline's neighbour", f"{(found == expected).mean():.2%}")
 
 
 def _time_torch(bench: Bench, queries: np.ndarray, corpus: np.ndarray) -> Timed:

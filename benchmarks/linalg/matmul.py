@@ -17,4 +17,4 @@ def run(bench: Bench) -> None:
         lambda whole: whole @ whole.new_ones(columns, columns),
     )
     name, target = ("cuBLAS", 0.8) if bench.on_gpu else ("torch", None)
-    bench.faster(f"matmul, {rows:,} x {columns}, resident", seconds, name, bare, target)
+    bench.report.seconds(f"matmul, {rows:,} x {columns}, resident", seconds, name, bare, target)

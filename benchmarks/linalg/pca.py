@@ -24,4 +24,4 @@ def run(bench: Bench) -> None:
         frame = bench.spark.frame("points", gpu.to_arrow(table))
         baseline, model = bench.best(lambda: SparkPCA(k=K, inputCol="features").fit(frame), repeats=2)
         np.testing.assert_allclose(found.explained_variance_ratio, model.explainedVariance, rtol=1e-3)
-        bench.faster(what, seconds, "Spark MLlib", baseline, 10)
+        bench.report.seconds(what, seconds, "Spark MLlib", baseline, 10)

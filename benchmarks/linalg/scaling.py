@@ -15,6 +15,11 @@ def run(bench: Bench) -> None:
         taken, model = bench.ours(lambda: gpu.linalg.kmeans(table, K, **options), repeats=2)
         return taken * ROUNDS / model.iterations
 
-    bench.within(
-        f"k-means, {rows:,} x {columns}", seconds(rows), "a tenth of the rows", seconds(rows // 10), 12
+    whole, tenth = seconds(rows), seconds(rows // 10)
+    bench.report.add(
+        f"k-means, {rows:,} x {columns}",
+        f"{whole:.3g} s",
+        f"{tenth:.3g} s, a tenth of the rows",
+        target="12 times that",
+        met=whole <= 12 * tenth,
     )

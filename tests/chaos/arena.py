@@ -35,7 +35,8 @@ UNFINISHED = re.compile(r"\.(?!part-).*|.*\.(tmp|part|partial)")
 class Arena:
     def __init__(self, stack, folder, cluster_config):
         self.disk, self.shared_memory = folder / "disk", folder / "shm"
-        self.can_fill = all([stack.enter_context(_mounted(path)) for path in (self.disk, self.shared_memory)])
+        self.can_fill = stack.enter_context(_mounted(self.disk))
+        stack.enter_context(_mounted(self.shared_memory))
         # Short, since it holds sockets. The variable also marks every process of this arena.
         self.runtime = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chaos")))
         self._variables = {"FLINK_GPU_RUNTIME_DIR": str(self.runtime)}

@@ -22,6 +22,7 @@ from tests.support.tables import report
 pytestmark = [pytest.mark.flink, pytest.mark.cluster, pytest.mark.timeout(600)]
 
 SEED = os.environ.get("FLINK_GPU_CHAOS")
+GPU_DRIVER = "org.apache.flink.externalresource.gpu.GPUDriverFactory"
 SHORT_FORM = [
     ("map_batches", "stopped_worker"),
     ("generator", "full_shared_memory"),
@@ -43,7 +44,7 @@ def arena(tmp_path_factory):
     two_gpus = {
         "external-resources": "gpu",
         "external-resource.gpu.amount": 1,
-        "external-resource.gpu.driver-factory.class": "org.apache.flink.externalresource.gpu.GPUDriverFactory",
+        "external-resource.gpu.driver-factory.class": GPU_DRIVER,
         "external-resource.gpu.param.discovery-script.path": str(script),
     }
     with Arena.open(folder, two_gpus) as opened:

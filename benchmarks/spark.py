@@ -33,7 +33,7 @@ class Spark:
         if name not in self._frames:
             path = Path(self._folder.name, f"{name}.parquet")
             pq.write_table(table, path, row_group_size=16_384, compression="none", use_dictionary=False)
-            frame = self._started().read.parquet(str(path))
+            frame = self.session().read.parquet(str(path))
             if "vector" in frame.columns:
                 frame = frame.select(array_to_vector("vector").alias("features"))
             self._frames[name] = frame.repartition(self.cores).cache()
@@ -45,7 +45,7 @@ class Spark:
             self._session.stop()
         self._folder.cleanup()
 
-    def _started(self) -> Any:
+    def session(self) -> Any:
         from pyspark.sql import SparkSession
 
         if self._session is None:
