@@ -33,3 +33,14 @@ int apply_adagrad(const int64_t* ids, int32_t* owners, int32_t* next, int64_t co
   }
   return 0;
 }
+
+int sum_rows(const int64_t* ids, int64_t count, int64_t rows, int64_t width, const float* restrict values,
+             float* restrict sums, int64_t threads) {
+  for (int64_t position = 0; position < count; position++) {
+    if (ids[position] < 0 || ids[position] >= rows) return 1;
+    float* sum = sums + ids[position] * width;
+#pragma omp simd
+    for (int64_t column = 0; column < width; column++) sum[column] += values[position * width + column];
+  }
+  return 0;
+}

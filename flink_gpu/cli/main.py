@@ -7,7 +7,7 @@ import sys
 import typer
 
 from flink_gpu import __version__
-from flink_gpu.cli import cache, cluster, demo, doctor, embed
+from flink_gpu.cli import cache, cluster, demo, doctor, embed, recommend
 from flink_gpu.errors import FlinkGpuError
 from flink_gpu.operators.java import jar_path
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(doctor.doctor)
 app.add_typer(embed.app, name="embed")
+app.add_typer(recommend.app, name="recommend")
 app.add_typer(cache.app, name="cache")
 app.add_typer(cluster.app, name="cluster")
 

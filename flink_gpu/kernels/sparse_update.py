@@ -152,6 +152,18 @@ class SparseOptimizer:
         )
 
 
+def sum_rows(values_MD: torch.Tensor, ids_M: torch.Tensor, rows: int) -> torch.Tensor:
+    """A new matrix of `rows` rows, each the sum of the values with its id."""
+    sums = values_MD.new_zeros(rows, values_MD.shape[1])
+    kernels = host.load("sparse_update.c")[0] if sums.is_cpu and sums.dtype == torch.float32 else None
+    if kernels is None:
+        return sums.index_add_(0, ids_M, values_MD)
+    assert ids_M.dtype == torch.int64 and len(ids_M) == len(values_MD)
+    if kernels.call("sum_rows", ids_M.contiguous(), len(ids_M), *sums.shape, values_MD.contiguous(), sums):
+        raise IndexError(f"An id is not one of {rows} rows.")
+    return sums
+
+
 def merge_in_fixed_shape(ids_M: torch.Tensor, gradients_MD: torch.Tensor, owners: torch.Tensor) -> Merged:
     """Give every position its id's summed gradient, since `unique` would wait for the GPU.
 

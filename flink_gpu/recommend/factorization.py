@@ -2,40 +2,75 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-from pyflink.table import Table
+import pyarrow as pa
+from pyflink.datastream import DataStream
+from pyflink.table import Table, TableEnvironment
 
+from flink_gpu.compute.recommend import als_storage, bundles
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg import calls
-from flink_gpu.operators.environment import check_count
-from flink_gpu.operators.flow import Placement, add_stage, manifest_of, schema_of_table
+from flink_gpu.operators.environment import check_count, environment
+from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of, schema_of_table
+from flink_gpu.operators.interchange import from_arrow, to_arrow
+from flink_gpu.recommend.inputs import PathLike, environment_of, local_folder
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.plan import Stage
 
 
-@dataclass(frozen=True, eq=False)
 class ALSModel:
     """A pair's score is `mean`, plus both biases, plus the dot product of both vectors.
 
     An implicit model's mean and biases are 0.
     """
 
-    users: Table = field(repr=False)
-    """A persisted table of `id`, `vector` and `bias`."""
-    items: Table = field(repr=False)
-    """Likewise. `gpu.linalg.knn(model.items, model.items)` finds similar items."""
-    mean: float
-    user_column: str
-    item_column: str
-    _ratings: Table = field(repr=False)
+    def __init__(
+        self,
+        tables: Mapping[str, Table | pa.Table],
+        mean: float,
+        user_column: str,
+        item_column: str,
+        t_env: TableEnvironment | None = None,
+    ) -> None:
+        self.mean, self.user_column, self.item_column = mean, user_column, item_column
+        self._tables, self._t_env = dict(tables), t_env
 
-    def predict(self, table: Table, *, output: str = "score", device: str | None = None) -> Table:
+    def __repr__(self) -> str:
+        return f"ALSModel(mean={self.mean!r}, user={self.user_column!r}, item={self.item_column!r})"
+
+    @property
+    def users(self) -> Table:
+        """A persisted table of `id`, `vector` and `bias`."""
+        return self._table("users")
+
+    @property
+    def items(self) -> Table:
+        """Likewise. `gpu.linalg.knn(model.items, model.items)` finds similar items."""
+        return self._table("items")
+
+    def save(self, folder: PathLike, *, seen: bool = True) -> None:
+        """Write the model for `load` and `ML_PREDICT`, replacing any recommender there in one step.
+
+        Args:
+            seen: Also store which pairs were rated, so that `recommend` can leave them out after a load.
+        """
+        bundles.prepare(path := local_folder(folder))
+        tables = {
+            name: table if isinstance(table, pa.Table) else to_arrow(table)
+            for name, table in self._tables.items()
+            if seen or name != "seen"
+        }
+        factors = als_storage.Factors(tables, self.mean, self.user_column, self.item_column)
+        bundles.write(als_storage.to_bundle(factors), path)
+
+    def predict(self, table: Rows, *, output: str = "score", device: str | None = None) -> Rows:
         """The table's columns, plus the score of each row's user and item. Lazy; the table may be a stream.
 
         A user or item that had no ratings has a vector and a bias of 0. A NULL id gives NULL.
         """
+        self._t_env = self._t_env or environment_of(table)
         self._check_pairs(table)
         references = {}
         for name, factors in (("users", self.users), ("items", self.items)):
@@ -72,6 +107,10 @@ class ALSModel:
             exclude: A table of the pairs to leave out. True reads the training ratings again for them,
                 and False leaves out none.
         """
+        if exclude is True and "seen" not in self._tables:
+            raise UsageError("The model was saved without its rated pairs. Pass exclude= a table, or False.")
+        if not isinstance(exclude, bool):
+            self._t_env = self._t_env or environment_of(exclude)
         strings = calls.holds_strings(self.users, "id", "users")
         arguments = {
             "user": self.user_column,
@@ -82,7 +121,7 @@ class ALSModel:
         }
         inputs = {"users": self.users, "items": self.items}
         if exclude is not False:
-            seen = self._ratings if exclude is True else exclude
+            seen = self._table("seen") if exclude is True else exclude
             self._check_pairs(seen)
             inputs["seen"] = calls.narrowed(seen, [self.user_column, self.item_column])
         function = "recommend.als_jobs:recommend"
@@ -91,7 +130,14 @@ class ALSModel:
         )
         return done.tables["result"]
 
-    def _check_pairs(self, table: Table) -> None:
+    def _table(self, name: str) -> Table:
+        """A loaded model's rows become a table when they are first needed."""
+        if isinstance(self._tables[name], pa.Table):
+            self._t_env = self._t_env or environment()
+            self._tables[name] = from_arrow(self._t_env, self._tables[name])
+        return self._tables[name]
+
+    def _check_pairs(self, table: Table | DataStream) -> None:
         for name, factors in ((self.user_column, self.users), (self.item_column, self.items)):
             if name not in schema_of_table(table):
                 raise UsageError(
@@ -157,4 +203,4 @@ def als(
     done = calls.run(
         "als", "recommend.als_jobs:fit", inputs, arguments, outputs=outputs, workers=workers, device=device
     )
-    return ALSModel(done.tables["users"], done.tables["items"], done.values[0], user, item, inputs["ratings"])
+    return ALSModel(done.tables | {"seen": inputs["ratings"]}, done.values[0], user, item)

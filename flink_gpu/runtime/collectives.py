@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
@@ -34,13 +34,22 @@ class Group:
 
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
         """Reduce `tensor` over the ranks in place, and return it."""
+        return self.start_all_reduce(tensor, op)()
+
+    def start_all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> Callable[[], torch.Tensor]:
+        """Begin `all_reduce`, and return the function that waits for its result."""
         if self.size == 1:
-            return tensor
+            return lambda: tensor
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, op.upper())
         staged = self._stage(tensor)
-        self._backend.allreduce([staged], options).wait()
-        return tensor if staged is tensor else tensor.copy_(staged)
+        work = self._backend.allreduce([staged], options)
+
+        def finish() -> torch.Tensor:
+            work.wait()
+            return tensor if staged is tensor else tensor.copy_(staged)
+
+        return finish
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
         """Overwrite `tensor` with the root's, and return it."""
@@ -59,8 +68,25 @@ class Group:
             return list(parts)
         sent_rows = [len(part) for part in parts]
         ones = [1] * self.size
-        received_rows = self._exchange(torch.tensor(sent_rows), ones, ones).tolist()
-        return list(self._exchange(torch.cat(list(parts)), sent_rows, received_rows).split(received_rows))
+        received_rows = self.start_exchange(torch.tensor(sent_rows), ones, ones)().tolist()
+        received = self.start_exchange(torch.cat(list(parts)), sent_rows, received_rows)()
+        return list(received.split(received_rows))
+
+    def start_exchange(
+        self, sent: torch.Tensor, sent_rows: list[int], received_rows: list[int]
+    ) -> Callable[[], torch.Tensor]:
+        """Begin an all-to-all of known sizes, and return the function that waits for the ranks' rows."""
+        if self.size == 1:
+            return lambda: sent
+        staged = self._stage(sent)
+        received = staged.new_empty((sum(received_rows), *sent.shape[1:]))
+        work = self._backend.alltoall_base(received, staged, received_rows, sent_rows, dist.AllToAllOptions())
+
+        def finish() -> torch.Tensor:
+            work.wait()
+            return received.to(sent.device)
+
+        return finish
 
     def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Return every rank's tensor, in rank order. Row counts may differ."""
@@ -95,10 +121,3 @@ class Group:
 
     def _stage(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._wire).contiguous()
-
-    def _exchange(self, sent: torch.Tensor, sent_rows: list[int], received_rows: list[int]) -> torch.Tensor:
-        staged = self._stage(sent)
-        received = staged.new_empty((sum(received_rows), *sent.shape[1:]))
-        options = dist.AllToAllOptions()
-        self._backend.alltoall_base(received, staged, received_rows, sent_rows, options).wait()
-        return received.to(sent.device)

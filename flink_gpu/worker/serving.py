@@ -1,6 +1,7 @@
 """The models that SQL and Java name by a path. The Java side is `sql/models/ModelFile.java`.
 
-Each class is built once for each worker and `version`, and takes its inputs as torch does.
+Each class is built once for each worker and `version`. A trained model takes Arrow arrays, and the
+others take tensors.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ import pyarrow as pa
 import torch
 
 from flink_gpu.compute.linalg.stages import project
+from flink_gpu.compute.recommend import bundles
 from flink_gpu.errors import DataError, StorageError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.folders import Folder, MissingFileError, absolute_location
 from flink_gpu.runtime.stored import is_dense
-from flink_gpu.runtime.types import Schema, SqlType, schema_from_json
+from flink_gpu.runtime.types import Schema, SqlType, arrow_schema, schema_from_json
 
 Columns = Sequence[Mapping[str, str]]
 Predictor = Callable[..., Any]
@@ -185,18 +187,50 @@ def _embeddings(folder: Path, inputs: Schema, outputs: Schema, device: torch.dev
             "(head STRING, relation STRING, tail STRING) to a FLOAT. Declare one of the two."
         )
     model = (EntityLookup if len(inputs) == 1 else TripleScorer)(folder, device=device)
-    return lambda *names: _nan_as_null(model(*names))
+
+    def predict(*names: pa.Array) -> Any:
+        present = np.logical_and.reduce([each.is_valid().to_numpy(zero_copy_only=False) for each in names])
+        if not present.any():
+            return pa.nulls(len(present), next(iter(outputs.values())).arrow)
+        return _with_nulls(model(*(each.filter(pa.array(present)).to_pylist() for each in names)), present)
+
+    return predict
 
 
-def _nan_as_null(results: torch.Tensor) -> Any:
-    unknown = results.reshape(len(results), -1)[:, 0].isnan().cpu().numpy()
+def _with_nulls(results: torch.Tensor, present: np.ndarray) -> Any:
+    """The results of the `present` rows, with NULL for the others and for NaN."""
+    unknown = ~present
+    unknown[present] = results.reshape(len(results), -1)[:, 0].isnan().cpu().numpy()
     if not unknown.any():
         return results
-    return arrow_from_dense(results.cpu().numpy()).take(pa.array(np.arange(len(unknown)), mask=unknown))
+    return arrow_from_dense(results.cpu().numpy()).take(pa.array(np.cumsum(present) - 1, mask=unknown))
+
+
+def _require_score(folder: Path, outputs: Schema) -> None:
+    if [pa.types.is_floating(type_.arrow) for type_ in outputs.values()] != [True]:
+        raise UsageError(
+            f"{folder} holds a recommender, which gives one score. Declare OUTPUT (score FLOAT)."
+        )
+
+
+def _recommender(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.recommend.scoring import declared_predictor
+
+    _require_score(folder, outputs)
+    return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
+
+
+def _als(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.recommend.als_jobs import declared_predictor
+
+    _require_score(folder, outputs)
+    return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
 
 
 TRAINED: dict[str, Callable[[Path, Schema, Schema, torch.device], Predictor]] = {
     "flink-gpu-embeddings": _embeddings,
+    bundles.NETWORK_FORMAT: _recommender,
+    bundles.ALS_FORMAT: _als,
 }
 """Opens a model's folder, by the `format` in its model.json."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,11 @@ from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds
 from flink_gpu.compute.linalg.ids import build_dictionary, holds_strings, locate, read_ids
 from flink_gpu.compute.linalg.task import Gang
 from flink_gpu.compute.recommend.als import Settings, als
+from flink_gpu.compute.recommend.als_storage import from_bundle, matrix_of
+from flink_gpu.compute.recommend.bundles import Bundle
 from flink_gpu.compute.recommend.ranking import top_items
-from flink_gpu.errors import DataError
+from flink_gpu.compute.recommend.specs import kind_of
+from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.stored import StoredRows
 
@@ -55,15 +58,12 @@ class _Side:
     The dot product of a user's features and an item's is the score.
     """
 
-    def __init__(self, table: StoredRows, device: torch.device, mean: float | None = None) -> None:
-        table = table.slice(0, table.total_rows)
-        self.ids = table.to_arrow(["id"]).column(0).combine_chunks()
+    def __init__(self, table: StoredRows | pa.Table, device: torch.device, mean: float | None = None) -> None:
+        side = table if isinstance(table, pa.Table) else table.slice(0, table.total_rows).to_arrow()
+        self.ids = side["id"].combine_chunks()
         self._sorted = self.ids.to_numpy(zero_copy_only=False)
-        parts = [
-            torch.cat([vectors, biases[:, None]], dim=1)
-            for vectors, biases in table.tensors(["vector", "bias"])
-        ]
-        known = torch.cat([*parts, torch.zeros_like(parts[0][:1])]).to(device)
+        rows = np.column_stack([matrix_of(side), side["bias"].to_numpy()])
+        known = torch.from_numpy(np.pad(rows, [(0, 1), (0, 0)])).to(device)
         vectors, biases, ones = known[:, :-1], known[:, -1:], torch.ones_like(known[:, -1:])
         self.features = torch.cat(
             [vectors, biases, ones] if mean is None else [vectors, ones, biases + mean], dim=1
@@ -81,7 +81,9 @@ class _Side:
 class Predictor:
     """The stage that scores (user, item) pairs."""
 
-    def __init__(self, users: StoredRows, items: StoredRows, mean: float, device: torch.device) -> None:
+    def __init__(
+        self, users: StoredRows | pa.Table, items: StoredRows | pa.Table, mean: float, device: torch.device
+    ) -> None:
         self._users, self._items = _Side(users, device, mean), _Side(items, device)
 
     def __call__(self, user_ids: pa.Array, item_ids: pa.Array) -> pa.Array:
@@ -89,6 +91,18 @@ class Predictor:
         scores = (users.features[users.codes(user_ids)] * items.features[items.codes(item_ids)]).sum(dim=1)
         missing = pc.or_(user_ids.is_null(), item_ids.is_null())
         return pa.array(scores.cpu().numpy(), mask=missing.to_numpy(zero_copy_only=False))
+
+
+def declared_predictor(bundle: Bundle, inputs: pa.Schema, device: torch.device) -> Callable[..., pa.Array]:
+    """For SQL and Java. The inputs are the user and the item: by their names, or else in that order."""
+    factors = from_bundle(bundle)
+    users, items = factors.tables["users"], factors.tables["items"]
+    step = -1 if inputs.names == [factors.item_column, factors.user_column] else 1
+    kinds = [kind_of(side["id"].type) for side in (users, items)]
+    if list(map(kind_of, inputs.types))[::step] != kinds:
+        raise UsageError(f"An ALS model takes a user and an item. This one's are {' and '.join(kinds)}.")
+    predictor = Predictor(users, items, factors.mean, device)
+    return lambda *ids: predictor(*ids[::step])
 
 
 def recommend(gang: Gang, user: str, item: str, mean: float, k: int, wanted: Sequence[Any] | None) -> None:

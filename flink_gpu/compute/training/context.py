@@ -19,7 +19,7 @@ from flink_gpu.compute.training.offload import Offload
 from flink_gpu.compute.training.parallel import GradientWeights, is_sharded, unwrap
 from flink_gpu.compute.training.position import Position
 from flink_gpu.compute.training.reports import Reporter
-from flink_gpu.compute.training.rows import Batch
+from flink_gpu.compute.training.rows import Batch, Transform
 from flink_gpu.compute.training.steps import BatchOptions, Step
 from flink_gpu.compute.training.stored import StoredInput
 from flink_gpu.compute.training.streamed import StreamedInput
@@ -120,6 +120,7 @@ class Context:
         drop_last: bool = False,
         prefetch: int = 4,
         synchronized: bool = True,
+        transform: Transform | None = None,
     ) -> Batches:
         """The input as batches of at most `size` rows a rank: dicts from column name to tensor.
 
@@ -134,6 +135,8 @@ class Context:
             drop_last: Leave out the last rows if they do not fill a batch on every rank.
             prefetch: How many batches to keep ready on the device, at least.
             synchronized: False gives this rank its own rows at its own pace, for a loop without collectives.
+            transform: Makes what batches hold from a `pyarrow.RecordBatch`, on the prefetching thread: a
+                dict with a NumPy array, or the values and offsets of lists, for each name.
         """
         options = BatchOptions(
             size=size,
@@ -143,6 +146,7 @@ class Context:
             drop_last=drop_last,
             prefetch=prefetch,
             synchronized=synchronized,
+            transform=transform,
         )
         return Batches(self, options)
 
@@ -214,7 +218,8 @@ class Context:
         """Continue from the run's last checkpoint, if there is one.
 
         Objects among `values` are loaded in place. Other values are defaults. The result holds every saved
-        value that was not loaded into an object, or else its default.
+        value that was not loaded into an object, or else its default. Where the number of ranks has changed,
+        an object with `load_shards` is given every rank's state through that.
         """
         result = {name: value for name, value in values.items() if not state.has_state(value)}
         checkpoint = checkpoints.latest(self.folder)
@@ -226,14 +231,18 @@ class Context:
             raise UsageError(
                 f"The checkpoint in {checkpoint.folder} has no {missing[0]!r}. It holds {names}."
             )
-        saved = {name: checkpoint.read(rank, name) for name in names}
+        resized = len(checkpoint.ranks) != self.world_size
+        sharded = [name for name in values if resized and hasattr(values[name], "load_shards")]
+        for name in sharded:
+            values[name].load_shards(checkpoint.read(each, name) for each in range(len(checkpoint.ranks)))
+        saved = {name: checkpoint.read(rank, name) for name in names if name not in sharded}
         position = checkpoint.read(rank, checkpoints.POSITION)
         for name, value in saved.items():
             if state.has_state(values.get(name)):
                 state.restore(values[name], value)
             else:
                 result[name] = value
-        if len(checkpoint.ranks) != self.world_size:
+        if resized and (not sharded or any(map(checkpoint.differs, saved))):
             self._reporter.warn(
                 f"{self.world_size} workers resume a checkpoint of {len(checkpoint.ranks)}. "
                 "Values that differed between ranks are repeated or left out."

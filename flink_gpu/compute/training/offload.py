@@ -50,7 +50,7 @@ class Offload:
             raise UsageError(
                 "This model's parameters are already sharded. Call ctx.offload once for a model."
             )
-        self.budget = _default_budget(device) if budget is None else _parse_bytes(budget)
+        self.budget = _default_budget(device) if budget is None else parse_bytes(budget)
         state_bytes = _bytes(model.parameters()) + (_COPIES_IN_TRAINING - 1) * _bytes(
             _trained(model.parameters())
         )
@@ -209,7 +209,7 @@ def _default_budget(device: torch.device) -> int:
     return min(allowed, free + torch.cuda.memory_reserved(device)) // 2
 
 
-def _parse_bytes(budget: int | str) -> int:
+def parse_bytes(budget: int | str) -> int:
     if isinstance(budget, int) and not isinstance(budget, bool) and budget >= 0:
         return budget
     if isinstance(budget, str) and (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 import torch
 
 from flink_gpu.errors import DataError, UsageError
+
+Transform = Callable[[pa.RecordBatch], Mapping[str, Any]]
 
 
 class Ragged(NamedTuple):
@@ -249,7 +251,10 @@ class Converter:
     Errors count the rows of `source`, from `first_row` where a call gives it.
     """
 
-    def __init__(self, columns: Sequence[str] | None, ragged: Sequence[str], source: str) -> None:
+    def __init__(
+        self, columns: Sequence[str] | None, ragged: Sequence[str], transform: Transform | None, source: str
+    ) -> None:
+        self._transform = transform
         self._wanted = columns
         self._ragged = ragged
         self._source = source
@@ -258,6 +263,8 @@ class Converter:
         self._seen = 0
 
     def __call__(self, batch: pa.RecordBatch, first_row: int | None = None) -> Rows:
+        if self._transform is not None:
+            return _transformed(self._transform(batch), batch.num_rows)
         if first_row is not None:
             self._seen = first_row
         if self._names is None:
@@ -310,6 +317,23 @@ class Converter:
             f"Column {name!r} holds a NULL {place}, which a tensor cannot hold.\n"
             "Filter or COALESCE it upstream, or leave the column out with ctx.batches(columns=[...])."
         )
+
+
+def _transformed(result: Any, count: int) -> Rows:
+    advice = "It must return a dict with a NumPy array, or a pair of values and offsets, for each name."
+    if not isinstance(result, Mapping):
+        raise DataError(f"The transform returned a {type(result).__name__}. {advice}")
+    columns: dict[str, Any] = {}
+    for name, column in result.items():
+        if isinstance(column, tuple) and len(column) == 2:
+            columns[name] = _Lists(np.asarray(column[0]), np.asarray(column[1], np.int64))
+            shape = tuple(size - 1 for size in np.shape(column[1]))
+        else:
+            columns[name] = np.asarray(column)
+            shape = columns[name].shape[:1]
+        if shape != (count,):
+            raise DataError(f"The transform's {name!r} does not have the batch's {count:,} rows. {advice}")
+    return Rows(columns, count)
 
 
 def _is_list(kind: pa.DataType) -> bool:

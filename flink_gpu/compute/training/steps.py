@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flink_gpu.compute.training.rows import Rows
+from flink_gpu.compute.training.rows import Rows, Transform
 from flink_gpu.errors import UsageError
 
 
@@ -21,6 +21,7 @@ class BatchOptions:
     drop_last: bool
     prefetch: int
     synchronized: bool
+    transform: Transform | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("size", 1), ("shuffle_buffer", 0), ("prefetch", 1)):
@@ -31,6 +32,11 @@ class BatchOptions:
                 )
         if self.columns == ():
             raise UsageError("ctx.batches needs at least one name in columns. Omit it to get every column.")
+        if self.transform is not None and (not callable(self.transform) or self.columns or self.ragged):
+            raise UsageError(
+                "transform must be a function of an Arrow batch. It chooses what a batch holds, so leave out "
+                "columns and ragged."
+            )
 
     @property
     def capacity(self) -> int:

@@ -158,7 +158,7 @@ class StoredInput:
 class _Reader:
     def __init__(self, share: Any, options: BatchOptions) -> None:
         self._share = share
-        self._convert = Converter(options.columns, options.ragged, "the table")
+        self._convert = Converter(options.columns, options.ragged, options.transform, "the table")
 
     def read(self, start: int, stop: int) -> Iterator[Rows]:
         for block in self._share.slice(start, stop).arrow(None):

@@ -108,13 +108,13 @@ class StreamedInput:
         return Rows.join(pieces)
 
     def _open(self, options: BatchOptions, seed: Sequence[int]) -> Feed:
-        layout = (options.columns, options.ragged)
+        layout = (options.columns, options.ragged, options.transform)
         if self._feed is None:
             self._layout, self._convert = layout, Converter(*layout, f"rank {self._rank}")
         elif layout != self._layout:
             raise UsageError(
                 "Every ctx.batches call on streamed input must name the same columns and ragged columns, "
-                "since rows are read ahead."
+                "and the same transform, since rows are read ahead."
             )
         elif options.shuffle_buffer == self._shuffle_buffer:
             self._feed.reserve(options.capacity)

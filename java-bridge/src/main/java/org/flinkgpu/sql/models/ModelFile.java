@@ -39,7 +39,9 @@ public enum ModelFile {
     constants.set("inputs", Plans.columns(inputs));
     constants.set("outputs", Plans.columns(outputs));
     List<String> names = inputs.getFieldNames();
-    return Stage.builtIn(name, loader, "torch", names, outputs, constants);
+    // A recommender also scores rows with NULLs and ragged lists.
+    String library = this == TRAINED ? "arrow" : "torch";
+    return Stage.builtIn(name, loader, library, names, outputs, constants);
   }
 
   private static String absolute(String path) {

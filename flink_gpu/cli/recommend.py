@@ -1,0 +1,256 @@
+"""`flink-gpu recommend`: train, evaluate and apply wide-and-deep models on CSV or Parquet files."""
+
+import dataclasses
+import inspect
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import flink_gpu as gpu
+from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.errors import UsageError
+
+if TYPE_CHECKING:
+    from flink_gpu.compute.recommend.metrics import Metrics
+    from flink_gpu.formats.scan import Scan
+
+app = typer.Typer(help="Train, evaluate and apply wide-and-deep recommenders.", no_args_is_help=True)
+
+_SQL_TYPES = {"strings": "STRING", "floats": "DOUBLE"}
+
+
+def _repeatable(text: str) -> Any:
+    return typer.Option(help=f"{text} Repeatable.", rich_help_panel="Features")
+
+
+Data = Annotated[str, typer.Argument(help="A CSV or Parquet file, or a folder of them.")]
+ModelFolder = Annotated[Path, typer.Argument(help="The folder that `recommend train` wrote.")]
+Positive = Annotated[str | None, typer.Option(help="The label's value that means yes, unless it is 0 or 1.")]
+Nulls = Annotated[list[str] | None, typer.Option("--null", help="Text that means NULL in a CSV. Repeatable.")]
+Workers = Annotated[int, typer.Option(help="The number of workers.")]
+Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Cluster = Annotated[str | None, typer.Option(help="host:port of a Flink session cluster.")]
+
+
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's `**settings` by a flag for each field of `TrainingConfig`."""
+    signature = inspect.signature(command)
+    parameters = [own for own in signature.parameters.values() if own.kind is not own.VAR_KEYWORD]
+    for setting in dataclasses.fields(TrainingConfig):
+        kind, choices = setting.metadata["kind"], setting.metadata["rules"].get("choices")
+        default = (
+            ",".join(map(str, setting.default)) if isinstance(setting.default, tuple) else setting.default
+        )
+        option = typer.Option(
+            help=setting.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else ""),
+            show_default=False if default is None else str(default),
+            rich_help_panel="Training settings",
+        )
+        annotation = Annotated[(str if kind is tuple else kind) | None, option]  # type: ignore[valid-type]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(setting.name, keyword, default=None, annotation=annotation))
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+@app.command()
+@_with_settings
+def train(
+    data: Data,
+    label: Annotated[str, typer.Option(help="The column to predict.")],
+    output: Annotated[Path, typer.Option(help="Folder for the model and its checkpoints.")],
+    positive: Positive = None,
+    dense: Annotated[list[str] | None, _repeatable("Columns of numbers, such as age,hours.")] = None,
+    categorical: Annotated[list[str] | None, _repeatable("Columns of strings, integers or lists.")] = None,
+    cross: Annotated[list[str] | None, _repeatable("Features to combine, such as age,job.")] = None,
+    hash_buckets: Annotated[list[str] | None, _repeatable("COLUMN=N hashes a column into N rows.")] = None,
+    separator: Annotated[list[str] | None, _repeatable("COLUMN=TEXT splits a column into lists.")] = None,
+    weights: Annotated[list[str] | None, _repeatable("COLUMN=OTHER weights a list's values.")] = None,
+    min_count: Annotated[
+        int | None, typer.Option(help="Rarer values count as unseen. Unset, 2.", rich_help_panel="Features")
+    ] = None,
+    buckets: Annotated[
+        int, typer.Option(help="Quantile buckets for each dense column, or 0.", rich_help_panel="Features")
+    ] = 64,
+    validation: Annotated[str | None, typer.Option(help="Rows that choose the best epoch.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
+    nulls: Nulls = None,
+    workers: Workers = 1,
+    device: Device = None,
+    cluster: Cluster = None,
+    **settings: Any,
+) -> None:
+    """Train a model in a Flink job. Settings that are left out are chosen from the table's size."""
+    from flink_gpu.compute.recommend.specs import Categorical, Cross, FeatureSpecs
+
+    for name in ("hidden", "bottom"):
+        if settings[name] is not None:
+            settings[name] = [_integer(width, name) for width in _names([settings[name]])]
+    model = TrainingConfig.create(**settings).model
+    del settings["model"]
+    columns = _names(categorical)
+    hashes = _by_column(hash_buckets, "hash-buckets", columns)
+    separators, weighted = (
+        _by_column(separator, "separator", columns),
+        _by_column(weights, "weights", columns),
+    )
+    features: dict[str, Any] = {
+        "dense": _names(dense),
+        "categorical": [
+            Categorical(
+                column,
+                min_count=None if column in hashes else min_count,
+                hash_buckets=_integer(hashes[column], "hash-buckets") if column in hashes else None,
+                separator=separators.get(column),
+                weights=weighted.get(column),
+            )
+            for column in columns
+        ],
+        "crosses": [Cross(_names([members]), min_count=min_count) for members in cross or ()],
+        "buckets": buckets,
+    }
+    source = _Source(data, nulls, dict.fromkeys(separators, "strings"))
+    kinds = FeatureSpecs.create(source.scan.schema, **features).kinds
+    held_out = None if validation is None else _Source(validation, nulls, _categories(kinds, columns))
+    t_env = gpu.environment(workers, cluster=cluster)
+    trained = gpu.recommend.train(
+        source.table(t_env),
+        label,
+        positive=source.value_of(label, positive),
+        model=model,
+        validation=held_out and held_out.table(t_env),
+        output=output,
+        resume=resume,
+        device=device,
+        progress=True,
+        **features,
+        **settings,
+    )
+    typer.echo(f"Model: {output}")
+    if validated := [epoch for epoch in trained.history if epoch.validation]:
+        best = min(validated, key=lambda epoch: epoch.validation.log_loss)
+        typer.echo(f"Validation, epoch {best.number}: {_describe(best.validation)}")
+
+
+@app.command("eval")
+def evaluate(
+    folder: ModelFolder,
+    data: Data,
+    positive: Annotated[str | None, typer.Option(help="If these rows spell the labels otherwise.")] = None,
+    nulls: Nulls = None,
+    workers: Workers = 1,
+    device: Device = None,
+    cluster: Cluster = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Print the AUC, log loss and accuracy over all rows."""
+    model = gpu.recommend.load(folder)
+    if isinstance(model, gpu.recommend.ALSModel):
+        raise UsageError(f"{folder} holds an ALS model, which has no label. Use `recommend predict`.")
+    source = _source_for(model, data, nulls)
+    table = source.table(gpu.environment(workers, cluster=cluster))
+    value = source.value_of(model.features.label.column, positive)
+    metrics = model.evaluate(table, positive=value, device=device)
+    figures = {name: None if math.isnan(each) else each for name, each in dataclasses.asdict(metrics).items()}
+    typer.echo(json.dumps(figures) if as_json else _describe(metrics))
+
+
+@app.command()
+def predict(
+    folder: ModelFolder,
+    data: Data,
+    output: Annotated[Path, typer.Option(help="Folder for Parquet files: the rows, with their score.")],
+    score: Annotated[str, typer.Option(help="The name of the new column.")] = "score",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace Parquet files there.")] = False,
+    nulls: Nulls = None,
+    workers: Workers = 1,
+    device: Device = None,
+    cluster: Cluster = None,
+) -> None:
+    """Add each row's score, in a Flink job."""
+    model = gpu.recommend.load(folder)
+    table = _source_for(model, data, nulls).table(gpu.environment(workers, cluster=cluster))
+    gpu.write_parquet(model.predict(table, output=score, device=device), output, overwrite=overwrite)
+    typer.echo(f"Scores: {output}")
+
+
+class _Source:
+    """A file, planned before a JVM starts. In a CSV, `kinds` overrules what its values look like."""
+
+    def __init__(self, path: str, nulls: list[str] | None, kinds: Mapping[str, str]) -> None:
+        from flink_gpu.formats.delimited import scan_csv
+        from flink_gpu.formats.files import find_files
+        from flink_gpu.formats.parquet import scan_parquet
+
+        self._path = path
+        self._options: dict[str, Any] = {}
+        self._is_parquet = find_files(path)[0].suffix in (".parquet", ".pq")
+        self.scan: Scan
+        if self._is_parquet:
+            if nulls:
+                raise UsageError("--null is for CSV files. Parquet has NULLs of its own.")
+            self.scan = scan_parquet(path)
+            return
+        present = scan_csv(path, nulls=nulls or None).schema.names
+        types = {
+            name: _SQL_TYPES[kind] for name, kind in kinds.items() if name in present and kind in _SQL_TYPES
+        }
+        self._options = {"nulls": nulls or None, "types": types}
+        self.scan = scan_csv(path, **self._options)
+
+    def table(self, t_env: Any) -> Any:
+        return (gpu.read_parquet if self._is_parquet else gpu.read_csv)(t_env, self._path, **self._options)
+
+    def value_of(self, column: str, text: str | None) -> Any:
+        """A flag's text as a value of the column."""
+        import pyarrow as pa
+
+        schema = self.scan.schema
+        if text is None or column not in schema.names:
+            return text
+        type_ = schema.field(column).type
+        try:
+            return pa.scalar(text).cast(pa.float64() if pa.types.is_decimal(type_) else type_).as_py()
+        except pa.ArrowException:
+            raise UsageError(f"The label {column!r} holds {type_} values, and {text!r} is none.") from None
+
+
+def _source_for(model: Any, path: str, nulls: list[str] | None) -> _Source:
+    is_als = isinstance(model, gpu.recommend.ALSModel)
+    return _Source(path, nulls, {} if is_als else model.features.specs.kinds)
+
+
+def _categories(kinds: Mapping[str, str], columns: list[str]) -> dict[str, str]:
+    return {column: kinds[column] for column in columns}
+
+
+def _names(flags: list[str] | None) -> list[str]:
+    return [name.strip() for flag in flags or () for name in flag.split(",") if name.strip()]
+
+
+def _by_column(flags: list[str] | None, flag: str, columns: list[str]) -> dict[str, str]:
+    values = {}
+    for text in flags or ():
+        column, _, values[column] = text.partition("=")
+        if column not in columns or not values[column]:
+            raise UsageError(f"--{flag} takes COLUMN=VALUE for a column in --categorical, not {text!r}.")
+    return values
+
+
+def _integer(text: str, flag: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise UsageError(f"--{flag} needs whole numbers, not {text!r}.") from None
+
+
+def _describe(metrics: "Metrics") -> str:
+    return (
+        f"AUC {metrics.auc:.4f}  log loss {metrics.log_loss:.4f}  accuracy {metrics.accuracy:.2%}  "
+        f"({metrics.rows:,} rows, {metrics.positives:,} positive)"
+    )

@@ -1,0 +1,220 @@
+"""Fitted features: the one transform from Arrow rows to arrays that training and prediction share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from flink_gpu.compute.recommend import checks, columns
+from flink_gpu.compute.recommend.bundles import pack_values, unpack_values
+from flink_gpu.compute.recommend.columns import Values
+from flink_gpu.compute.recommend.labels import Label
+from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse
+from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.errors import UsageError
+from flink_gpu.kernels.keys import KeyIndex, mix
+
+NULL_ROW, UNSEEN_ROW, FIRST_VALUE_ROW = 0, 1, 2
+# In standard deviations. One wild value must not throw the dense layers off.
+_CLIP = 10.0
+_KINDS: dict[str, type] = {"bucketed": Bucketed, "categorical": Categorical, "cross": Cross}
+_SCALARS = {"strings": pa.string(), "integers": pa.int64(), "floats": pa.float64()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """A dense feature's mean and standard deviation, for each of its values."""
+
+    means: np.ndarray
+    deviations: np.ndarray
+
+
+class Features:
+    """Features with all that was learnt about them: means, quantiles and vocabularies.
+
+    Called with a `pyarrow.RecordBatch`, it returns the arrays that `ctx.batches(transform=...)` delivers:
+
+    - `dense`: float32, [rows, `dense_width`].
+    - `ids`: int32, [rows, features of one value], each a row of its feature's table.
+    - `<name>.ids`, and `<name>.weights` if it has any: the values and offsets of each list.
+    - `label`: float32, where there is one.
+    """
+
+    def __init__(
+        self,
+        specs: FeatureSpecs,
+        scalings: Sequence[Scaling],
+        known: Mapping[str, pa.Array],
+        label: Label | None = None,
+    ) -> None:
+        self.specs, self.scalings, self.label = specs, tuple(scalings), label
+        self.known = dict(known)
+        """By feature: a vocabulary, most frequent first, or the bounds between its buckets."""
+        self.dense_width = sum(len(scaling.means) for scaling in self.scalings)
+        self._poolings = {spec.name: specs.pooling(spec) for spec in specs.sparse}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Features, (self.specs, self.scalings, self.known, self.label)
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that the features read, without the label."""
+        return list(self.specs.kinds)
+
+    def with_label(self, label: Label | None) -> Features:
+        other = Features(self.specs, self.scalings, self.known, label)
+        other._indexes = self._indexes
+        return other
+
+    def no_rows(self) -> dict[str, Any]:
+        """What a call gives for a batch without rows or a label."""
+        empty = {name: pa.array([], _arrow_type(kind)) for name, kind in self.specs.kinds.items()}
+        return self.with_label(None)(pa.record_batch(empty))
+
+    def tables(self, dim: int = 16) -> dict[str, EmbeddingTable]:
+        """The table that each bucketed, categorical or crossed feature needs, for an `EmbeddingLayer`."""
+        return {
+            spec.name: EmbeddingTable(self._rows(spec), spec.dim or dim, pooling=self._poolings[spec.name])
+            for spec in self.specs.sparse
+        }
+
+    def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
+        result: dict[str, Any] = {"dense": self._dense(batch)}
+        ids = np.empty((list(self._poolings.values()).count(None), batch.num_rows), np.int32)
+        unfilled = iter(ids)
+        for spec, (values, offsets) in zip(self.specs.sparse, self.values(batch).values(), strict=True):
+            rows = self._encode(spec, values)
+            if offsets is None:
+                next(unfilled)[:] = rows
+                continue
+            result[f"{spec.name}.ids"] = rows, offsets
+            if isinstance(spec, Categorical) and spec.weights is not None:
+                given, listed = batch.column(spec.weights), batch.column(spec.column)
+                result[f"{spec.name}.weights"] = (
+                    columns.weights(given, listed, offsets, spec.weights),
+                    offsets,
+                )
+        result["ids"] = _transposed(ids)
+        if self.label is not None:
+            result["label"] = self.label(batch)
+        return result
+
+    def values(self, batch: pa.RecordBatch) -> dict[str, Values]:
+        """Each sparse feature's values, before its vocabulary. A bucketed feature's are bucket numbers."""
+        values: dict[str, Values] = {}
+        for spec in self.specs.sparse:
+            if isinstance(spec, Categorical):
+                values[spec.name] = columns.categories(batch.column(spec.column), spec.separator)
+            elif isinstance(spec, Cross):
+                values[spec.name] = columns.cross([values[name] for name in spec.features], spec.name)
+            else:
+                numbers = columns.numbers(batch.column(spec.column))
+                buckets = np.searchsorted(self.known[spec.name].to_numpy(), numbers, side="right")
+                values[spec.name] = Values(pa.array(buckets, mask=np.isnan(numbers)))
+        return values
+
+    def _dense(self, batch: pa.RecordBatch) -> np.ndarray:
+        dense = np.empty((self.dense_width, batch.num_rows), np.float32)
+        start = 0
+        for spec, scaling in zip(self.specs.dense, self.scalings, strict=True):
+            values = dense_values(spec, batch, len(scaling.means))
+            if spec.transform == "none":
+                values = np.where(np.isfinite(values), values, scaling.means)
+            else:
+                values = ((values - scaling.means) / scaling.deviations).clip(-_CLIP, _CLIP)
+                values[np.isnan(values)] = 0
+            dense[start : start + len(scaling.means)] = values.T
+            start += len(scaling.means)
+        return _transposed(dense)
+
+    def _encode(self, spec: Sparse, values: pa.Array) -> np.ndarray:
+        if isinstance(spec, Bucketed):
+            return values.fill_null(-1).to_numpy() + 1
+        if spec.hash_buckets is None:
+            return columns.by_key(values, self._indexes[spec.name].find, np.int32(NULL_ROW))
+        buckets = np.uint64(spec.hash_buckets)
+        return columns.by_key(
+            values, lambda keys: (mix(keys) % buckets).astype(np.int32) + 1, np.int32(NULL_ROW)
+        )
+
+    def _rows(self, spec: Sparse) -> int:
+        if isinstance(spec, Bucketed):
+            return len(self.known[spec.name]) + 2
+        if spec.hash_buckets is not None:
+            return spec.hash_buckets + 1
+        return len(self.known[spec.name]) + FIRST_VALUE_ROW
+
+    @cached_property
+    def _indexes(self) -> dict[str, KeyIndex]:
+        return {
+            name: KeyIndex(columns.by_key(known, np.asarray, np.uint64(0)), FIRST_VALUE_ROW, UNSEEN_ROW)
+            for name, known in self.known.items()
+            if not pa.types.is_floating(known.type)
+        }
+
+    def to_arrays(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """A description for JSON, and the arrays that go with it."""
+        names = {kind: name for name, kind in _KINDS.items()}
+        description = {
+            "columns": list(map(list, self.specs.kinds.items())),
+            "dense": [dataclasses.asdict(spec) for spec in self.specs.dense],
+            "sparse": [{"kind": names[type(spec)], **dataclasses.asdict(spec)} for spec in self.specs.sparse],
+            "label": None if self.label is None else dataclasses.asdict(self.label),
+        }
+        arrays = {
+            f"dense.{index}": np.stack([scaling.means, scaling.deviations])
+            for index, scaling in enumerate(self.scalings)
+        }
+        for index, spec in enumerate(self.specs.sparse):
+            if spec.name in self.known:
+                arrays |= pack_values(f"sparse.{index}", self.known[spec.name])
+        return description, arrays
+
+    @staticmethod
+    def from_arrays(description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Features:
+        """The inverse of `to_arrays`. What does not fit together raises whatever Python makes of it."""
+        schema = pa.schema([(name, _arrow_type(kind)) for name, kind in description["columns"]])
+        sparse = [
+            _KINDS[spec["kind"]](**{key: value for key, value in spec.items() if key != "kind"})
+            for spec in description["sparse"]
+        ]
+        specs = FeatureSpecs.checked(schema, [Dense(**spec) for spec in description["dense"]], sparse)
+        scalings = [Scaling(*arrays[f"dense.{index}"]) for index in range(len(specs.dense))]
+        known = {
+            spec.name: unpack_values(f"sparse.{index}", arrays)
+            for index, spec in enumerate(sparse)
+            if getattr(spec, "hash_buckets", None) is None
+        }
+        for spec in sparse:
+            if spec.name in known and isinstance(spec, Bucketed) != pa.types.is_floating(
+                known[spec.name].type
+            ):
+                raise UsageError(f"{spec.name!r} is stored as another kind of feature.")
+        for scaling in scalings:
+            checks.whole(scaling.means.ndim, "A mean's dimensions", 1, 1)
+        label = None if description["label"] is None else Label(**description["label"])
+        return Features(specs, scalings, known, label)
+
+
+def dense_values(spec: Dense, batch: pa.RecordBatch, width: int | None) -> np.ndarray:
+    """The matrix that a dense feature scales."""
+    values = columns.vectors(batch.column(spec.column), spec.column, width)
+    return np.sign(values) * np.log1p(np.abs(values)) if spec.transform == "log" else values
+
+
+def _arrow_type(kind: str) -> pa.DataType:
+    scalar = _SCALARS[kind.removeprefix("lists of ")]
+    return pa.list_(scalar) if kind.startswith("lists") else scalar
+
+
+def _transposed(by_column: np.ndarray) -> np.ndarray:
+    """In tiles that fit the CPU's cache, which is several times faster than one strided copy."""
+    by_row = np.empty(by_column.shape[::-1], by_column.dtype)
+    for start in range(0, len(by_row), 256):
+        by_row[start : start + 256] = by_column[:, start : start + 256].T
+    return by_row

@@ -1,0 +1,220 @@
+"""The dense layers of the built-in models. Each maps `(dense, embedded)` to one logit a row.
+
+Shapes: B rows, N dense values, F features with vectors, D their width.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.compute.recommend.features import Features
+from flink_gpu.compute.recommend.lookups import Embedded
+from flink_gpu.compute.recommend.specs import Cross, FeatureSpecs
+from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.errors import UsageError
+
+WIDE = ":wide"
+"""Ends the name of a feature's table of weights."""
+
+_WITH_WIDE_PART = ("wide_deep", "deepfm")
+_BOTTOM = (64,)
+_CROSS_LAYERS = 2
+
+
+def tables_of(config: TrainingConfig, features: Features) -> dict[str, EmbeddingTable]:
+    """The tables that a model reads. In a wide part, each feature has a weight, and a cross has only that."""
+    check_specs(config, features.specs)
+    tables = {}
+    for spec, (name, table) in zip(features.specs.sparse, features.tables(config.dim).items(), strict=True):
+        if config.model not in _WITH_WIDE_PART or not isinstance(spec, Cross) or spec.dim is not None:
+            tables[name] = table
+        if config.model in _WITH_WIDE_PART:
+            tables[name + WIDE] = dataclasses.replace(table, dim=1, input=name, init_scale=0.0)
+    return tables
+
+
+def check_specs(config: TrainingConfig, specs: FeatureSpecs) -> None:
+    """Refuse features that the model cannot use."""
+    for spec in specs.sparse:
+        if spec.name.endswith(WIDE):
+            raise UsageError(f"A feature's name cannot end in {WIDE!r}. Give {spec.name!r} another name=.")
+        if config.model in ("deepfm", "dlrm") and spec.dim not in (None, config.dim):
+            raise UsageError(
+                f"{config.model} multiplies the features' vectors, so {spec.name!r} cannot have its own dim."
+            )
+    if config.bottom is not None and not specs.dense:
+        raise UsageError("bottom shapes the layers for dense features, and there are none. Leave it out.")
+
+
+def build(config: TrainingConfig, dense_width: int, tables: Mapping[str, EmbeddingTable]) -> nn.Module:
+    """A built-in network whose weights are still to be drawn or loaded, so that it takes no memory."""
+    # In the order of the layer's packs, which can then be used without a copy.
+    ordered = sorted(tables.items(), key=lambda item: item[1].pooling is not None)
+    deep = {name: table.dim for name, table in ordered if table.input is None}
+    wide = tuple(name for name, table in ordered if table.input is not None)
+    with torch.device("meta"):
+        if config.model in _WITH_WIDE_PART:
+            return WideAndDeep(config, dense_width, deep, wide).float()
+        return (DLRM if config.model == "dlrm" else DCNv2)(config, dense_width, deep).float()
+
+
+def draw_weights(network: nn.Module, seed: int) -> nn.Module:
+    generator = torch.Generator().manual_seed(seed)
+    weights = {}
+    for name, parameter in network.named_parameters():
+        weights[name] = torch.zeros(parameter.shape, dtype=torch.float32)
+        if parameter.dim() == 2:
+            bound = 1 / math.sqrt(max(parameter.shape[1], 1))
+            weights[name].uniform_(-bound, bound, generator=generator)
+    network.load_state_dict(weights, assign=True)
+    return network
+
+
+class _Linear(nn.Module):
+    """Takes its input in parts, which spares joining them. A part may have no columns."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        filled = [part for part in parts if part.shape[1]] or [parts[0]]
+        weights = self.weight.split([part.shape[1] for part in filled], 1) if filled[1:] else [self.weight]
+        result = nn.functional.linear(filled[0], weights[0], self.bias)
+        for part, weight in zip(filled[1:], weights[1:], strict=True):
+            result.addmm_(part.to(result.dtype), weight.T.to(result.dtype))
+        return result
+
+
+class _Tower(nn.Module):
+    """Hidden layers with ReLU, then a linear one."""
+
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_Linear(*sizes) for sizes in pairwise([inputs, *hidden, outputs]))
+        self._dropout = dropout
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        first, *others = self.layers
+        values = first(*parts)
+        for layer in others:
+            values = values.relu_()
+            values = layer(nn.functional.dropout(values, self._dropout) if self._drops else values)
+        return values
+
+    @property
+    def _drops(self) -> bool:
+        return self.training and self._dropout > 0
+
+
+class WideAndDeep(nn.Module):
+    """Cheng and others, 2016. With the pairwise terms of a factorisation machine, it is DeepFM."""
+
+    def __init__(
+        self, config: TrainingConfig, dense_width: int, deep: Mapping[str, int], wide: tuple[str, ...]
+    ) -> None:
+        super().__init__()
+        self._deep, self._wide, self._factorises = tuple(deep), wide, config.model == "deepfm"
+        self.tower = _Tower(dense_width + sum(deep.values()), config.hidden, 1, config.dropout)
+        self.linear = _Linear(dense_width, 1, bias=False) if dense_width else None
+
+    def forward(self, dense_BN: Tensor, embedded: Embedded) -> Tensor:
+        vectors = [embedded.concat(self._deep)] if self._deep else []
+        logits_B = self.tower(dense_BN, *vectors)[:, 0].float()
+        if self.linear is not None:
+            logits_B = logits_B + self.linear(dense_BN)[:, 0]
+        if self._wide:
+            logits_B = logits_B + embedded.concat(self._wide).sum(1)
+        if self._factorises and self._deep:
+            vectors_BFD = embedded.stack(self._deep)
+            logits_B = logits_B + (vectors_BFD.sum(1).square().sum(1) - vectors_BFD.square().sum((1, 2))) / 2
+        return logits_B
+
+
+class DLRM(nn.Module):
+    """Naumov and others, 2019: the dot products of all pairs of vectors, one being the dense values'."""
+
+    def __init__(self, config: TrainingConfig, dense_width: int, deep: Mapping[str, int]) -> None:
+        super().__init__()
+        self._deep = tuple(deep)
+        hidden = _BOTTOM if config.bottom is None else config.bottom
+        self.bottom = _Tower(dense_width, hidden, config.dim, config.dropout) if dense_width else None
+        self._fields = len(deep) + (dense_width > 0)
+        # Without dense values, the mean vector takes their place, or a lone feature would have no input.
+        self.top = _Tower(config.dim + math.comb(self._fields, 2), config.hidden, 1, config.dropout)
+
+    def forward(self, dense_BN: Tensor, embedded: Embedded) -> Tensor:
+        parts = [embedded.stack(self._deep)] if self._deep else []
+        if self.bottom is None:
+            summary_BD, vectors_BFD = parts[0].mean(1), parts[0]
+        else:
+            summary_BD = self.bottom(dense_BN).relu()
+            vectors_BFD = torch.cat([summary_BD[:, None].float(), *parts], dim=1)
+        return self.top(summary_BD, _PairwiseDots.apply(vectors_BFD))[:, 0]
+
+
+class _PairwiseDots(torch.autograd.Function):
+    """The lower triangle of each row's Gram matrix. Its gradient takes one product, and autograd's two."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, vectors_BFD: Tensor) -> Tensor:
+        ctx.save_for_backward(vectors_BFD)
+        fields = vectors_BFD.shape[1]
+        rows, columns = torch.tril_indices(fields, fields, -1, device=vectors_BFD.device)
+        products = torch.bmm(vectors_BFD, vectors_BFD.mT).flatten(1)
+        return products.gather(1, (rows * fields + columns).expand(len(products), -1))
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, gradients: Tensor) -> Tensor:  # type: ignore[override]
+        [vectors_BFD] = ctx.saved_tensors  # type: ignore[attr-defined]
+        count, fields, _ = vectors_BFD.shape
+        if fields < 2:
+            return torch.zeros_like(vectors_BFD)
+        index = torch.arange(fields, device=gradients.device)
+        high, low = torch.maximum(index, index[:, None]), torch.minimum(index, index[:, None])
+        pairs = (high * (high - 1) // 2 + low) * (high > low)
+        symmetric = gradients.gather(1, pairs.flatten().expand(count, -1)).view(count, fields, fields)
+        symmetric.diagonal(dim1=1, dim2=2).zero_()
+        return torch.bmm(symmetric, vectors_BFD.to(symmetric.dtype)).to(vectors_BFD.dtype)
+
+
+class DCNv2(nn.Module):
+    """Wang and others, 2021, in its parallel form: cross layers beside the hidden ones."""
+
+    def __init__(self, config: TrainingConfig, dense_width: int, deep: Mapping[str, int]) -> None:
+        super().__init__()
+        self._deep = tuple(deep)
+        width, rank = dense_width + sum(deep.values()), config.cross_rank
+        self.crosses = nn.ModuleList(
+            nn.Sequential(_Linear(width, rank, bias=False), _Linear(rank, width))
+            if rank
+            else _Linear(width, width)
+            for _ in range(config.cross_layers or _CROSS_LAYERS)
+        )
+        self.tower = _Tower(width, config.hidden, 1, config.dropout)
+        self.head = _Linear(width, 1, bias=False)
+
+    def forward(self, dense_BN: Tensor, embedded: Embedded) -> Tensor:
+        inputs = torch.cat([dense_BN, embedded.concat(self._deep)], dim=1) if self._deep else dense_BN
+        crossed = inputs
+        for layer in self.crosses:
+            crossed = torch.addcmul(crossed, inputs, layer(crossed))
+        return (self.head(crossed) + self.tower(inputs))[:, 0]
+
+
+def logits_of(network: nn.Module, dense_BN: Tensor, embedded: Embedded) -> Tensor:
+    logits, rows = network(dense_BN, embedded), len(dense_BN)
+    if not isinstance(logits, Tensor) or logits.shape not in ((rows,), (rows, 1)):
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise UsageError(
+            f"{type(network).__name__} must return a logit for each of {rows} rows, not {found}."
+        )
+    return logits.reshape(rows).float()

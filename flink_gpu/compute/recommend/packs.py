@@ -1,0 +1,164 @@
+"""All tables of one width as one, and the exchange of its rows between ranks.
+
+A key numbers the rows of the replicated tables first, and then those of the sharded ones, which are dealt
+to the ranks in turn. A rank stores the replicated rows, and after them its own shard.
+
+Shapes: M listed keys, U distinct keys, D columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flink_gpu.compute.recommend.stores import CachedStore, Store
+from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.kernels.keys import deduplicate
+from flink_gpu.kernels.sparse_update import sum_rows
+from flink_gpu.runtime.collectives import Group
+
+Update = Callable[[], tuple[Tensor, Tensor]]
+"""Waits for the gradients of the rows that this rank stores, and returns those rows with them."""
+
+
+@dataclass
+class Traffic:
+    """The bytes that this rank has handed to collectives for other ranks."""
+
+    ids: int = 0
+    vectors: int = 0
+    gradients: int = 0
+    replicated: int = 0
+    """The all-reduced gradients of small tables."""
+
+
+class Held(NamedTuple):
+    """A table's `rows` on this rank, which lie together in its store from row `first`."""
+
+    rows: range
+    first: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first, self.first + len(self.rows))
+
+
+@dataclass
+class Route:
+    """Where a batch's distinct keys are. The replicated ones come first."""
+
+    inverse_M: Tensor
+    replicated: Tensor
+    by_owner: Tensor
+    """The order of the sharded keys on the wire."""
+    asked_counts: list[int]
+    served_counts: list[int]
+    served: Callable[[], Tensor]
+    """Waits for the rows of this rank's shard that the ranks ask for."""
+
+
+class Pack:
+    def __init__(self, tables: Mapping[str, EmbeddingTable], sharded: Collection[str], group: Group) -> None:
+        self.tables = dict(sorted(tables.items(), key=lambda item: item[1].pooling is not None))
+        self.names = tuple(self.tables)
+        self.width = next(iter(tables.values())).dim
+        self.sharded = {name for name in self.names if name in sharded}
+        self._group = group
+        order = sorted(self.names, key=self.sharded.__contains__)
+        ends = list(accumulate(tables[name].rows for name in order))
+        self.first_keys = dict(zip(order, [0, *ends[:-1]], strict=True))
+        self._replicated = sum(tables[name].rows for name in self.names if name not in self.sharded)
+        self.stored_rows = self._replicated - (self._replicated - ends[-1]) // group.size
+
+    def allocate(self, device: torch.device, rule: str | None, rate: float, capacity: int) -> None:
+        arguments = (self.stored_rows, self.width, device, rule, rate)
+        self.is_cached = capacity < self.stored_rows
+        self.store = CachedStore(*arguments, capacity) if self.is_cached else Store(*arguments)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether keys index the device's table as they are, with nothing to fetch."""
+        return self._group.size == 1 and not self.is_cached
+
+    def held(self, name: str) -> Held:
+        rows, size = self.tables[name].rows, self._group.size
+        if name not in self.sharded:
+            return Held(range(rows), self.first_keys[name])
+        offset = self.first_keys[name] - self._replicated
+        first_row = (self._group.rank - offset) % size
+        return Held(range(first_row, rows, size), self._replicated + (offset + first_row) // size)
+
+    def route(self, keys_M: Tensor, traffic: Traffic, deduplicates: bool) -> Route:
+        """Find the distinct keys, and begin to ask their owners for them."""
+        if deduplicates:
+            keys_U, inverse_M = deduplicate(keys_M)
+        else:
+            keys_U, order_M = keys_M.sort()
+            inverse_M = order_M.argsort()
+        if not self.sharded:
+            return Route(inverse_M, keys_U, keys_U[:0], [], [], lambda: keys_U[:0])
+        group, split = self._group, int((keys_U < self._replicated).sum())
+        dealt = keys_U[split:] - self._replicated
+        owners = dealt % group.size
+        by_owner = owners.argsort(stable=True)
+        counts, ones = torch.bincount(owners, minlength=group.size), [1] * group.size
+        asked, served = counts.tolist(), group.start_exchange(counts, ones, ones)().tolist()
+        rows = (self._replicated + dealt // group.size).index_select(0, by_owner)
+        rows = rows.int() if self.stored_rows < 2**31 else rows
+        traffic.ids += self._to_others(asked) * rows.element_size()
+        arrival = group.start_exchange(rows, asked, served)
+        return Route(inverse_M, keys_U[:split], by_owner, asked, served, lambda: arrival().long())
+
+    def start_fetch(self, route: Route, traffic: Traffic) -> Callable[[], Tensor]:
+        """Begin to serve the other ranks. The result waits for the vectors of this rank's distinct keys."""
+        split = len(route.replicated)
+        local = self.store.read(torch.cat([route.replicated, route.served()]))
+        if not self.sharded:
+            return lambda: local
+        traffic.vectors += self._to_others(route.served_counts) * 4 * self.width
+        arrival = self._group.start_exchange(local[split:], route.served_counts, route.asked_counts)
+
+        def finish() -> Tensor:
+            vectors_UD = local.new_empty(split + len(route.by_owner), self.width)
+            vectors_UD[:split] = local[:split]
+            vectors_UD[split:].index_copy_(0, route.by_owner, arrival())
+            return vectors_UD
+
+        return finish
+
+    def start_return(
+        self, route: Route, gradients_MD: Tensor, scale: float, traffic: Traffic
+    ) -> list[Update]:
+        """Begin to send the gradients, times `scale`, to wherever their rows are stored."""
+        group, split = self._group, len(route.replicated)
+        gradients_UD = sum_rows(gradients_MD, route.inverse_M, split + len(route.by_owner)).mul_(scale)
+        if group.size == 1:
+            return [lambda: (route.replicated, gradients_UD)]
+        updates: list[Update] = []
+        if self.sharded:
+            traffic.gradients += self._to_others(route.asked_counts) * 4 * self.width
+            sent = gradients_UD[split:].index_select(0, route.by_owner)
+            arrival = group.start_exchange(sent, route.asked_counts, route.served_counts)
+            updates.append(lambda: (route.served(), arrival()))
+        if self._replicated:
+            # A last column marks the rows that a rank used. Adam must not move the others.
+            marked = torch.nn.functional.pad(gradients_UD[:split], (0, 1), value=1.0)
+            whole = sum_rows(marked, route.replicated, self._replicated)
+            traffic.replicated += whole.nbytes
+            total = group.start_all_reduce(whole)
+
+            def used_rows() -> tuple[Tensor, Tensor]:
+                summed = total()
+                rows = summed[:, -1].nonzero()[:, 0]
+                return rows, summed[:, :-1].index_select(0, rows)
+
+            updates.append(used_rows)
+        return updates
+
+    def _to_others(self, counts: list[int]) -> int:
+        return sum(counts) - counts[self._group.rank]

@@ -1,0 +1,105 @@
+"""Parquet files read in place, pass after pass, with strings left in their dictionaries.
+
+It offers what training asks of a persisted table, with a row group for a block.
+"""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flink_gpu.compute.recommend.specs import kind_of
+from flink_gpu.runtime.stored import share_bounds
+
+# Each batch carries a copy of its dictionaries, so small batches are slow.
+_BATCH_VALUES = 1 << 24
+
+
+class RowGroup(NamedTuple):
+    file: int
+    number: int
+    rows: int
+    bytes: int
+    """About how much its rows take once they are encoded."""
+
+
+class Layout(NamedTuple):
+    blocks: list[RowGroup]
+
+
+class ParquetRows:
+    """A range of the rows of `files`, which are `formats.files.File`s that all hold `columns`."""
+
+    def __init__(self, files: Sequence[Any], columns: Sequence[str]) -> None:
+        self._files, self._columns = list(files), list(columns)
+        self._strings: list[list[str]] = []
+        self._kinds: set[tuple[str, str]] = set()
+        self.manifest = Layout([])
+        identity = hashlib.sha256()
+        for index, file in enumerate(files):
+            with file.reading():
+                self._add(index, pq.read_metadata(file.path))
+                identity.update(repr((file.path, file.size, os.stat(file.path).st_mtime_ns)).encode())
+        self.generation = identity.hexdigest()
+        self._starts = [0, *accumulate(block.rows for block in self.manifest.blocks)]
+        self.total_rows = self._starts[-1]
+        self.start, self.stop = 0, self.total_rows
+
+    def holds(self, schema: pa.Schema) -> bool:
+        """Whether every file stores each column as the kind of values that `schema` says."""
+        return self._kinds == {(name, kind_of(schema.field(name).type)) for name in self._columns}
+
+    def slice(self, start: int, stop: int) -> ParquetRows:
+        other = copy.copy(self)
+        other.start, other.stop = start, stop
+        return other
+
+    def share(self, share: int, shares: int) -> ParquetRows:
+        return self.slice(*share_bounds(self.total_rows, share, shares))
+
+    def arrow(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        row = self.start
+        while row < self.stop:
+            index = bisect_right(self._starts, row) - 1
+            first, stop = self._starts[index], min(self._starts[index + 1], self.stop)
+            yield from self._read(self.manifest.blocks[index], row - first, stop - first, columns)
+            row = stop
+
+    def _add(self, index: int, metadata: pq.FileMetaData) -> None:
+        fields = metadata.schema.to_arrow_schema()
+        self._kinds |= {(name, kind_of(fields.field(name).type)) for name in self._columns}
+        leaves = [metadata.schema.column(at) for at in range(metadata.num_columns)]
+        prefixes = tuple(f"{name}." for name in self._columns)
+        read = [at for at, leaf in enumerate(leaves) if f"{leaf.path}.".startswith(prefixes)]
+        flat = [leaves[at] for at in read if leaves[at].path in self._columns]
+        self._strings.append([leaf.path for leaf in flat if leaf.logical_type.type == "STRING"])
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            values = sum(group.column(at).num_values for at in read)
+            self.manifest.blocks.append(RowGroup(index, number, group.num_rows, 4 * values))
+
+    def _read(
+        self, block: RowGroup, start: int, stop: int, columns: Sequence[str] | None
+    ) -> Iterator[pa.RecordBatch]:
+        file, names = self._files[block.file], list(columns or self._columns)
+        batches = -(-block.bytes // (4 * _BATCH_VALUES)) or 1
+        options = {"buffer_size": 1 << 18, "pre_buffer": False, "page_checksum_verification": True}
+        with (
+            file.reading(),
+            pq.ParquetFile(file.path, read_dictionary=self._strings[block.file], **options) as reader,
+        ):
+            row = 0
+            for batch in reader.iter_batches(-(-block.rows // batches), [block.number], names, False):
+                if row + batch.num_rows > start:
+                    yield batch.slice(max(start - row, 0), stop - max(start, row))
+                row += batch.num_rows
+                if row >= stop:
+                    return

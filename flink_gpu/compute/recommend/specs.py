@@ -1,0 +1,263 @@
+"""What a user says about features, and its check against a table's columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from flink_gpu.compute.recommend import checks
+from flink_gpu.errors import UsageError
+
+POOLINGS = ("mean", "sum", "sqrtn")
+DEFAULT_BUCKETS = 64
+_DEFAULT_MIN_COUNT = 2
+
+
+def _set(spec: Any, **values: Any) -> None:
+    for name, value in values.items():
+        object.__setattr__(spec, name, value)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A column of numbers, or of vectors of one length, as input to the dense layers.
+
+    Args:
+        transform: "standard" subtracts the mean and divides by the standard deviation. "log" first takes
+            sign(x) × log(1 + |x|). "none" leaves the values as they are.
+    """
+
+    column: str
+    _: KW_ONLY
+    transform: str = "standard"
+
+    def __post_init__(self) -> None:
+        checks.text(self.column, "A feature's column")
+        _set(self, transform=checks.choice(self.transform, "transform", ("standard", "log", "none")))
+
+
+@dataclass(frozen=True)
+class Bucketed:
+    """A column of numbers, cut at its quantiles into at most `buckets` ranges, each with a vector."""
+
+    column: str
+    buckets: int = DEFAULT_BUCKETS
+    _: KW_ONLY
+    dim: int | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        _set(self, buckets=checks.whole(self.buckets, "buckets", 2, checks.MOST_WIDTH))
+        _check_table(self, checks.text(self.column, "A feature's column"))
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """A column of strings, integers or booleans, or of lists of them, with a vector for each value.
+
+    Args:
+        min_count: Values that occur less often share the row of unseen values, and so train it. Unset, 2.
+        max_size: Keep at most this many of the most frequent values.
+        hash_buckets: Hash the values into this many rows, and keep no vocabulary.
+        separator: Split each string into a list here.
+        weights: A column with a list of numbers, one for each value of the list.
+        pooling: How a list's vectors become one: "mean" (the default), "sum" or "sqrtn".
+        dim: The length of the vectors. Unset, the model's.
+        name: The feature's name. Unset, the column's.
+    """
+
+    column: str
+    _: KW_ONLY
+    min_count: int | None = None
+    max_size: int | None = None
+    hash_buckets: int | None = None
+    separator: str | None = None
+    weights: str | None = None
+    pooling: str | None = None
+    dim: int | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        _check_table(self, checks.text(self.column, "A feature's column"))
+        _check_vocabulary(self)
+        for name in ("separator", "weights"):
+            if getattr(self, name) is not None:
+                checks.text(getattr(self, name), name)
+
+
+@dataclass(frozen=True)
+class Cross:
+    """The combinations of the values of two or more categorical or bucketed features, by their names.
+
+    NULL is a value like any other here. With a list among the features, the cross is the list of all
+    combinations. The other arguments are those of `Categorical`.
+    """
+
+    features: Sequence[str]
+    _: KW_ONLY
+    min_count: int | None = None
+    max_size: int | None = None
+    hash_buckets: int | None = None
+    pooling: str | None = None
+    dim: int | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        members = self.features if isinstance(self.features, list | tuple) else ()
+        members = tuple(checks.text(member, "A crossed feature") for member in members)
+        if len(set(members)) < max(len(members), 2):
+            raise UsageError(
+                f"A cross needs two or more different features, such as ('a', 'b'), not {self.features!r}."
+            )
+        _set(self, features=members)
+        _check_table(self, "*".join(members))
+        _check_vocabulary(self)
+
+
+Sparse = Bucketed | Categorical | Cross
+
+
+def _check_table(spec: Sparse, default_name: str) -> None:
+    _set(spec, name=default_name if spec.name == "" else checks.text(spec.name, "A feature's name"))
+    if spec.dim is not None:
+        _set(spec, dim=checks.whole(spec.dim, "dim", 1, checks.MOST_WIDTH))
+
+
+def _check_vocabulary(spec: Categorical | Cross) -> None:
+    for name in ("min_count", "max_size", "hash_buckets"):
+        if getattr(spec, name) is not None:
+            _set(spec, **{name: checks.whole(getattr(spec, name), name)})
+    if spec.pooling is not None:
+        _set(spec, pooling=checks.choice(spec.pooling, "pooling", POOLINGS))
+    if spec.hash_buckets is None:
+        _set(spec, min_count=spec.min_count or _DEFAULT_MIN_COUNT)
+    elif spec.min_count or spec.max_size:
+        raise UsageError(
+            f"{spec.name!r} is hashed, so it has no vocabulary. Leave out min_count and max_size."
+        )
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_)
+
+
+def kind_of(type_: pa.DataType) -> str:
+    """What a column holds, as far as features care: "strings", "integers", "lists of floats" and so on."""
+    if pa.types.is_dictionary(type_):
+        return kind_of(type_.value_type)
+    if is_list(type_):
+        return f"lists of {kind_of(type_.value_type)}"
+    if pa.types.is_string(type_) or pa.types.is_large_string(type_):
+        return "strings"
+    if pa.types.is_integer(type_) or pa.types.is_boolean(type_):
+        return "integers"
+    return "floats" if pa.types.is_floating(type_) or pa.types.is_decimal(type_) else f"{type_} values"
+
+
+NUMBERS = ("integers", "floats")
+VECTORS = ("lists of integers", "lists of floats")
+CATEGORIES = ("strings", "integers", "lists of strings", "lists of integers")
+
+
+def column_kind(schema: pa.Schema, column: str, allowed: Sequence[str], role: str) -> str:
+    if column not in schema.names:
+        shown = ", ".join(schema.names[:30]) + (", ..." if len(schema.names) > 30 else "")
+        raise UsageError(f"The table has no column {column!r}, which is {role}. Its columns are {shown}.")
+    kind = kind_of(schema.field(column).type)
+    if kind not in allowed:
+        raise UsageError(f"Column {column!r} holds {kind}, but {role} needs {' or '.join(allowed)}. Cast it.")
+    return kind
+
+
+@dataclass(frozen=True)
+class FeatureSpecs:
+    """All features of a model, and the kind of each column that they read."""
+
+    dense: tuple[Dense, ...]
+    sparse: tuple[Sparse, ...]
+    kinds: dict[str, str]
+
+    @staticmethod
+    def create(
+        schema: pa.Schema, dense: Any = (), categorical: Any = (), crosses: Any = (), buckets: int = 0
+    ) -> FeatureSpecs:
+        """A name in `dense` is a `Dense` feature and, unless `buckets` is 0, a `Bucketed` one too."""
+        numbers = _listed(dense, "dense", (str, Dense, Bucketed))
+        cut = [spec for spec in numbers if isinstance(spec, Bucketed)]
+        values = _listed(categorical, "categorical", (str, Categorical))
+        values = [Categorical(spec) if isinstance(spec, str) else spec for spec in values]
+        taken = {spec.name for spec in (*cut, *values)}
+        for name in numbers if checks.whole(buckets, "buckets", 0) else ():
+            is_number = name in schema.names and kind_of(schema.field(name).type) in NUMBERS
+            if is_number and name not in taken:
+                cut.append(Bucketed(name, buckets))
+        plain = [Dense(spec) if isinstance(spec, str) else spec for spec in numbers]
+        crossed = _listed(crosses, "crosses", (list, tuple, Cross))
+        crossed = [spec if isinstance(spec, Cross) else Cross(spec) for spec in crossed]
+        return FeatureSpecs.checked(
+            schema, [spec for spec in plain if isinstance(spec, Dense)], [*cut, *values, *crossed]
+        )
+
+    @staticmethod
+    def checked(schema: pa.Schema, dense: Sequence[Dense], sparse: Sequence[Sparse]) -> FeatureSpecs:
+        if not dense and not sparse:
+            raise UsageError(f"Name features in dense= or categorical=. The columns are {schema.names}.")
+        kinds = {
+            spec.column: column_kind(schema, spec.column, (*NUMBERS, *VECTORS), "a dense feature")
+            for spec in dense
+        }
+        named: dict[str, Sparse] = {}
+        for spec in sparse:
+            if spec.name in named:
+                raise UsageError(f"Two features are named {spec.name!r}. Remove one, or give it name=.")
+            if isinstance(spec, Bucketed):
+                kinds[spec.column] = column_kind(schema, spec.column, NUMBERS, "a bucketed feature")
+            elif isinstance(spec, Categorical):
+                allowed = CATEGORIES if spec.separator is None else ("strings",)
+                kinds[spec.column] = column_kind(schema, spec.column, allowed, "a categorical feature")
+                if spec.weights is not None:
+                    kinds[spec.weights] = column_kind(schema, spec.weights, VECTORS, "a list's weights")
+            else:
+                known = [name for name, other in named.items() if not isinstance(other, Cross)]
+                if strays := [name for name in spec.features if name not in known]:
+                    raise UsageError(
+                        f"The cross {spec.name!r} names {strays[0]!r}, which is no categorical or bucketed "
+                        f"feature. Those are {known}."
+                    )
+            named[spec.name] = spec
+        specs = FeatureSpecs(tuple(dense), tuple(sparse), kinds)
+        for spec in sparse:
+            if not specs.pooling(spec) and (getattr(spec, "pooling", None) or getattr(spec, "weights", None)):
+                raise UsageError(f"{spec.name!r} has one value a row. Only a list takes weights or pooling.")
+        return specs
+
+    def pooling(self, spec: Sparse) -> str | None:
+        """How a list is pooled, or None for a feature with one value a row."""
+        if isinstance(spec, Bucketed):
+            return None
+        if isinstance(spec, Cross):
+            many = any(self.pooling(other) for other in self.sparse if other.name in spec.features)
+        else:
+            many = spec.separator is not None or self.kinds[spec.column].startswith("lists")
+        return (spec.pooling or POOLINGS[0]) if many else None
+
+    def check_columns(self, schema: pa.Schema) -> None:
+        """Refuse a table that does not hold what the features were fitted on."""
+        categories = {spec.column for spec in self.sparse if isinstance(spec, Categorical)}
+        for column, kind in self.kinds.items():
+            alike = (kind,) if column in categories else NUMBERS if kind in NUMBERS else VECTORS
+            column_kind(schema, column, alike, "one of the model's features")
+
+
+def _listed(given: Any, argument: str, accepted: tuple[type, ...]) -> list[Any]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    specs = [] if given is None else [given] if is_one else list(given)
+    for spec in specs:
+        if not isinstance(spec, accepted):
+            wanted = {"dense": "a name, Dense or Bucketed", "categorical": "a name or Categorical"}
+            each = wanted.get(argument, "a Cross or a tuple of names, as in [('a', 'b')]")
+            raise UsageError(f"{argument} holds {spec!r}, but each entry must be {each}.")
+    return specs

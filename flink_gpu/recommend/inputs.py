@@ -1,0 +1,61 @@
+"""How tables and folders reach the recommenders' jobs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+from pyflink.datastream import DataStream
+from pyflink.table import Table, TableEnvironment
+
+from flink_gpu.compute.recommend.parquet import ParquetRows
+from flink_gpu.errors import UsageError
+from flink_gpu.formats.parquet import ParquetScan
+from flink_gpu.linalg.calls import narrowed
+from flink_gpu.operators.flow import FileSource, FlowTable, bridge_of, flow_of, schema_of_table
+from flink_gpu.operators.streams import FlowStream, StreamColumns
+from flink_gpu.runtime.types import arrow_schema
+
+PathLike = str | os.PathLike[str]
+
+
+def local_folder(folder: PathLike) -> Path:
+    if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
+        raise UsageError(f"A model's folder must be a local or mounted path, not {folder!r}.")
+    return Path(folder).expanduser().absolute()
+
+
+def columns_of(rows: Table | DataStream) -> pa.Schema:
+    return arrow_schema(schema_of_table(rows))
+
+
+def environment_of(rows: Table | DataStream) -> TableEnvironment:
+    if isinstance(rows, DataStream):
+        return (rows.origin if isinstance(rows, FlowStream) else StreamColumns.of(rows)).bridge.t_env
+    return bridge_of(rows).t_env
+
+
+def gang_inputs(
+    tables: Mapping[str, Table], columns: Sequence[str]
+) -> tuple[dict[str, Table], dict[str, ParquetRows]]:
+    """The tables that a gang persists first, and those that its ranks read from their Parquet files."""
+    columns = list(dict.fromkeys(columns))
+    if len({id(bridge_of(table)) for table in tables.values()}) > 1:
+        raise UsageError("The tables belong to different environments. Make them all from one.")
+    in_place = {name: rows for name, table in tables.items() if (rows := _in_place(table, columns))}
+    return {
+        name: narrowed(table, columns) for name, table in tables.items() if name not in in_place
+    }, in_place
+
+
+def _in_place(table: Table, columns: Sequence[str]) -> ParquetRows | None:
+    flow = flow_of(table) if isinstance(table, FlowTable) else None
+    if flow is None or flow.stages or not isinstance(flow.source, FileSource):
+        return None
+    scan = flow.source.scan
+    if not isinstance(scan, ParquetScan) or any(set(own) & set(columns) for own in scan.partitions.values()):
+        return None
+    rows = ParquetRows(list(dict.fromkeys(split.file for split in scan.splits)), columns)
+    return rows if rows.holds(scan.schema) else None

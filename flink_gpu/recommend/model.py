@@ -1,0 +1,135 @@
+"""A trained network, as the client holds it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+import torch
+from pyflink.table import Table, TableEnvironment
+
+from flink_gpu.compute.recommend import bundles, checks, scoring
+from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
+from flink_gpu.compute.recommend.labels import Label
+from flink_gpu.compute.recommend.metrics import Metrics
+from flink_gpu.compute.recommend.specs import Categorical
+from flink_gpu.compute.recommend.storage import Epoch, Recommender
+from flink_gpu.errors import UsageError
+from flink_gpu.operators.flow import Placement, Rows, add_stage, bridge_of, manifest_of
+from flink_gpu.operators.gang import run_gang
+from flink_gpu.operators.interchange import from_arrow
+from flink_gpu.recommend.inputs import PathLike, columns_of, environment_of, gang_inputs, local_folder
+from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.types import parse_type
+from flink_gpu.worker.plan import Stage
+
+# A model up to this size travels inside the job. A larger one is a persisted table that the job reads.
+_INLINE_BYTES = 2 << 20
+
+
+class Model:
+    """What `train` and `load` return.
+
+    Attributes:
+        config: The settings, with those that were left open filled in.
+        features: The fitted transforms.
+        history: Each epoch's `number`, `loss` and `validation` metrics.
+    """
+
+    def __init__(self, bundle: bundles.Bundle, module: torch.nn.Module | None = None) -> None:
+        self._stored = Recommender(bundle).check()
+        self.config: TrainingConfig = self._stored.config
+        self.features: Features = self._stored.features
+        self.history: tuple[Epoch, ...] = self._stored.history
+        self._module = None if module is None else self._stored.network(module)
+        self._shipped: list[tuple[TableEnvironment, Table]] = []
+
+    def __repr__(self) -> str:
+        megabytes = self._stored.bundle.nbytes / 1e6
+        return f"Model({self.config.model}, {len(self.features.columns)} columns, {megabytes:,.1f} MB)"
+
+    @property
+    def network(self) -> torch.nn.Module:
+        """A copy of the trained dense layers, on the CPU."""
+        return self._stored.network(self._module)
+
+    def predict(self, table: Rows, *, output: str = "score", device: str | None = None) -> Rows:
+        """The table's columns, plus the probability that each row is positive.
+
+        Lazy. The table may be unbounded, or a DataStream. Rows with NULLs and unseen values are scored too.
+        """
+        self.features.specs.check_columns(columns_of(table))
+        self._require_module()
+        bundle, shipped = self._stored.bundle, {}
+        if bundle.nbytes <= _INLINE_BYTES:
+            rows, sink = bundle.to_arrow(), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, rows.schema) as writer:
+                writer.write_table(rows)
+            shipped["blobs"] = {"model": sink.getvalue().to_pybytes()}
+        else:
+            manifest = manifest_of(self._as_table(environment_of(table)))
+            assert manifest is not None
+            shipped["tables"] = {"model": manifest.reference}
+        stage = Stage(
+            name=self.config.model,
+            inputs=self.features.columns,
+            outputs={checks.text(output, "output"): parse_type("FLOAT")},
+            library="arrow",
+            function="flink_gpu.compute.recommend.scoring:Predictor",
+            constants={"columns": self.features.columns},
+            pickled=None if self._module is None else cloudpickle.dumps((None, {"module": [self._module]})),
+            trusted=True,
+            **shipped,  # type: ignore[arg-type]
+        )
+        return add_stage(table, stage, Placement(device))
+
+    def evaluate(
+        self, table: Table, *, positive: Any = None, workers: int | None = None, device: str | None = None
+    ) -> Metrics:
+        """The AUC, log loss and accuracy over all of the table's rows, now.
+
+        Args:
+            positive: The positive value, where this table spells its two labels otherwise than training's.
+        """
+        t_env, schema, label = bridge_of(table).t_env, columns_of(table), self.features.label
+        assert label is not None
+        label = label if positive is None else Label.create(schema, label.column, positive)
+        label.check_column(schema)
+        self.features.specs.check_columns(schema)
+        self._require_module()
+        inputs, in_place = gang_inputs({"table": table}, [*self.features.columns, label.column])
+        return run_gang(
+            partial(scoring.evaluate, table=in_place.get("table"), module=self._module, label=label),
+            name="recommend.evaluate",
+            inputs={"model": self._as_table(t_env), **inputs},
+            workers=workers,
+            device=device,
+            restarts=0,
+        ).values[0]
+
+    def vectors(self, t_env: TableEnvironment, feature: str) -> Table:
+        """A table of `id` and `vector`: a categorical feature's vocabulary, most frequent first."""
+        specs = self.features.specs.sparse
+        names = [spec.name for spec in specs if isinstance(spec, Categorical) and spec.hash_buckets is None]
+        if feature not in names:
+            raise UsageError(f"{feature!r} is no categorical feature with a vocabulary. Those are {names}.")
+        vectors = np.ascontiguousarray(self._stored.vectors(feature)[FIRST_VALUE_ROW:].numpy())
+        columns = {"id": self.features.known[feature], "vector": arrow_from_dense(vectors)}
+        return from_arrow(t_env, pa.table(columns))
+
+    def save(self, folder: PathLike) -> None:
+        """Write the model for `load` and `ML_PREDICT`, replacing any recommender there in one step."""
+        bundles.write(self._stored.bundle, local_folder(folder))
+
+    def _require_module(self) -> None:
+        if self._module is None:
+            self._stored.network(None)
+
+    def _as_table(self, t_env: TableEnvironment) -> Table:
+        if not any(known is t_env for known, _ in self._shipped):
+            self._shipped.append((t_env, from_arrow(t_env, self._stored.bundle.to_arrow())))
+        return next(table for known, table in self._shipped if known is t_env)

@@ -1,0 +1,164 @@
+"""`train` and `fit_features`."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from pyflink.table import Table
+
+from flink_gpu.compute.recommend import bundles, checks, trainer
+from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
+from flink_gpu.compute.recommend.features import Features
+from flink_gpu.compute.recommend.labels import Label
+from flink_gpu.compute.recommend.networks import check_specs
+from flink_gpu.compute.recommend.specs import (
+    DEFAULT_BUCKETS,
+    Bucketed,
+    Categorical,
+    Cross,
+    Dense,
+    FeatureSpecs,
+)
+from flink_gpu.compute.training.context import INPUT
+from flink_gpu.compute.training.offload import parse_bytes
+from flink_gpu.errors import UsageError
+from flink_gpu.operators.flow import bridge_of
+from flink_gpu.operators.gang import run_gang
+from flink_gpu.operators.progress import LogRecord, Progress
+from flink_gpu.recommend.inputs import PathLike, columns_of, gang_inputs, local_folder
+from flink_gpu.recommend.model import Model
+
+
+def train(
+    table: Table,
+    label: str,
+    *,
+    dense: Sequence[str | Dense | Bucketed] = (),
+    categorical: Sequence[str | Categorical] = (),
+    crosses: Sequence[Sequence[str] | Cross] = (),
+    buckets: int = DEFAULT_BUCKETS,
+    positive: Any = None,
+    model: str | torch.nn.Module = "wide_deep",
+    validation: Table | None = None,
+    output: PathLike | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    device: str | None = None,
+    restarts: int = 0,
+    progress: bool | None = None,
+    on_log: Callable[[LogRecord], None] | None = None,
+    **settings: Any,
+) -> Model:
+    """Learn the probability that a row's label is positive, now, in one gang.
+
+    Args:
+        label: A column of booleans, of 0 and 1, or of any two values if `positive` is one of them.
+        dense: Columns of numbers or vectors. A bare name is normalised, and if it holds numbers also cut at
+            its quantiles into `buckets` ranges; 0 turns that off.
+        categorical: Columns of strings, integers or lists of them.
+        crosses: Combinations of categorical or bucketed features, such as `[("age", "job")]`.
+        model: "wide_deep", "deepfm", "dlrm", "dcn_v2", or a torch module whose `forward(dense, embedded)`
+            returns a logit for each row.
+        validation: Rows that are scored after each epoch. The epoch of the lowest log loss is kept.
+        output: A folder for the model, checkpoints and TensorBoard files. The TaskManagers must see it too.
+        resume: Go on from the checkpoint in `output`, if there is one, on any number of workers.
+        workers: The number of ranks. Unset, the environment's parallelism.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
+        restarts: How often all ranks start again from their checkpoint after a failure.
+        progress: Whether to show progress. Unset, only in a terminal or notebook.
+        on_log: Called on the client with the losses and each epoch's figures.
+        settings: Fields of `TrainingConfig`, such as `dim`, `epochs` and `seed`.
+    """
+    t_env, schema = bridge_of(table).t_env, columns_of(table)
+    module = model if isinstance(model, torch.nn.Module) else None
+    if model == CUSTOM_MODEL:
+        raise UsageError("For a network of your own, pass its torch module: model=MyNetwork().")
+    config = TrainingConfig.create(model=model if module is None else CUSTOM_MODEL, **settings)
+    specs = FeatureSpecs.create(schema, dense, categorical, crosses, buckets)
+    target = _label(table, specs, label, positive)
+    check_specs(config, specs)
+    restarts = checks.whole(restarts, "restarts", 0)
+    tables = {INPUT: table}
+    if validation is not None:
+        specs.check_columns(columns_of(validation))
+        target.check_column(columns_of(validation))
+        tables[trainer.VALIDATION] = validation
+    elif config.patience is not None:
+        raise UsageError("patience watches the validation loss. Pass validation too.")
+    if output is None and (resume or (config.checkpoint_every and not restarts)):
+        raise UsageError(f"{'resume' if resume else 'checkpoint_every'} needs a folder. Pass output too.")
+    if config.device_budget is not None:
+        parse_bytes(config.device_budget)
+    folder = None if output is None else local_folder(output)
+    if folder is not None:
+        bundles.prepare(folder)
+
+    inputs, in_place = gang_inputs(tables, [*specs.kinds, label])
+    request = trainer.Request(
+        config=config,
+        specs=specs,
+        label=target,
+        module=module,
+        in_place=in_place,
+        output=folder,
+        resume=bool(resume),
+        may_restart=restarts > 0,
+        run=uuid.uuid4().hex,
+    )
+    with Progress(progress, on_log) as display, display.run(folder) as on_event:
+        parts = run_gang(
+            partial(trainer.train, request=request),
+            name="recommend.train",
+            inputs=inputs,
+            t_env=t_env,
+            workers=workers,
+            device=device,
+            restarts=restarts,
+            on_event=lambda _, event: on_event(event),
+        ).values
+    files = {name: content for _, own in parts for name, content in own.items()}
+    trained = Model(bundles.Bundle(bundles.NETWORK_FORMAT, parts[0][0], files), module)
+    if folder is not None:
+        trained.save(folder)
+    return trained
+
+
+def fit_features(
+    table: Table,
+    *,
+    dense: Sequence[str | Dense | Bucketed] = (),
+    categorical: Sequence[str | Categorical] = (),
+    crosses: Sequence[Sequence[str] | Cross] = (),
+    buckets: int = DEFAULT_BUCKETS,
+    label: str | None = None,
+    positive: Any = None,
+    workers: int | None = None,
+) -> Features:
+    """Learn the features' means, quantiles and vocabularies, now, for a loop of your own in `gpu.train`.
+
+    The arguments are those of `train`. The work is on the CPU.
+    """
+    t_env = bridge_of(table).t_env
+    specs = FeatureSpecs.create(columns_of(table), dense, categorical, crosses, buckets)
+    if label is None and positive is not None:
+        raise UsageError("positive is a value of the label. Pass label too.")
+    target = None if label is None else _label(table, specs, label, positive)
+    inputs, in_place = gang_inputs({INPUT: table}, [*specs.kinds, *([] if label is None else [label])])
+    body = partial(trainer.fit, in_place=in_place, specs=specs, label=target)
+    done = run_gang(
+        body, name="recommend.fit_features", inputs=inputs, t_env=t_env, workers=workers, device="cpu"
+    )
+    return done.values[0]
+
+
+def _label(table: Table, specs: FeatureSpecs, column: str, positive: Any) -> Label:
+    label = Label.create(columns_of(table), column, positive)
+    if column in specs.kinds:
+        raise UsageError(
+            f"The label {column!r} is also a feature, which would give it away. Remove it there."
+        )
+    return label

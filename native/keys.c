@@ -1,0 +1,69 @@
+// From categorical values to the rows of a table. kernels/keys.py holds the reference of each function.
+// All run on the calling thread, which is a loader beside the threads that compute.
+
+#include <stdint.h>
+
+typedef struct {
+  uint64_t key;
+  int64_t row;  // 0 marks a free slot.
+} Slot;
+
+// SplitMix64's finaliser.
+static inline uint64_t mix(uint64_t bits) {
+  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9u;
+  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebu;
+  return bits ^ (bits >> 31);
+}
+
+static inline uint64_t first_slot(uint64_t key, int64_t bits) { return (key * 0x9e3779b97f4a7c15u) >> (64 - bits); }
+
+// 64-bit FNV-1a of each string.
+void hash_strings(const int32_t* offsets, const uint8_t* bytes, int64_t count, uint64_t* keys,
+    int64_t threads) {
+  for (int64_t index = 0; index < count; index++) {
+    uint64_t key = 0xcbf29ce484222325u;
+    for (int32_t at = offsets[index]; at < offsets[index + 1]; at++) key = (key ^ bytes[at]) * 0x100000001b3u;
+    keys[index] = key;
+  }
+}
+
+// `slots` has 2^bits zeroed entries, more than `count`. Of equal keys, the first is found.
+void index_keys(const uint64_t* keys, int64_t count, int64_t first_row, Slot* slots, int64_t bits,
+    int64_t threads) {
+  const uint64_t mask = ((uint64_t)1 << bits) - 1;
+  for (int64_t index = 0; index < count; index++) {
+    uint64_t at = first_slot(mix(keys[index]), bits);
+    while (slots[at].row) at = (at + 1) & mask;
+    slots[at] = (Slot){keys[index], first_row + index};
+  }
+}
+
+void find_keys(const uint64_t* keys, int64_t count, const Slot* slots, int64_t bits, int64_t absent, int32_t* rows,
+    int64_t threads) {
+  const uint64_t mask = ((uint64_t)1 << bits) - 1;
+  const int64_t ahead = 16;
+  for (int64_t index = 0; index < count; index++) {
+    if (index + ahead < count) __builtin_prefetch(slots + first_slot(mix(keys[index + ahead]), bits));
+    uint64_t at = first_slot(mix(keys[index]), bits);
+    while (slots[at].row && slots[at].key != keys[index]) at = (at + 1) & mask;
+    rows[index] = (int32_t)(slots[at].row ? slots[at].row : absent);
+  }
+}
+
+// Number the distinct `ids` in the order that they first occur, list them, and return how many there are.
+// `slots` has 2^bits zeroed entries, more than `count`.
+int deduplicate(const int64_t* ids, int64_t count, int32_t* slots, int64_t bits, int64_t* distinct, int64_t* inverse,
+    int64_t threads) {
+  const uint64_t mask = ((uint64_t)1 << bits) - 1;
+  int32_t found = 0;
+  for (int64_t index = 0; index < count; index++) {
+    uint64_t at = first_slot(ids[index], bits);
+    while (slots[at] && distinct[slots[at] - 1] != ids[index]) at = (at + 1) & mask;
+    if (!slots[at]) {
+      distinct[found] = ids[index];
+      slots[at] = ++found;
+    }
+    inverse[index] = slots[at] - 1;
+  }
+  return found;
+}
