@@ -59,6 +59,9 @@ def environment(
     Options({key: value for key, value in given.items() if key.startswith("gpu.")})
     if parallelism is not None:
         given["parallelism.default"] = str(check_count(parallelism, "parallelism"))
+    if streaming:
+        # As batch mode does by itself. Otherwise Flink copies each vector between every two operators.
+        given.setdefault("pipeline.object-reuse", "true")
     given["execution.runtime-mode"] = "STREAMING" if streaming else "BATCH"
     remote = {} if cluster is None else _remote(cluster)
     if "PYFLINK_GATEWAY_PORT" not in os.environ:

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+import flink_gpu as gpu
+
+
+@pytest.fixture
+def as_a_user(make_env, tables_folder, tmp_path, monkeypatch):
+    """An empty working folder, and environments whose persisted tables stay out of the home folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", os.fspath(tmp_path))
+    (tmp_path / ".cache" / "flink-gpu").mkdir(parents=True)
+    (tmp_path / ".cache" / "flink-gpu" / "tables").symlink_to(tables_folder)
+    monkeypatch.setattr(gpu, "environment", make_env, raising=False)
+    return tmp_path

@@ -1,0 +1,52 @@
+"""Made-up files under the names that the manual's code blocks read."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+ROWS = 2000
+
+
+def write_edges(path, names=(), relations=("treats", "causes")):
+    random = np.random.default_rng(len(str(path)))
+    nodes = [*names, *(f"n{number}" for number in range(60))]
+    rows = zip(
+        random.choice(nodes, ROWS), random.choice(relations, ROWS), random.choice(nodes, ROWS), strict=True
+    )
+    with pa.output_stream(path) as file:
+        file.write("".join("\t".join(row) + "\n" for row in rows).encode())
+    return path
+
+
+def download(name):
+    """Stands in for `gpu.datasets.download`, whose own tests use a local server."""
+    relation = "/location/country/form_of_government"
+    return [
+        write_edges(Path(f"{split}.tsv"), ["/m/027rn"], [relation]) for split in ("train", "valid", "test")
+    ]
+
+
+def write_all():
+    random = np.random.default_rng(0)
+    write_edges("train.tsv.gz")
+    write_edges("links.tsv", ["home"])
+    write_edges("edges.tsv", ["aspirin"])
+    ratings = pa.table(
+        {
+            "userId": random.integers(50, size=ROWS),
+            "movieId": random.integers(40, size=ROWS),
+            "rating": random.integers(1, 6, ROWS),
+        }
+    )
+    Path("ratings").mkdir()
+    for path in ("ratings.csv", "ratings/part-1.csv"):
+        pyarrow.csv.write_csv(ratings, path)
+    vectors = random.random((20, 4), np.float32)
+    Path("base-1.fvecs").write_bytes(b"".join(np.int32(4).tobytes() + row.tobytes() for row in vectors))
+    np.save("weights.npy", vectors[:4])
+    Path("karate.mtx").write_text("%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n3 2\n")
+    Path("events").mkdir()
+    pq.write_table(pa.table({"user": range(20), "vector": list(vectors)}), "events/part-1.parquet")

@@ -1,0 +1,53 @@
+"""Each example runs from its command line. tests/sql/test_cluster.py submits those in SQL and Java."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.manual, pytest.mark.flink, pytest.mark.timeout(600)]
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# Each script's arguments, where {data} is the folder of public data sets, and a line that it must print.
+RUNS = {
+    "generate_and_train/train.py": ("--objects 1000", r"Mean error after [\d,]+ steps: 0\.0"),
+    "graph_analytics.py": ("{data}/umls/train.tsv", r"'nodes': 135"),
+    "graph_embeddings.py": ("{data}/umls/train.tsv", r"The least plausible test edges:\n +-?\d"),
+    "linear_algebra.py": ("", r"Cluster 4 has 2,000 rows"),
+    "mnist_cnn.py": ("{data}/mnist5k/mnist_5k.csv.gz --epochs 2", r"Held-out accuracy: 9[5-9]"),
+    "movie_recommendations.py": ("{data}/ml-latest-small", r"Held-out RMSE: 0\.8"),
+    "sentence_embeddings.py": ("", r"\A0\.\d+  (Knead|Bake)"),
+}
+
+
+def test_every_example_has_a_run():
+    scripts = {str(script.relative_to(EXAMPLES)) for script in EXAMPLES.rglob("*.py")}
+    assert scripts - {"java/features.py"} == RUNS.keys()
+
+
+@pytest.mark.parametrize("script", RUNS)
+def test_an_example(script, request, monkeypatch, capsys):
+    arguments, expected = RUNS[script]
+    if "{data}" in arguments:
+        arguments = arguments.format(data=request.getfixturevalue("data"))
+    if script == "sentence_embeddings.py":
+        arguments = f"--model {downloaded(ENCODER)}"
+    request.getfixturevalue("as_a_user")
+    monkeypatch.setattr(sys, "argv", [script, *arguments.split()])
+    capsys.readouterr()
+    runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+    output = capsys.readouterr().out
+    assert re.search(expected, output), output
+
+
+def downloaded(model):
+    pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    except Exception as failure:
+        pytest.skip(f"{model} cannot be downloaded: {failure}")

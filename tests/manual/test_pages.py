@@ -1,0 +1,97 @@
+"""The manual's code blocks run as they are written, each page's in order."""
+
+import re
+import shlex
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pyflink
+import pytest
+from typer.testing import CliRunner
+
+import flink_gpu as gpu
+from flink_gpu.cli.main import app
+from flink_gpu.operators.java import jar_path
+from tests.manual import givens
+
+pytestmark = [pytest.mark.manual, pytest.mark.flink, pytest.mark.timeout(600)]
+
+ROOT = Path(__file__).parents[2]
+# These pages' commands need Docker or the default port. tests/cluster runs their like on a free one.
+NEED_A_CLUSTER = {"cluster.md", "kubernetes.md"}
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.name not in NEED_A_CLUSTER
+]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("flink-gpu ")]
+
+
+def pages_with(found):
+    return pytest.mark.parametrize("page", list(filter(found, PAGES)), ids=lambda page: page.name)
+
+
+@pytest.fixture(autouse=True)
+def given_files(as_a_user, monkeypatch):
+    givens.write_all()
+    monkeypatch.setattr(gpu.datasets, "download", givens.download)
+
+
+@pages_with(lambda page: blocks(page, "python"))
+def test_python_blocks(page, monkeypatch):
+    # As in a script, what the blocks define is pickled by value.
+    script = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", script)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), vars(script))
+    assert "gpu" in vars(script)
+
+
+@pages_with(commands)
+def test_commands(page, t_env):
+    gpu.persist(gpu.from_numpy(t_env, [[1.0]]), "points")
+    for arguments in commands(page):
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, (arguments, result.output)
+
+
+def test_sql_blocks(make_env, tmp_path):
+    t_env = make_env(1)
+    vectors = gpu.read_vectors(t_env, "base-1.fvecs")
+    t_env.execute_sql(f"CREATE VIEW source AS SELECT id, vector AS embedding FROM {vectors}")
+    t_env.execute_sql("CREATE VIEW queries AS SELECT id AS query_id, embedding AS query_vector FROM source")
+    t_env.execute_sql("CREATE VIEW points AS SELECT id, embedding AS v FROM source")
+    counts = []
+    for statement in "".join(blocks(ROOT / "docs" / "sql.md", "sql")).split(";")[:-1]:
+        statement = statement.replace("/shared", str(tmp_path)).strip()
+        if statement.startswith("SELECT"):
+            counts.append(gpu.to_arrow(t_env.sql_query(statement)).num_rows)
+        else:
+            t_env.execute_sql(statement).wait()
+    assert counts == [20, 200]
+
+
+def test_java_blocks_compile(tmp_path):
+    packages = ["streaming.api.datastream", "streaming.api.environment", "table.api", "table.data"]
+    packages += ["table.runtime.typeutils", "table.types.logical"]
+    source = tmp_path / "Page.java"
+    source.write_text(
+        "".join(f"import org.apache.flink.{package}.*;\n" for package in packages)
+        + f"""import org.flinkgpu.api.*;
+        class Page {{
+          void run(float[][] matrix, Table queries, StreamExecutionEnvironment env,
+                   java.util.List<RowData> items, RowType rowType) throws Exception {{
+            {"".join(blocks(ROOT / "docs" / "java.md", "java"))}
+          }}
+        }}"""
+    )
+    classpath = f"{jar_path()}:{Path(pyflink.__file__).parent / 'lib'}/*"
+    done = subprocess.run(["javac", "-proc:none", "-cp", classpath, source], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
