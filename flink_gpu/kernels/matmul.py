@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from flink_gpu.kernels import thin_products
+
 _LOG = logging.getLogger(__name__)
 _CUBLAS_DEFAULT_MATH = 0
 
@@ -25,6 +27,8 @@ def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     Transposed views are not copied. On the CPU, `matmul(a.T, a)` computes one triangle (syrk).
     """
     if left.device.type == "cpu":
+        if (product := thin_products.dense_times(left, right)) is not None:
+            return product
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.matmul(left.numpy(), right.numpy()))
     if left.dtype == torch.float64 or left.numel() == 0 or right.numel() == 0:

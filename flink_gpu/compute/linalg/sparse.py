@@ -1,6 +1,6 @@
 """Sparse blocks in compressed-row form, on either device.
 
-Products with dense matrices run where the block is: SciPy on the CPU, cuSPARSE on a GPU. Operations that
+Products with dense matrices run where the block is: SciPy or a kernel on the CPU, cuSPARSE on a GPU. Operations that
 make a new pattern of entries out of two others run in SciPy, on the host.
 """
 
@@ -18,6 +18,7 @@ import scipy.sparse
 import torch
 
 from flink_gpu.kernels.matmul import matmul
+from flink_gpu.kernels.thin_products import sparse_times
 
 _SCATTER_VALUES = 1 << 24
 
@@ -153,13 +154,17 @@ class Csr:
     def times(self, dense: torch.Tensor) -> torch.Tensor:
         """Return `self @ dense`."""
         if self.device.type == "cpu":
-            return torch.from_numpy(self.scipy @ dense.numpy())
+            product = sparse_times(self.offsets, self.indices, self.values, self.columns, dense)
+            return torch.from_numpy(self.scipy @ dense.numpy()) if product is None else product
         return self.times_in_torch(dense)
 
     def transposed_times(self, dense: torch.Tensor) -> torch.Tensor:
         """Return `self.T @ dense` without forming the transpose."""
         if self.device.type == "cpu":
-            return torch.from_numpy(self.scipy.T @ dense.numpy())
+            product = sparse_times(
+                self.offsets, self.indices, self.values, self.columns, dense, transposed=True
+            )
+            return torch.from_numpy(self.scipy.T @ dense.numpy()) if product is None else product
         return self.transposed_times_in_torch(dense)
 
     def times_in_torch(self, dense: torch.Tensor) -> torch.Tensor:
