@@ -13,6 +13,8 @@ _VECTOR_BYTES = 32
 # Below these sizes the time saved is not worth a compiler's run.
 FEWEST_DENSE_VALUES = 1 << 22
 FEWEST_ENTRIES = 1 << 18
+# Beyond this the thin matrix leaves the cache, and one running sum loses too many digits.
+_LONGEST_ROW = 2048
 # BLAS wins again from about three vectors a row, and SciPy is good at one column.
 _MOST_GROUPS = {"dense": 2, "sparse": 4}
 
@@ -20,7 +22,9 @@ _MOST_GROUPS = {"dense": 2, "sparse": 4}
 def dense_times(tall: torch.Tensor, thin: torch.Tensor) -> torch.Tensor | None:
     """Return `tall @ thin`."""
     suits = tall.dim() == thin.dim() == 2 and tall.numel() >= FEWEST_DENSE_VALUES and tall.is_contiguous()
-    if not (suits and tall.shape[1] == len(thin) and (module := _module("dense", tall, thin))):
+    if not (
+        suits and tall.shape[1] == len(thin) <= _LONGEST_ROW and (module := _module("dense", tall, thin))
+    ):
         return None
     padded = _padded(thin)
     product = tall.new_empty((len(tall), padded.shape[1]))

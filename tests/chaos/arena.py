@@ -17,6 +17,7 @@ from flink_gpu.runtime.store import Store
 from tests.chaos.client import Client
 
 HANG_SECONDS = 150
+HEARTBEAT_SECONDS = 15
 JOB_SETTINGS = {
     "gpu.device": "cpu",
     "gpu.batch.max-rows": 100,
@@ -26,7 +27,7 @@ JOB_SETTINGS = {
     "restart-strategy.type": "fixed-delay",
     "restart-strategy.fixed-delay.attempts": 8,
     "restart-strategy.fixed-delay.delay": "500 ms",
-    "client.heartbeat.timeout": "15 s",
+    "client.heartbeat.timeout": f"{HEARTBEAT_SECONDS} s",
 }
 # Hidden files are unfinished writes. Flink's own sink leaves those of a failed attempt.
 UNFINISHED = re.compile(r"\.(?!part-).*|.*\.(tmp|part|partial)")

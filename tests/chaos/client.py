@@ -60,7 +60,7 @@ def _serve(pipe, address, settings, variables):
     while True:
         name, folder = pipe.recv()
         try:
-            outcome = Outcome(workloads.WORKLOADS[name].run(environment, folder))
+            outcome = Outcome(getattr(workloads, name)(environment, folder))
         except gpu.FlinkGpuError as failure:
             outcome = Outcome(error=f"{type(failure).__name__}: {failure}")
         except Exception:

@@ -14,7 +14,7 @@ import pytest
 
 import flink_gpu as gpu
 from tests.chaos import faults
-from tests.chaos.arena import Arena
+from tests.chaos.arena import HEARTBEAT_SECONDS, Arena
 from tests.chaos.workloads import WORKLOADS, X
 from tests.support.sessions import eventually
 from tests.support.tables import report
@@ -111,7 +111,21 @@ def test_a_fault_costs_no_row_and_leaves_nothing(arena, name, fault_name):
         outcome, _, _ = arena.run(name, folder)
         assert outcome.error is None, outcome.error
     np.testing.assert_allclose(outcome.result, expected, rtol=0, atol=workload.tolerance)
+    assert_nothing_is_left(arena)
 
+
+@pytest.mark.skipif(not SEED, reason="it waits out two heartbeat timeouts; make chaos runs it")
+def test_a_job_lasts_as_long_as_its_client(arena):
+    arena.heal()
+    arena.client.begin("endless", arena.disk)
+    eventually(arena.busy_workers, 90)
+    assert not arena.client.has_ended(HEARTBEAT_SECONDS + 5)
+    arena.client.stop()
+    eventually(lambda: arena.cluster.status().running_jobs == 0, HEARTBEAT_SECONDS + 30)
+    assert_nothing_is_left(arena)
+
+
+def assert_nothing_is_left(arena):
     deadline = time.monotonic() + 30
     while (leftovers := arena.leftovers()) and time.monotonic() < deadline:
         time.sleep(0.2)

@@ -1,7 +1,10 @@
-"""What runs while a fault strikes. Each takes a folder, in which a second call may resume."""
+"""What runs while a fault strikes.
+
+Each takes a function that makes an environment, and a folder in which a second call may resume. It returns
+one array.
+"""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +22,6 @@ PAIRS = np.random.default_rng(1).integers(0, 300, (6000, 2))
 
 @dataclass(frozen=True)
 class Workload:
-    run: Callable
-    """Takes a function that makes an environment, and a folder. Returns one array."""
     expected: np.ndarray | None = None
     """Unset, what a run without faults gives."""
     recovers: bool = True
@@ -33,9 +34,14 @@ WORKLOADS = {}
 
 def workload(**properties):
     def register(run):
-        WORKLOADS[run.__name__] = Workload(run, **properties)
+        WORKLOADS[run.__name__] = Workload(**properties)
+        return run
 
     return register
+
+
+def endless(environment, folder):
+    gpu.train(gpu.from_numpy(environment(), X), lambda ctx: time.sleep(3600))
 
 
 def slowly_doubled(table):

@@ -1,7 +1,7 @@
 """Sparse blocks in compressed-row form, on either device.
 
-Products with dense matrices run where the block is: SciPy or a kernel on the CPU, cuSPARSE on a GPU. Operations that
-make a new pattern of entries out of two others run in SciPy, on the host.
+Products with dense matrices run where the block is: SciPy or a kernel on the CPU, cuSPARSE on a GPU.
+Operations that make a new pattern of entries out of two others run in SciPy, on the host.
 """
 
 from __future__ import annotations
