@@ -32,7 +32,8 @@ final class AdaptivePlans {
 
   private static void settleExchange(StreamGraph graph, StreamEdge edge) {
     boolean aligned =
-        graph.getSourceVertex(edge).getParallelism() == graph.getTargetVertex(edge).getParallelism();
+        graph.getSourceVertex(edge).getParallelism()
+            == graph.getTargetVertex(edge).getParallelism();
     if (edge.getPartitioner() instanceof ForwardForConsecutiveHashPartitioner<?> hashed) {
       edge.setPartitioner(aligned ? new ForwardPartitioner<>() : hashed.getHashPartitioner());
     } else if (edge.getPartitioner() instanceof ForwardForUnspecifiedPartitioner) {

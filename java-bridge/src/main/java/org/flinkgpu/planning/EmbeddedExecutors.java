@@ -15,7 +15,8 @@ import org.apache.flink.util.Reference;
  * Runs each embedded job on a cluster of its own, as Flink does, but loads the RPC library once.
  * Flink unpacks and loads it again for every cluster, which is most of a small job's time.
  */
-final class EmbeddedExecutors extends LocalExecutorFactory implements PipelineExecutorServiceLoader {
+final class EmbeddedExecutors extends LocalExecutorFactory
+    implements PipelineExecutorServiceLoader {
   private static RpcSystem rpcSystem;
 
   @Override

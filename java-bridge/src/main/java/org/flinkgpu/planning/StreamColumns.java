@@ -110,14 +110,18 @@ public final class StreamColumns {
       case TIMESTAMP_WITH_LOCAL_TIME_ZONE -> Types.INSTANT;
       case ARRAY -> Types.OBJECT_ARRAY(children[0]);
       case MAP -> Types.MAP(children[0], children[1]);
-      case ROW -> Types.ROW_NAMED(((RowType) type).getFieldNames().toArray(String[]::new), children);
+      case ROW ->
+          Types.ROW_NAMED(((RowType) type).getFieldNames().toArray(String[]::new), children);
       default -> ExternalTypeInfo.of(DataTypes.of(type));
     };
   }
 
   /** Keeps the input's parallelism, and so its order, unless the user has just partitioned it. */
   private static <I, O> DataStream<O> chain(
-      DataStream<I> input, String name, TypeInformation<O> type, OneInputStreamOperator<I, O> step) {
+      DataStream<I> input,
+      String name,
+      TypeInformation<O> type,
+      OneInputStreamOperator<I, O> step) {
     SingleOutputStreamOperator<O> output = input.transform(name, type, step);
     Transformation<I> upstream = input.getTransformation();
     if (!(upstream instanceof PartitionTransformation)) {

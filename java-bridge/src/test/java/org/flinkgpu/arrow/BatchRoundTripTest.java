@@ -80,7 +80,8 @@ class BatchRoundTripTest {
   @Test
   void aVectorHasTheBytesThatFlinkGivesIt() {
     BinaryArrayData original = BinaryArrayData.fromPrimitiveArray(VECTOR);
-    assertEquals(original, roundTrip("v ARRAY<FLOAT>", 1024, GenericRowData.of(original)).get(0, 0));
+    assertEquals(
+        original, roundTrip("v ARRAY<FLOAT>", 1024, GenericRowData.of(original)).get(0, 0));
   }
 
   @Test
