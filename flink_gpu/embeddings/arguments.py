@@ -17,9 +17,8 @@ PathLike = str | os.PathLike[str]
 
 
 def check_edges(table: Table, argument: str) -> None:
-    from flink_gpu.operators.flow import bridge_of, schema_of_table
+    from flink_gpu.operators.flow import schema_of_table
 
-    bridge_of(table)
     schema = schema_of_table(table)
     if "head" not in schema or "tail" not in schema:
         raise UsageError(
@@ -33,6 +32,18 @@ def check_edges(table: Table, argument: str) -> None:
         kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
         if not any(is_kind(schema["weight"].arrow) for is_kind in kinds):
             raise UsageError(f"Column 'weight' of {argument} is {schema['weight'].text}. CAST it to DOUBLE.")
+
+
+def check_nodes(table: Table) -> None:
+    from flink_gpu.operators.flow import schema_of_table
+
+    schema = schema_of_table(table)
+    if "id" not in schema or not (
+        pa.types.is_string(schema["id"].arrow) or pa.types.is_integer(schema["id"].arrow)
+    ):
+        raise UsageError("nodes needs a column id of strings or integers. Rename or CAST it in a SELECT.")
+    if "vector" in schema and not schema["vector"].is_vector:
+        raise UsageError(f"Column 'vector' of nodes is {schema['vector'].text}. CAST it to ARRAY<FLOAT>.")
 
 
 def allows_cpu(table: Table, device: str | None) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,32 +16,39 @@ import pyarrow as pa
 import torch
 
 from flink_gpu.compute.embeddings import export, ranks, report, storage
+from flink_gpu.compute.embeddings import folder as folders
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.edges import EdgeSource, pieces_of
 from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
-from flink_gpu.compute.embeddings.model import Embeddings, Epoch, Prediction
-from flink_gpu.compute.embeddings.serving import TripleScorer
-from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, listed, local_path
+from flink_gpu.compute.embeddings.model import Epoch, Prediction, Trained
+from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
+from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
+from flink_gpu.embeddings.arguments import PathLike, check_edges, listed, local_path
+from flink_gpu.embeddings.preprocessing import Graph
+from flink_gpu.embeddings.scratch import snapshot
+from flink_gpu.errors import UsageError
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
+from flink_gpu.runtime.stored import StoredRows
 
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
 
-    Edges: TypeAlias = Table | pa.Table
+    Edges: TypeAlias = Table | EdgeSource
 
 
 class Model:
-    """Entity and relation vectors, held in the client's memory. `train` and `load` make one.
+    """Entity and relation vectors. `train` and `load` make one. Those of a large model stay in its folder.
 
     Methods that take edges accept Flink tables, or PyArrow tables, which need no JVM.
     """
 
-    def __init__(self, embeddings: Embeddings) -> None:
+    def __init__(self, embeddings: Trained) -> None:
         self._embeddings = embeddings
 
     def __repr__(self) -> str:
-        entities, relations = len(self._embeddings.entity_names), len(self._embeddings.relation_names)
+        entities, relations = self._embeddings.entity_count, len(self._embeddings.relation_names)
         sizes = f"dim {self.config.dim}, {entities:,} entities, {relations:,} relations"
         return f"<{self.config.model} model: {sizes}>"
 
@@ -52,9 +61,14 @@ class Model:
     def history(self) -> tuple[Epoch, ...]:
         return self._embeddings.history
 
+    @property
+    def run(self) -> dict[str, Any]:
+        """How training ran: its `device`, `placement`, `step_path`, `kept_epoch` and more."""
+        return dict(self._embeddings.run)
+
     def evaluate(
         self,
-        test: Edges,
+        test: Edges | Graph,
         known: Sequence[Edges] = (),
         *,
         candidates: int | None = None,
@@ -64,6 +78,7 @@ class Model:
         """Rank the head and the tail of each test edge among all entities. Ties take their mean rank.
 
         Args:
+            test: Edges, or a preprocessed graph, whose test edges are then filtered by all its others.
             known: Other true edges, usually the training and validation tables. Like the other test
                 edges, they do not count against a rank.
             candidates: Rank among a sample of this many entities, drawn with `seed`, for huge graphs.
@@ -71,40 +86,12 @@ class Model:
         check_candidates(candidates, seed)
         _ = self._embeddings.decoder
         known = listed(known)
-        if isinstance(test, pa.Table):
-            here = self._embeddings.to(_client_device(device or "auto"))
-            return here.evaluate(test, map(_as_arrow, known), candidates=candidates, seed=seed)
-
-        from flink_gpu.operators.flow import bridge_of
-        from flink_gpu.operators.gang import run_gang
-        from flink_gpu.operators.interchange import from_arrow
-        from flink_gpu.operators.persistence import discard
-
-        bridge, inputs = bridge_of(test), {"test": test}
-        for index, edges in enumerate(known):
-            inputs[f"known[{index}]"] = (
-                from_arrow(bridge.t_env, edges) if isinstance(edges, pa.Table) else edges
-            )
-        for name, table in inputs.items():
-            check_edges(table, name)
-        # Vectors are too large to travel inside a job's graph.
-        store = bridge.store()
-        lease = store.begin()
-        try:
-            store.folder(lease.generation).write(ranks.SHIPPED_MODEL, cloudpickle.dumps(self._embeddings))
-            body = partial(
-                ranks.evaluate,
-                root=store.root,
-                generation=lease.generation,
-                candidates=candidates,
-                seed=seed,
-                may_use_cpu=allows_cpu(test, device),
-            )
-            return run_gang(body, name="embeddings.evaluate", inputs=inputs, workers=1, device=device).values[
-                0
-            ]
-        finally:
-            discard(store, lease)
+        with ExitStack() as stack:
+            if _is_local(test):
+                here = self._embeddings.to(_client_device(device or "auto"))
+                sources = [_source(edges, stack) for edges in known]
+                return here.evaluate(test, sources, candidates=candidates, seed=seed)
+            return self._evaluate_in_job(test, known, device, stack, candidates=candidates, seed=seed)
 
     def predict(
         self,
@@ -122,7 +109,8 @@ class Model:
         This runs on the client, and on its CPU unless `device` names a GPU.
         """
         here = self._embeddings.to(_client_device("cpu" if device in (None, "auto") else device))
-        return here.predict(head, relation, tail, k, map(_as_arrow, listed(known)))
+        with ExitStack() as stack:
+            return here.predict(head, relation, tail, k, [_source(edges, stack) for edges in listed(known)])
 
     def score(self, edges: Table, *, output: str = "score", device: str | None = None) -> Table:
         """The table's columns plus each edge's score, which is NaN where a name is unknown. Lazy."""
@@ -144,15 +132,32 @@ class Model:
         return udf("FLOAT", **self._serving(device))(TripleScorer)
 
     def entities(self, t_env: TableEnvironment) -> Table:
-        """A table of `id STRING` and `vector ARRAY<FLOAT>`."""
+        """A table of `id STRING` and `vector ARRAY<FLOAT>`. Workers read a large model's from its folder."""
         from flink_gpu.operators.interchange import from_arrow
+        from flink_gpu.operators.mapping import flat_map_batches
 
         model = self._embeddings
-        return from_arrow(t_env, export.vector_table(model.entity_names.names, model.entities_ED.numpy()))
+        if not isinstance(model, StoredEmbeddings):
+            ((names, vectors),) = model.shards()
+            return from_arrow(t_env, export.vector_table(names, vectors.numpy()))
+        return flat_map_batches(
+            from_arrow(t_env, pa.table({"shard": np.arange(len(model.sizes))})),
+            entity_rows,
+            inputs=["shard"],
+            outputs={"id": "STRING", "vector": "ARRAY<FLOAT>"},
+            constants={"model": model},
+            library="arrow",
+            isolated=False,
+        )
 
     def to_numpy(self) -> tuple[list[str], np.ndarray]:
         """The entities' names, and a copy of their vectors as a float32 matrix."""
-        return self._embeddings.entity_names.names.to_pylist(), self._embeddings.entities_ED.numpy().copy()
+        names: list[str] = []
+        matrix = np.empty((self._embeddings.entity_count, self.config.dim), np.float32)
+        for shard_names, vectors in self._embeddings.shards():
+            matrix[len(names) : len(names) + len(vectors)] = vectors.numpy()
+            names += shard_names.to_pylist()
+        return names, matrix
 
     def save(self, folder: PathLike) -> None:
         """Store the model for `load`, atomically replacing a model that is there."""
@@ -166,25 +171,76 @@ class Model:
         """Write an HTML page with the loss and MRR curves, a map of the entities and the `test` metrics."""
         report.write_report(self._embeddings, local_path(path, "path"), test)
 
+    def _evaluate_in_job(
+        self, test: Table | Graph, known: list[Edges], device: str | None, stack: ExitStack, **keywords: Any
+    ) -> Metrics:
+        from flink_gpu.operators.bridge import Bridge
+        from flink_gpu.operators.flow import bridge_of
+        from flink_gpu.operators.gang import run_gang
+        from flink_gpu.operators.interchange import from_arrow
+        from flink_gpu.operators.persistence import discard
+
+        graph = test if isinstance(test, Graph) else None
+        bridge, inputs = (bridge_of(test), {"test": test}) if graph is None else (Bridge.of(graph.t_env), {})
+        if graph is not None and not (graph.edges["test"] or graph.unseen["test"]):
+            raise UsageError(f"{graph.folder} has no test edges. Preprocess with test= or split=.")
+        for index, edges in enumerate(known):
+            inputs[f"known[{index}]"] = (
+                from_arrow(bridge.t_env, pa.concat_tables(pieces_of(edges))) if _is_local(edges) else edges
+            )
+        for name, table in inputs.items():
+            check_edges(table, name)
+        inputs = {name: stack.enter_context(snapshot(table)) for name, table in inputs.items()}
+        # Vectors are too large to travel inside a job's graph.
+        store = bridge.store()
+        lease = store.begin()
+        stack.callback(discard, store, lease)
+        store.folder(lease.generation).write(ranks.SHIPPED_MODEL, cloudpickle.dumps(self._embeddings))
+        body = partial(
+            ranks.evaluate,
+            root=store.root,
+            generation=lease.generation,
+            graph=graph and graph.folder,
+            may_use_cpu=(device or bridge.options()["gpu.device"]) == "auto",
+            **keywords,
+        )
+        (metrics,) = run_gang(
+            body, name="embeddings.evaluate", inputs=inputs, t_env=bridge.t_env, workers=1, device=device
+        ).values
+        return dataclasses.replace(metrics, unseen=metrics.unseen + (graph.unseen["test"] if graph else 0))
+
     def _serving(self, device: str | None) -> dict[str, Any]:
         _ = self._embeddings.decoder
         return {"constants": {"folder": self._embeddings}, "library": "torch", "device": device}
 
 
-def load(folder: PathLike, *, decoder: torch.nn.Module | None = None) -> Model:
-    """Load a model, checking every file's checksum. No code is stored, and none is run.
+def load(folder: PathLike, *, decoder: torch.nn.Module | None = None) -> Any:
+    """Load a `Model`, checking every file's checksum before its first use. No code is stored or run.
 
     A model that was trained with a torch module needs an instance of it as `decoder` to give scores.
     """
-    return Model(storage.load(local_path(folder, "folder"), decoder))
+    path = local_path(folder, "folder")
+    if folders.read_manifest(path).get("task") == "node_classification":
+        from flink_gpu.embeddings.classifier import load_classifier
+
+        if decoder is not None:
+            raise UsageError("This model classifies nodes, and takes no module. Leave out decoder=.")
+        return load_classifier(path)
+    return Model(storage.open_model(path, decoder))
 
 
-def _as_arrow(edges: Edges) -> pa.Table:
-    if isinstance(edges, pa.Table):
+def _is_local(edges: object) -> bool:
+    return isinstance(edges, pa.Table) or callable(edges)
+
+
+def _source(edges: Edges, stack: ExitStack) -> EdgeSource:
+    """Edges that this process can read until `stack` closes."""
+    if _is_local(edges):
         return edges
-    from flink_gpu.operators.interchange import to_arrow
+    from flink_gpu.operators.persistence import blocks_of
 
-    return to_arrow(edges)
+    check_edges(edges, "known")
+    return partial(ranks.read_pieces, StoredRows(stack.enter_context(blocks_of(edges, "disk", "known"))))
 
 
 def _client_device(request: Any) -> torch.device:

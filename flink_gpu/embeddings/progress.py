@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+_log = logging.getLogger("flink_gpu")
 
 
 class TrainingDisplay:
@@ -36,7 +39,14 @@ class TrainingDisplay:
         if self._is_live:
             self._bar.stop()
 
+    def note(self, text: str) -> None:
+        _log.info("%s", text)
+        if self._is_shown:
+            self._console.print(text)
+
     def show(self, event: dict[str, Any]) -> None:
+        if "plan" in event:
+            self.note(f"Placement: {event['plan']}")
         if not self._is_shown:
             return
         if event["event"] == "start":
@@ -49,7 +59,12 @@ class TrainingDisplay:
         if self._is_live:
             self._bar.refresh()
         elif event["event"] == "epoch":
-            self._console.print(f"{line}  {self._edges / event['seconds']:,.0f} edges/s")
+            line += f"  {self._edges / event['seconds']:,.0f} edges/s"
+            if event.get("swaps"):
+                line += (
+                    f"  {event['swaps']:,} swaps, waiting {event['waited_seconds'] / event['seconds']:.0%}"
+                )
+            self._console.print(line)
 
     def _start(self, event: dict[str, Any]) -> None:
         self._edges = event["edges"]

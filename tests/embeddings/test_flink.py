@@ -92,7 +92,7 @@ def test_faults_that_need_no_job(t_env, edges):
         return gpu.from_arrow(t_env, pa.table(columns))
 
     for arguments, keywords, message in [
-        ([edges], {"workers": 2}, "one worker"),
+        ([edges], {"workers": 2, "partitions": 3}, "at least 4 partitions"),
         ([edges], {"dims": 8}, "Did you mean 'dim'"),
         ([edges], {"output": "s3://bucket/model"}, "local or mounted"),
         ([edges], {"device": "tpu"}, "tpu"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -30,49 +31,78 @@ class Checkpoint:
 class Checkpoints:
     """The checkpoint of one output folder. `fingerprint` identifies the training and validation edges."""
 
-    def __init__(self, output: Path, fingerprint: str) -> None:
-        self._path = output / "checkpoint"
-        self._fingerprint = fingerprint
+    def __init__(self, output: Path, fingerprint: str, partitions: int | None = None) -> None:
+        self.path = output / "checkpoint"
+        self._fingerprint, self._partitions = fingerprint, partitions
 
     def exists(self) -> bool:
-        return (self._path / folder.MANIFEST).exists()
+        return (self.path / folder.MANIFEST).exists()
 
     def refuse_to_replace_unfinished(self) -> None:
         if not self.exists():
             return
-        manifest = folder.read_manifest(self._path)
-        if not manifest["checkpoint"]["finished"]:
+        contents = folder.Contents(self.path)
+        with contents.interpreting():
+            is_finished, epochs = (
+                contents.manifest["checkpoint"]["finished"],
+                len(contents.manifest["history"]),
+            )
+        if not is_finished:
             raise UsageError(
-                f"{self._path} holds an unfinished run, at epoch {len(manifest['history'])}. "
+                f"{self.path} holds an unfinished run, at epoch {epochs}. "
                 "Resume it (resume=True, --resume), delete that folder, or choose another output."
             )
 
+    def description(self, *, finished: bool) -> dict[str, Any]:
+        return {"checkpoint": {"fingerprint": self._fingerprint, "finished": finished}}
+
     def write(self, checkpoint: Checkpoint, *, finished: bool) -> None:
-        description = {"checkpoint": {"fingerprint": self._fingerprint, "finished": finished}}
         parts = {"optimizer": checkpoint.optimizer, "best": checkpoint.best}
-        storage.save(
-            checkpoint.model, self._path, description, {name: part for name, part in parts.items() if part}
-        )
+        parts = {name: part for name, part in parts.items() if part}
+        storage.save(checkpoint.model, self.path, self.description(finished=finished), parts)
 
     def read(self, start: Embeddings) -> Checkpoint:
         """Load the checkpoint, provided that it belongs to the run which would begin at `start`."""
-        manifest, parts = folder.read(self._path)
-        if manifest["checkpoint"]["fingerprint"] != self._fingerprint:
-            raise DataError(
-                f"The training, validation or known edges have changed since {self._path} was written. "
-                f"Resume on the same edges, or train into a new folder with warm_start={str(self._path)!r}, "
-                "which matches vectors by name."
-            )
-        changes = _changes(TrainingConfig.create(**manifest["config"]), start.config)
-        if changes:
-            raise UsageError(f"Cannot resume {self._path} with other settings: {changes}. Set them back.")
-        if len(manifest["history"]) > (start.config.epochs or 0):
-            raise UsageError(
-                f"{self._path} is at epoch {len(manifest['history'])}, beyond epochs={start.config.epochs}. "
-                "Raise epochs."
-            )
+        self.check(start.config)
+        manifest, parts = folder.read(self.path)
         model = storage.assemble(manifest, parts, start.module)
         return Checkpoint(model, parts.get("optimizer", {}), parts.get("best", {}))
+
+    def check(self, config: TrainingConfig) -> None:
+        """Refuse a checkpoint of other edges or settings."""
+        contents = folder.Contents(self.path)
+        manifest = contents.manifest
+        with contents.interpreting():
+            stored, epochs = TrainingConfig.create(**manifest["config"]), len(manifest["history"])
+            fingerprint = manifest["checkpoint"]["fingerprint"]
+        afresh = f"train into a new folder with warm_start={str(self.path)!r}, which matches vectors by name"
+        if "encoder" in manifest:
+            raise UsageError(f"{self.path} was trained with an encoder. Pass the same encoder to resume it.")
+        if stored.partitions != self._partitions:
+            raise UsageError(
+                f"{self.path} was trained with {stored.partitions or 'no'} partitions, and this run has "
+                f"{self._partitions or 'none'}. Resume with the first run's settings, or {afresh}."
+            )
+        if fingerprint != self._fingerprint:
+            raise DataError(
+                f"The training, validation or known edges have changed since {self.path} was written. "
+                f"Resume on the same edges, or {afresh}."
+            )
+        if changes := _changes(stored, config):
+            raise UsageError(f"Cannot resume {self.path} with other settings: {changes}. Set them back.")
+        if epochs > (config.epochs or 0):
+            raise UsageError(
+                f"{self.path} is at epoch {epochs}, beyond epochs={config.epochs}. Raise epochs."
+            )
+
+
+def checkpoint_partitions(output: Path) -> int | None:
+    """How many partitions a run must have to resume from `output`, if it has a partitioned checkpoint."""
+    if not (output / "checkpoint" / folder.MANIFEST).exists():
+        return None
+    contents = folder.Contents(output / "checkpoint")
+    with contents.interpreting():
+        return TrainingConfig(partitions=contents.manifest["config"].get("partitions")).partitions
 
 
 def _changes(stored: TrainingConfig, given: TrainingConfig) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,13 @@ from flink_gpu.errors import DataError, UsageError
 
 ONLY_RELATION = "edge"
 """The relation of a table that has no `relation` column."""
+
+EdgeSource = pa.Table | Callable[[], Iterable[pa.Table]]
+"""Edges: a table, or a function that reads them in pieces each time that it is called."""
+
+
+def pieces_of(source: EdgeSource) -> Iterable[pa.Table]:
+    return [source] if isinstance(source, pa.Table) else source()
 
 
 class Vocabulary:

@@ -15,7 +15,7 @@ from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.errors import DataError, NumericalError, UsageError
 
 # Queries by candidates. A CPU tile stays in cache; a GPU tile is large enough to hide its launches.
-_TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
+TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
 _EPSILON = torch.finfo(torch.float32).eps
 
 
@@ -58,12 +58,7 @@ class Ranker:
     ) -> None:
         check_candidates(candidates, seed)
         if not len(test_T3):
-            raise DataError(
-                f"None of the {unseen:,} edges to rank has a head, relation and tail that training saw. "
-                "Check that both tables spell names alike."
-                if unseen
-                else "There are no edges to rank."
-            )
+            raise nothing_to_rank(unseen)
         device = test_T3.device
         self._unseen = unseen
         self._sources_Q, self._relations_Q, self._targets_Q = _both_directions(test_T3, relations)
@@ -92,7 +87,7 @@ class Ranker:
     def metrics(
         self, decoder: Decoder, entities_ED: Tensor, relations_RD: Tensor, tile: tuple[int, int] | None = None
     ) -> Metrics:
-        rows, columns = tile or _TILES[entities_ED.device.type]
+        rows, columns = tile or TILES[entities_ED.device.type]
         candidates_ND = entities_ED if self._candidates_N is None else entities_ED[self._candidates_N]
         with float32_products(entities_ED.device, tf32=False):
             ranks_Q = torch.cat(
@@ -103,24 +98,9 @@ class Ranker:
                     for at in range(0, len(self._sources_Q), rows)
                 ]
             )
-        if ranks_Q.isnan().any():
-            raise NumericalError(
-                "Some scores are NaN or infinite, so edges cannot be ranked. "
-                "Train again with a lower learning_rate."
-            )
         first_Q, last_Q = self._answer_range(self._key_of_Q, 0, self._columns)
         corruptions_Q = self._columns - (last_Q - first_Q)
-        return Metrics(
-            mrr=ranks_Q.reciprocal().mean().item(),
-            hits_at_1=(ranks_Q <= 1).double().mean().item(),
-            hits_at_3=(ranks_Q <= 3).double().mean().item(),
-            hits_at_10=(ranks_Q <= 10).double().mean().item(),
-            mean_rank=ranks_Q.mean().item(),
-            auc=1 - ((ranks_Q - 1) / corruptions_Q.clamp_min(1)).mean().item(),
-            edges=len(ranks_Q) // 2,
-            unseen=self._unseen,
-            candidates=self._columns,
-        )
+        return summarise(ranks_Q, corruptions_Q, unseen=self._unseen, candidates=self._columns)
 
     def _rank(
         self,
@@ -132,22 +112,19 @@ class Ranker:
         columns: int,
     ) -> Tensor:
         """Mean ranks of some queries, or NaN where a score is not finite."""
-        score, own_Q, slack_Q = _scorer(
+        score, own_Q, slack_Q = scorer(
             decoder,
             entities_ED[self._sources_Q[queries]],
             relations_RD[self._relations_Q[queries]],
             entities_ED[self._targets_Q[queries]],
         )
-        low_Q1, high_Q1 = (own_Q - slack_Q).float()[:, None], (own_Q + slack_Q).float()[:, None]
         # Zero times a NaN or an infinity is NaN, which carries the fault into the rank.
         ranks_Q = 1 + 0 * own_Q.double()
         for start in range(0, self._columns, columns):
             scores_QN = score(candidates_ND[start : start + columns])
             ranks_Q += 0 * scores_QN.sum(1)
             self._hide_answers(scores_QN, self._key_of_Q[queries], start)
-            # Comparing into floats is vectorised, and summing booleans is not.
-            above_Q = torch.gt(scores_QN, high_Q1, out=torch.empty_like(scores_QN)).sum(1)
-            ranks_Q += (above_Q + scores_QN.ge_(low_Q1).sum(1)) / 2
+            ranks_Q += count_above(scores_QN, own_Q, slack_Q)
         return ranks_Q
 
     def _answer_range(self, keys_Q: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
@@ -164,6 +141,50 @@ class Ranker:
         scores_QN[rows, self._answers[places] % self._columns - start] = -math.inf
 
 
+def count_above(scores_QN: Tensor, own_Q: Tensor, slack_Q: Tensor) -> Tensor:
+    """How many of each row's scores beat its own, where a tie counts half. It overwrites the scores."""
+    low_Q1, high_Q1 = (own_Q - slack_Q).float()[:, None], (own_Q + slack_Q).float()[:, None]
+    # Comparing into floats is vectorised, and summing booleans is not.
+    above_Q = torch.gt(scores_QN, high_Q1, out=torch.empty_like(scores_QN)).sum(1)
+    return (above_Q + scores_QN.ge_(low_Q1).sum(1)) / 2
+
+
+def summarise(ranks_Q: Tensor, corruptions_Q: Tensor, *, unseen: int, candidates: int) -> Metrics:
+    if ranks_Q.isnan().any():
+        raise NumericalError(
+            "Some scores are NaN or infinite, so edges cannot be ranked. "
+            "Train again with a lower learning_rate."
+        )
+    return Metrics(
+        mrr=ranks_Q.reciprocal().mean().item(),
+        hits_at_1=(ranks_Q <= 1).double().mean().item(),
+        hits_at_3=(ranks_Q <= 3).double().mean().item(),
+        hits_at_10=(ranks_Q <= 10).double().mean().item(),
+        mean_rank=ranks_Q.mean().item(),
+        auc=1 - ((ranks_Q - 1) / corruptions_Q.clamp_min(1)).mean().item(),
+        edges=len(ranks_Q) // 2,
+        unseen=unseen,
+        candidates=candidates,
+    )
+
+
+def nothing_to_rank(unseen: int) -> DataError:
+    return DataError(
+        f"None of the {unseen:,} edges to rank has a head, relation and tail that training saw. "
+        "Check that both tables spell names alike."
+        if unseen
+        else "There are no edges to rank."
+    )
+
+
+def sharing_a_query(known_T3: Tensor, test_T3: Tensor, relations: int) -> Tensor:
+    """The known edges that can change a test edge's rank."""
+    shared_T = torch.zeros(len(known_T3), dtype=torch.bool, device=known_T3.device)
+    for end in (0, 2):
+        shared_T |= torch.isin(*(edges[:, end] * relations + edges[:, 1] for edges in (known_T3, test_T3)))
+    return known_T3[shared_T]
+
+
 def check_candidates(candidates: int | None, seed: int) -> None:
     for name, value, least in (("candidates", 1 if candidates is None else candidates, 1), ("seed", seed, 0)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
@@ -176,7 +197,7 @@ def _both_directions(triples_T3: Tensor, relations: int) -> tuple[Tensor, Tensor
     return torch.cat([heads, tails]), torch.cat([relation_ids, inverse_ids]), torch.cat([tails, heads])
 
 
-def _scorer(
+def scorer(
     decoder: Decoder, source_QD: Tensor, relation_QD: Tensor, target_QD: Tensor
 ) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
     """Return a function that scores candidates, the targets' scores, and the slack within which they tie.

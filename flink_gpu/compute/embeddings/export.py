@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,34 +13,43 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
+from torch import Tensor
 
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
-from flink_gpu.compute.embeddings.model import Embeddings
+from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.errors import StorageError, UsageError
 
 DESCRIPTION = "export.json"
+VECTORS = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32())})
 _ROWS_PER_WRITE = 65_536
 _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
 class _Named(NamedTuple):
     stem: str
-    names: pa.Array
-    vectors: np.ndarray
+    shape: tuple[int, int]
+    shards: Iterable[tuple[pa.Array, Tensor]]
+
+    def pieces(self) -> Iterator[tuple[pa.Array, np.ndarray]]:
+        for names, vectors in self.shards:
+            for start in range(0, len(names), stride := _stride(self.shape[1])):
+                yield names[start : start + stride], vectors[start : start + stride].cpu().numpy()
 
 
-def export(model: Embeddings, folder: Path, format: str) -> list[Path]:
+def export(model: Trained, folder: Path, format: str) -> list[Path]:
     """Write entities, relations and inverse relations into `folder`, and return the files' paths.
 
     Files are finished in a scratch folder first, so a failure leaves no half-written file.
     """
     if format not in _WRITERS:
         raise UsageError(f"Unknown export format {format!r}. Choose one of: {', '.join(_WRITERS)}.")
-    tables = [_Named("entities", model.entity_names.names, model.entities_ED.cpu().numpy())]
-    if model.relations_RD.shape[1]:
-        forward, inverse = np.split(model.relations_RD.cpu().numpy(), 2)
+    tables = [_Named("entities", (model.entity_count, model.config.dim), model.shards())]
+    if width := model.relations_RD.shape[1]:
         names = model.relation_names.names
-        tables += [_Named("relations", names, forward), _Named("inverse_relations", names, inverse)]
+        for stem, vectors in zip(
+            ("relations", "inverse_relations"), model.relations_RD.chunk(2), strict=True
+        ):
+            tables.append(_Named(stem, (len(names), width), [(names, vectors)]))
     description = {
         "format": "flink-gpu-embeddings-export",
         "version": 1,
@@ -72,39 +81,51 @@ def export(model: Embeddings, folder: Path, format: str) -> list[Path]:
 def vector_table(names: pa.Array, vectors: np.ndarray) -> pa.Table:
     """Columns `id` and `vector`, in chunks small enough for 32-bit offsets."""
     dim = vectors.shape[1]
-    stride = max(1, min(_ROWS_PER_WRITE, (1 << 26) // dim))
-    batches = []
+    stride, batches = _stride(dim), []
     for start in range(0, len(names), stride):
         values = vectors[start : start + stride].ravel()
         lists = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, dim, dtype=np.int32), values)
         ids = pa.concat_arrays([names[start : start + stride]]).cast(pa.string())
         batches.append(pa.record_batch({"id": ids, "vector": lists}))
-    return pa.Table.from_batches(batches)
+    return pa.Table.from_batches(batches, VECTORS)
+
+
+def _stride(dim: int) -> int:
+    return max(1, min(_ROWS_PER_WRITE, (1 << 22) // dim))
 
 
 def _write_parquet(folder: Path, tables: list[_Named]) -> None:
-    for stem, names, vectors in tables:
-        pq.write_table(vector_table(names, vectors), folder / f"{stem}.parquet", use_dictionary=False)
+    for table in tables:
+        with pq.ParquetWriter(folder / f"{table.stem}.parquet", VECTORS, use_dictionary=False) as writer:
+            for names, vectors in table.pieces():
+                writer.write_table(vector_table(names, vectors))
 
 
 def _write_npy(folder: Path, tables: list[_Named]) -> None:
-    for stem, names, vectors in tables:
-        np.save(folder / f"{stem}.npy", vectors, allow_pickle=False)
-        _write_lines(folder / f"{stem}.txt", names, None)
+    for table in tables:
+        with (folder / f"{table.stem}.npy").open("wb") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": table.shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for names, vectors in table.pieces():
+                file.write(vectors.tobytes())
+                _add_lines(folder / f"{table.stem}.txt", names, None)
 
 
 def _write_tsv(folder: Path, tables: list[_Named]) -> None:
-    for stem, names, vectors in tables:
-        _write_lines(folder / f"{stem}.tsv", names, vectors)
+    for table in tables:
+        for names, vectors in table.pieces():
+            _add_lines(folder / f"{table.stem}.tsv", names, vectors)
 
 
 def _write_projector(folder: Path, tables: list[_Named]) -> None:
     entries = []
-    for stem, names, vectors in tables:
-        _write_lines(folder / f"{stem}.vectors.tsv", None, vectors)
-        # The projector skips blank lines, which would shift every later label.
-        labels = pa.array([name if name.strip() else repr(name) for name in names.to_pylist()])
-        _write_lines(folder / f"{stem}.metadata.tsv", labels, None)
+    for table in tables:
+        stem = table.stem
+        for names, vectors in table.pieces():
+            _add_lines(folder / f"{stem}.vectors.tsv", None, vectors)
+            # The projector skips blank lines, which would shift every later label.
+            labels = pa.array([name if name.strip() else repr(name) for name in names.to_pylist()])
+            _add_lines(folder / f"{stem}.metadata.tsv", labels, None)
         entries.append(
             f'embeddings {{\n  tensor_name: "{stem}"\n  tensor_path: "{stem}.vectors.tsv"\n'
             f'  metadata_path: "{stem}.metadata.tsv"\n}}\n'
@@ -112,7 +133,7 @@ def _write_projector(folder: Path, tables: list[_Named]) -> None:
     (folder / "projector_config.pbtxt").write_text("".join(entries))
 
 
-def _write_lines(path: Path, names: pa.Array | None, vectors: np.ndarray | None) -> None:
+def _add_lines(path: Path, names: pa.Array | None, vectors: np.ndarray | None) -> None:
     """One row a line. Nine digits give a float32 back exactly."""
     columns = []
     if names is not None:
@@ -120,7 +141,7 @@ def _write_lines(path: Path, names: pa.Array | None, vectors: np.ndarray | None)
     if vectors is not None:
         template = "\t".join(["%.9g"] * vectors.shape[1])
         columns.append(template % tuple(vector.tolist()) for vector in vectors)
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with path.open("a", encoding="utf-8", newline="\n") as file:
         file.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))
 
 

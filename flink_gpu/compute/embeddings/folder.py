@@ -181,10 +181,16 @@ def map_file(path: Path) -> dict[str, Tensor]:
 
 def read(folder: Path) -> tuple[dict[str, Any], Parts]:
     """Return the manifest and every part, after checking all checksums."""
+    with reader(folder) as contents:
+        return contents.manifest, {name: contents.part(name) for name in contents.files}
+
+
+@contextlib.contextmanager
+def reader(folder: Path) -> Iterator[Contents]:
+    """A model's folder, which no writer changes meanwhile."""
     try:
         with _locked(folder, fcntl.LOCK_SH):
-            contents = Contents(folder)
-            return contents.manifest, {name: contents.part(name) for name in contents.files}
+            yield Contents(folder)
     except OSError as error:
         raise _unreadable(error, MODEL) from error
 

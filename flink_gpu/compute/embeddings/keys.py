@@ -8,9 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from flink_gpu.compute.embeddings.edges import as_names, name_columns, pack_names
+from flink_gpu.compute.embeddings.edges import as_names, pack_names
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
@@ -22,11 +21,6 @@ def name_keys(names: Any, salt: int = 0) -> np.ndarray:
     names = as_names(names)
     starts = range(0, max(len(names), 1), _NAMES_AT_ONCE)
     return np.concatenate([_hash(*pack_names(names[at : at + _NAMES_AT_ONCE]), salt) for at in starts])
-
-
-def edge_keys(edges: pa.Table, salt: int = 0) -> np.ndarray:
-    """The keys of each edge's head, relation and tail, in three columns."""
-    return np.stack([name_keys(names, salt) for names in name_columns(edges)], axis=1)
 
 
 def combine(*columns: np.ndarray, seed: int = 0) -> np.ndarray:
@@ -60,7 +54,9 @@ def _hash(offsets: np.ndarray, text: np.ndarray, salt: int) -> np.ndarray:
     padded = np.concatenate([text, np.zeros(8, np.uint8)])
     words = np.ndarray(len(text) + 1, "<u8", padded, strides=(1,))[starts]
     words &= _MASKS[np.minimum(np.repeat(offsets[1:], counts) - starts, 8)]
-    tweaks = _mix((np.arange(counts.max(initial=0), dtype=np.uint64) + np.uint64((salt << 32) + 1)) * _GOLDEN)
+    tweaks = _mix(
+        (np.arange(counts.max(initial=0), dtype=np.uint64) + np.uint64((salt % 2**32 << 32) + 1)) * _GOLDEN
+    )
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(_mix(words ^ tweaks[positions]))])
     return combine(sums[ends] - sums[ends - counts], lengths, seed=salt)
 

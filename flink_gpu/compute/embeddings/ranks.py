@@ -1,24 +1,59 @@
-"""What a gang's rank does for `embeddings.train` and `evaluate`."""
+"""What a gang's rank does for `embeddings.preprocess`, `train` and `evaluate`."""
 
 from __future__ import annotations
 
+import os
 import pickle
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.embeddings import trainer
+from flink_gpu.compute.embeddings import storage, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.edges import EdgeSource, Vocabulary, name_columns
+from flink_gpu.compute.embeddings.epochs import Emit
 from flink_gpu.compute.embeddings.evaluation import Metrics
-from flink_gpu.compute.embeddings.model import Embeddings
-from flink_gpu.errors import OutOfMemoryError
+from flink_gpu.compute.embeddings.model import Embeddings, Trained
+from flink_gpu.compute.embeddings.partitioned import preprocessing
+from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.embeddings.sizes import describe_size
+from flink_gpu.errors import OutOfMemoryError, StorageError
+from flink_gpu.runtime import memory
 from flink_gpu.runtime.store import Store
+from flink_gpu.runtime.stored import StoredRows
 
 T = TypeVar("T")
 SHIPPED_MODEL = "model"
+_NAME_COLUMNS = ("head", "relation", "tail")
+# Reading edges whole takes several times their size in Arrow.
+_MOST_BYTES_READ_WHOLE, _READING_OVERHEAD = 512 << 20, 4
+
+
+def write_graph(gang: Any, *, path: Path, partitions: int, salt: int) -> bool:
+    """Write the inputs "names", "edges" and "features". False means that `salt` gave two names one key."""
+    if not path.is_dir():
+        raise StorageError(f"A TaskManager cannot see {path}. On a cluster, use a folder that all share.")
+    inputs = gang.inputs
+    needed = sum(rows.manifest.bytes for rows in inputs.values()) - 20 * inputs["edges"].rows
+    if needed > (free := shutil.disk_usage(path).free):
+        raise StorageError(
+            f"The graph needs {describe_size(needed)} in {path}, which has {describe_size(free)} free. "
+            "Free some space, or choose a folder on a larger disk."
+        )
+    try:
+        preprocessing.write_graph(
+            path, partitions, salt, **{name: rows.arrow() for name, rows in inputs.items()}
+        )
+    except preprocessing.KeyCollisionError:
+        return False
+    return True
 
 
 def train(
@@ -30,16 +65,23 @@ def train(
     resume: bool,
     warm_start: Path | None,
     may_use_cpu: bool,
-) -> Embeddings:
-    edges = _edges(gang, "edges", "weight")
-    validation = _edges(gang, "validation") if "validation" in gang.inputs else None
-    known = _known(gang)
+) -> Embeddings | None:
+    """Train the whole graph in memory, or return None where it must be partitioned."""
+    budget = budget_of(gang, config)
+    size = sum(rows.manifest.bytes for rows in gang.inputs.values())
+    if size > min(_MOST_BYTES_READ_WHOLE, budget.host // _READING_OVERHEAD):
+        return None
+    edges = _edges(gang.inputs["edges"], "weight")
+    if edges.num_rows and not _fits(edges, config, budget):
+        return None
+    validation = _edges(gang.inputs["validation"]) if "validation" in gang.inputs else None
+    known = [_edges(rows) for name, rows in gang.inputs.items() if name.startswith("known")]
     events: set[str] = set()
 
     def attempt(device: torch.device, reason: str) -> Embeddings:
         def emit(event: dict[str, Any]) -> None:
             events.add(event["event"])
-            gang.emit(event | {"reason": reason} if event["event"] == "start" else event)
+            _emitter(gang, reason)(event)
 
         return trainer.train(
             edges,
@@ -58,28 +100,83 @@ def train(
     return _within_memory(gang, attempt, may_use_cpu, can_retry=lambda: "epoch" not in events)
 
 
+def train_partitioned(
+    gang: Any, *, graph: Path, config: TrainingConfig, output: Path, **keywords: Any
+) -> None:
+    gang.evict()
+    partitioned_trainer.train(
+        PartitionedGraph(graph),
+        config,
+        gang.device,
+        output,
+        group=gang.group,
+        budget=budget_of(gang, config),
+        emit=_emitter(gang, gang.device_reason),
+        **keywords,
+    )
+
+
 def evaluate(
-    gang: Any, *, root: str, generation: str, candidates: int | None, seed: int, may_use_cpu: bool
+    gang: Any,
+    *,
+    root: str,
+    generation: str,
+    graph: Path | None,
+    candidates: int | None,
+    seed: int,
+    may_use_cpu: bool,
 ) -> Metrics:
-    """Rank the input "test", with the model that the client left in the store."""
-    model: Embeddings = pickle.loads(Store(root).folder(generation).read(SHIPPED_MODEL))
-    test, known = _edges(gang, "test"), _known(gang)
+    """Rank the input "test", or `graph`'s test edges, with the model that the client left in the store."""
+    model: Trained = pickle.loads(Store(root).folder(generation).read(SHIPPED_MODEL))
+    sources: dict[str, EdgeSource] = {name: partial(read_pieces, rows) for name, rows in gang.inputs.items()}
+    if graph is not None:
+        stored = PartitionedGraph(graph)
+        sources |= {split: partial(stored.named_edges, split) for split in stored.edge_counts}
+    test = sources.pop("test")
 
     def attempt(device: torch.device, reason: str) -> Metrics:
-        return model.to(device).evaluate(test, known, candidates=candidates, seed=seed)
+        return model.to(device).evaluate(test, sources.values(), candidates=candidates, seed=seed)
 
     return _within_memory(gang, attempt, may_use_cpu)
 
 
-def _known(gang: Any) -> list[pa.Table]:
-    return [_edges(gang, name) for name in gang.inputs if name.startswith("known")]
-
-
-def _edges(gang: Any, name: str, *more_columns: str) -> pa.Table:
-    rows = gang.inputs[name]
-    return rows.to_arrow(
-        [column for column in ("head", "relation", "tail", *more_columns) if column in rows.schema]
+def budget_of(gang: Any, config: TrainingConfig) -> Budget:
+    """This rank's share of its machine and its device. Every rank must call this."""
+    own = os.uname().nodename, str(gang.placement)
+    places = gang.group.all_gather_objects(own)
+    limit = None
+    if gang.placement.is_accelerator:
+        limit = memory.apply_limit(gang.placement, gang.options["gpu.memory.limit"])
+    return Budget.of(
+        config, gang.device, sum(machine == own[0] for machine, _ in places), limit, places.count(own)
     )
+
+
+def read_pieces(rows: StoredRows) -> Iterator[pa.Table]:
+    """A persisted table's edges, a block at a time."""
+    for batch in rows.arrow([column for column in _NAME_COLUMNS if column in rows.schema]):
+        yield pa.Table.from_batches([batch])
+
+
+def _edges(rows: StoredRows, *more_columns: str) -> pa.Table:
+    return rows.to_arrow([column for column in (*_NAME_COLUMNS, *more_columns) if column in rows.schema])
+
+
+def _fits(edges: pa.Table, config: TrainingConfig, budget: Budget) -> bool:
+    """Whether the graph can train whole, and its model is small enough to travel to the client."""
+
+    def fits(entities: int) -> bool:
+        needed = trainer.bytes_needed(config.for_graph(entities, len(edges)), entities, len(edges))
+        return (
+            needed <= (budget.device or budget.host)
+            and 4 * config.dim * entities <= storage.LARGEST_IN_MEMORY
+        )
+
+    return fits(2 * len(edges)) or fits(len(Vocabulary.of(*name_columns(edges)[::2])))
+
+
+def _emitter(gang: Any, reason: str) -> Emit:
+    return lambda event: gang.emit(event | {"reason": reason} if event["event"] == "start" else event)
 
 
 def _within_memory(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from flink_gpu.compute.embeddings.evaluation import Metrics
-from flink_gpu.compute.embeddings.model import Embeddings
+from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.errors import StorageError
 
 _MAP_POINTS = 3000
@@ -29,7 +29,7 @@ circle { fill: #2166ac } .map circle { fill-opacity: .35 } circle:hover { fill: 
 """
 
 
-def write_report(model: Embeddings, path: Path, test: Metrics | None = None) -> None:
+def write_report(model: Trained, path: Path, test: Metrics | None = None) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,8 +42,8 @@ def write_report(model: Embeddings, path: Path, test: Metrics | None = None) -> 
         raise StorageError(f"Cannot write {path}: {error.strerror}. Choose a writable path.") from error
 
 
-def render(model: Embeddings, test: Metrics | None = None) -> str:
-    title = f"{model.config.model} embeddings of {len(model.entity_names):,} entities"
+def render(model: Trained, test: Metrics | None = None) -> str:
+    title = f"{model.config.model} embeddings of {model.entity_count:,} entities"
     losses = {epoch.epoch: epoch.loss for epoch in model.history}
     mrrs = {epoch.epoch: epoch.mrr for epoch in model.history if epoch.mrr is not None}
     seconds = sum(epoch.seconds for epoch in model.history)
@@ -99,11 +99,9 @@ def _curve(by_epoch: Mapping[int, float], otherwise: str) -> str:
     return f'<svg viewBox="0 0 440 240" role="img">{"".join(marks)}</svg>'
 
 
-def _map(model: Embeddings) -> str:
-    count = len(model.entity_names)
-    rows = np.sort(np.random.default_rng(0).choice(count, min(count, _MAP_POINTS), replace=False))
-    names = model.entity_names.decode(torch.from_numpy(rows))
-    points = _principal_plane(model.entities_ED[rows].cpu().double())
+def _map(model: Trained) -> str:
+    count, (names, vectors) = model.entity_count, model.sample(_MAP_POINTS)
+    points = _principal_plane(vectors.cpu().double())
     xs, ys = _scaled(points[:, 0], 10, 800), _scaled(points[:, 1], 550, 14)
     marks = list(map(_dot, xs, ys, names))
     # At most one label in each cell of a grid, and none in the cells beside it, so that labels never overlap.
@@ -115,8 +113,8 @@ def _map(model: Embeddings) -> str:
             label = name if len(name) <= 20 else name[:19] + "…"
             marks.append(f'<text x="{x + 5:.1f}" y="{y + 4:.1f}">{escape(label)}</text>')
     return (
-        f"<p>The directions of {len(rows):,} of {count:,} entities, on their first two principal components. "
-        "Point at a dot for its name.</p>"
+        f"<p>The directions of {len(names):,} of {count:,} entities, on their first two principal "
+        "components. Point at a dot for its name.</p>"
         f'<svg class="map" viewBox="0 0 920 560" role="img">{"".join(marks)}</svg>'
     )
 

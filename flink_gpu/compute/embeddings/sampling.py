@@ -12,6 +12,8 @@ from torch import Tensor
 from flink_gpu.compute.embeddings.config import TrainingConfig
 
 _IDS_PER_DRAW = 1 << 21
+# Under a memory budget, and with no launches to hide.
+_IDS_PER_SMALL_DRAW = 1 << 17
 # Tensor cores need the rows of the score matrix aligned.
 _NEGATIVES_ALIGNMENT = 8
 
@@ -33,11 +35,32 @@ class Batch(NamedTuple):
     """Where a query's own target is among the negatives, or -1."""
 
 
+class Candidates(NamedTuple):
+    """The entities that a sampler sees, where those are not simply the rows of the table."""
+
+    rows_E: Tensor
+    log_counts_E: Tensor | None = None
+    """How many of the graph's entities each stands for in the softmax's sum."""
+    more_ends: Tensor | None = None
+    """Entities that are drawn by degree as if the edges had these ends too."""
+
+
 class Sampler:
-    """Cuts edges into batches. Ids are rows of the tables in memory, whatever those hold."""
+    """Cuts edges into batches. Ids are rows of the tables in memory, whatever those hold.
+
+    `full_batches` pads to `batch_size`, so that all samplers of a run give the same shapes.
+    """
 
     def __init__(
-        self, config: TrainingConfig, triples_T3: Tensor, weights_T: Tensor, entities: int, relations: int
+        self,
+        config: TrainingConfig,
+        triples_T3: Tensor,
+        weights_T: Tensor,
+        entities: int,
+        relations: int,
+        *,
+        candidates: Candidates | None = None,
+        full_batches: bool = False,
     ) -> None:
         assert config.batch_size and config.chunks
         self._config = config
@@ -47,17 +70,25 @@ class Sampler:
         self.steps = math.ceil(edges / config.batch_size)
         self._chunks = min(config.chunks, edges)
         self._chunk_edges = math.ceil(edges / (self.steps * self._chunks))
+        if full_batches:
+            self._chunks, self._chunk_edges = config.chunks, math.ceil(config.batch_size / config.chunks)
+        self._rows_E, log_counts_E, more_ends = candidates or (None, None, None)
+        has_more = config.sampler == "degree" and more_ends is not None and len(more_ends)
+        self._more_ends = more_ends if has_more else None
         self._negatives = config.negatives or entities
         share = 1.0 if config.uniform_fraction is None else config.uniform_fraction
         self._uniform_negatives = round(self._negatives * share)
         self._log_weights_E = self._importance() if config.loss == "softmax" else None
+        if self._log_weights_E is not None and log_counts_E is not None:
+            self._log_weights_E += log_counts_E
 
     def epoch(self, generator: torch.Generator) -> Iterator[Batch]:
         """Yield every edge once. Batches are filled up with repeats of weight 0."""
         edges, device = len(self._triples_T3), self._triples_T3.device
         order_T = torch.randperm(edges, generator=generator, device=device)
         step_edges = self._chunks * self._chunk_edges
-        stride = max(1, _IDS_PER_DRAW // (2 * step_edges + self._chunks * self._negatives))
+        ids = _IDS_PER_SMALL_DRAW if self._rows_E is not None and device.type == "cpu" else _IDS_PER_DRAW
+        stride = max(1, ids // (2 * step_edges + self._chunks * self._negatives))
         for first in range(0, self.steps, stride):
             last = min(first + stride, self.steps)
             places = torch.arange(first * step_edges, last * step_edges, device=device)
@@ -73,8 +104,9 @@ class Sampler:
         sources_SCQ, targets_SCQ = torch.cat([heads, tails], -1), torch.cat([tails, heads], -1)
         negatives_SCN, log_weights_SCN = self._weigh(self._candidates(sources_SCQ, generator))
         columns_SCQ = torch.searchsorted(negatives_SCN, targets_SCQ).clamp_max_(negatives_SCN.shape[-1] - 1)
+        ids = torch.cat([sources_SCQ.flatten(1), negatives_SCN.flatten(1)], 1)
         return (
-            torch.cat([sources_SCQ.flatten(1), negatives_SCN.flatten(1)], 1),
+            ids if self._rows_E is None else self._rows_E[ids],
             torch.cat([relations, relations + self._relations], -1),
             torch.cat([weights, weights], -1),
             log_weights_SCN,
@@ -95,9 +127,15 @@ class Sampler:
             frequent = sources_SCQ.gather(-1, below(sources_SCQ.shape[-1], others))
         else:
             # An end of a random edge is an entity drawn in proportion to its degree.
-            ends = below(2 * len(self._triples_T3), others)
-            frequent = self._triples_T3[ends // 2, ends % 2 * 2]
+            ends = below(self._end_count(), others)
+            own = ends.clamp_max(2 * len(self._triples_T3) - 1)
+            frequent = self._triples_T3[own // 2, own % 2 * 2]
+            if self._more_ends is not None:
+                frequent = frequent.where(ends == own, self._more_ends[ends - own - 1])
         return torch.cat([below(self._entities, self._uniform_negatives), frequent], -1).sort().values
+
+    def _end_count(self) -> int:
+        return 2 * len(self._triples_T3) + (0 if self._more_ends is None else len(self._more_ends))
 
     def _weigh(self, negatives_SCN: Tensor) -> tuple[Tensor, Tensor]:
         """Move the weight of repeats to their first place, so that one column holds a query's target."""
@@ -122,8 +160,12 @@ class Sampler:
         """
         if self._config.sampler == "all":
             return torch.zeros(self._entities, device=self._triples_T3.device)
-        degrees_E = torch.bincount(self._triples_T3[:, ::2].flatten(), minlength=self._entities).double()
-        others = self._negatives - self._uniform_negatives
-        log_missed_E = torch.special.xlog1py(others, -degrees_E / degrees_E.sum())
-        log_missed_E += self._uniform_negatives * math.log1p(-1 / self._entities)
-        return -(-log_missed_E.expm1()).log().float()
+        degrees_E = torch.bincount(self._triples_T3[:, ::2].flatten(), minlength=self._entities)
+        if self._more_ends is not None:
+            degrees_E += torch.bincount(self._more_ends, minlength=self._entities)
+        # There are far fewer degrees than entities.
+        shares = torch.arange(int(degrees_E.max()) + 1, dtype=torch.float64, device=degrees_E.device)
+        shares /= self._end_count()
+        log_missed = torch.special.xlog1py(self._negatives - self._uniform_negatives, -shares)
+        log_missed += self._uniform_negatives * math.log1p(-1 / max(self._entities, 2))
+        return (-(-log_missed.expm1()).log().float())[degrees_E]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings import storage
-from flink_gpu.compute.embeddings.model import Embeddings
+from flink_gpu.compute.embeddings.export import vector_table
+from flink_gpu.compute.embeddings.model import Trained
+from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 
-Source = str | os.PathLike[str] | Embeddings
+Source = str | os.PathLike[str] | Trained
 Names = Sequence[str] | Tensor
 """Strings, or integer ids."""
 
@@ -49,15 +51,20 @@ class EntityLookup:
 
     def __call__(self, names: Names) -> Tensor:
         """Return float32 vectors of shape [len(names), dim], on the lookup's device."""
-        entities_ED = self._model.entities_ED
-        rows = self._model.entity_names.look_up(_as_list(names)).to(entities_ED.device)
-        return entities_ED[rows.clamp_min(0)].masked_fill_((rows < 0)[:, None], math.nan)
+        return self._model.vectors(_as_list(names))
+
+
+def entity_rows(shards: pa.Array, *, model: StoredEmbeddings) -> Iterator[dict[str, pa.Array]]:
+    """The `id` and `vector` of the entities of some shards, for `flat_map_batches`."""
+    for names, vectors in model.shards(shards.to_pylist()):
+        for batch in vector_table(names, vectors.numpy()).to_batches():
+            yield {"id": batch["id"], "vector": batch["vector"]}
 
 
 def _as_list(names: Names) -> list[Any]:
     return names.tolist() if isinstance(names, Tensor) else list(names)
 
 
-def _open(source: Source, device: torch.device | None) -> Embeddings:
-    model = source if isinstance(source, Embeddings) else storage.load(Path(source))
+def _open(source: Source, device: torch.device | None) -> Trained:
+    model = source if isinstance(source, Trained) else storage.open_model(Path(source))
     return model.to(device or torch.device("cpu"))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import hashlib
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -23,19 +20,26 @@ from flink_gpu.compute.embeddings.checkpoints import Checkpoint, Checkpoints
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import make_decoder
 from flink_gpu.compute.embeddings.edges import Graph, encode_edges
+from flink_gpu.compute.embeddings.epochs import (
+    REPORT_SECONDS,
+    VALIDATION_CANDIDATES,
+    Emit,
+    History,
+    checked_loss,
+    epoch_seed,
+    in_training,
+    trainable_copy,
+)
 from flink_gpu.compute.embeddings.evaluation import Ranker
 from flink_gpu.compute.embeddings.model import Embeddings, Epoch
+from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.compute.embeddings.sampling import Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
-from flink_gpu.errors import NumericalError, OutOfMemoryError, UsageError
+from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.errors import OutOfMemoryError, UsageError
 
-Emit = Callable[[dict[str, Any]], None]
-
-_REPORT_SECONDS = 0.5
-_CHECKPOINT_SECONDS = 60.0
-_VALIDATION_CANDIDATES = 100_000
-_TABLE_COPIES = {"adagrad": 2, "rowwise_adagrad": 1, "adam": 3, "sgd": 1}
+_EDGE_BYTES = 96
 
 
 def train(
@@ -115,7 +119,7 @@ class _Run:
                 torch.cat([triples_T3, self._held_out_T3.to(device)]),
                 *sizes,
                 unseen=unseen,
-                candidates=_VALIDATION_CANDIDATES,
+                candidates=VALIDATION_CANDIDATES,
             )
 
         batch_size = max(min(config.batch_size or 1, len(triples_T3)), config.chunks or 1)
@@ -125,10 +129,11 @@ class _Run:
         model.run.update(
             edges=len(triples_T3),
             device=str(device),
+            placement="device",
             step_path=str(self._stepper.path),
             unseen_validation_edges=unseen,
         )
-        self._history: list[Epoch] = []
+        self._history = History(config)
         self._best: dict[str, Tensor] = {}
 
     def fingerprint(self) -> str:
@@ -138,73 +143,53 @@ class _Run:
     def restore(self, checkpoint: Checkpoint) -> None:
         _copy_into(_weights(self.model), _weights(checkpoint.model))
         _copy_into(self._stepper.state(), checkpoint.optimizer)
-        self._history = list(checkpoint.model.history)
+        self._history.epochs = list(checkpoint.model.history)
         self._best = checkpoint.best
         if self._ranker and not self._best:
             self._remember_best()
 
     def adopt(self, path: Path) -> None:
-        """Start from another model's vectors, wherever the names match."""
-        model, config = self.model, self._config
-        manifest, parts = folder.read(path)
-        stored = manifest["config"]
-        if (stored["model"], stored["dim"]) != (config.model, config.dim):
-            raise UsageError(
-                f"{path} holds a {stored['model']} model of dim {stored['dim']}, which cannot start "
-                f"a {config.model} model of dim {config.dim}. Use the same model and dim."
-            )
-        old = storage.assemble(manifest, parts, model.module)
-        entity_rows = old.entity_names.encode(model.entity_names.names)
-        relation_rows = old.relation_names.encode(model.relation_names.names)
-        inverse_rows = relation_rows.where(relation_rows < 0, relation_rows + len(old.relation_names))
-        for table, old_table, rows in (
-            (model.entities_ED, old.entities_ED, entity_rows),
-            (model.relations_RD, old.relations_RD, torch.cat([relation_rows, inverse_rows])),
-        ):
-            table[(rows >= 0).to(self._device)] = old_table[rows[rows >= 0]].to(self._device)
-        if model.module is not None and old.module is not None:
-            model.module.load_state_dict(old.module.state_dict())
+        start = WarmStart(path, self._config, self.model.module)
+        start.fill_entities(self.model.entity_names.names, self.model.entities_ED)
+        start.fill_relations(self.model.relation_names, self.model.relations_RD, self.model.module)
 
     def finish(self, checkpoints: Checkpoints | None) -> Embeddings:
         """Train the remaining epochs."""
-        config = self._config
+        config, history = self._config, self._history
         sizes = {"entities": len(self._graph.entities), "relations": len(self._graph.relations)}
-        progress = {"epoch": len(self._history), "epochs": config.epochs}
-        self._emit({"event": "start", **sizes, **progress, **self.model.run})
-        written_at = time.monotonic()
-        while not self._is_done():
-            epoch = self._validated(self._train_epoch(len(self._history) + 1))
-            self._history.append(epoch)
-            if self._ranker and self._kept_epoch() == epoch.epoch:
+        progress = {"epoch": len(history.epochs), "epochs": config.epochs}
+        self._emit(
+            {"event": "start", **sizes, **progress, **self.model.run, "plan": "device, with the whole graph"}
+        )
+        while not history.is_done:
+            epoch = self._validated(self._train_epoch(len(history.epochs) + 1))
+            history.epochs.append(epoch)
+            if self._ranker and history.kept_epoch == epoch.epoch:
                 self._remember_best()
-            if config.checkpoint_every:
-                is_due = epoch.epoch % config.checkpoint_every == 0
-            else:
-                is_due = time.monotonic() - written_at >= _CHECKPOINT_SECONDS
-            if checkpoints and (is_due or self._is_done()):
-                best = self._best if self._kept_epoch() < epoch.epoch else {}
+            if checkpoints and history.wants_checkpoint:
+                best = self._best if history.kept_epoch < epoch.epoch else {}
                 checkpoint = Checkpoint(self._current(epoch.epoch), self._stepper.state(), best)
-                checkpoints.write(checkpoint, finished=self._is_done())
-                written_at = time.monotonic()
+                checkpoints.write(checkpoint, finished=history.is_done)
+                history.note_checkpoint()
             self._emit({"event": "epoch", **dataclasses.asdict(epoch), "epochs": config.epochs})
         if self._best:
             _copy_into(_weights(self.model), self._best)
-        return self._current(self._kept_epoch()).to(torch.device("cpu"))
+        return self._current(history.kept_epoch).to(torch.device("cpu"))
 
     def _train_epoch(self, epoch: int) -> Epoch:
         config, stepper, module = self._config, self._stepper, self.model.module
         started = reported = time.perf_counter()
         stepper.loss.zero_()
         # Each epoch has its own seed, so a checkpoint needs no generator's state.
-        seed = _seed(config, epoch)
+        seed = epoch_seed(config, epoch)
         generator = torch.Generator(self._device).manual_seed(seed)
         with (
             float32_products(self._device, tf32=config.gpu_precision != "fp32"),
-            _in_training(module, self._device, seed + 1),
+            in_training(module, self._device, seed + 1),
         ):
             for step, batch in enumerate(self._sampler.epoch(generator), start=1):
                 stepper(batch)
-                if time.perf_counter() - reported >= _REPORT_SECONDS:
+                if time.perf_counter() - reported >= REPORT_SECONDS:
                     done = step / self._sampler.steps
                     loss = self._mean_loss(epoch) / done
                     self._emit(
@@ -218,13 +203,7 @@ class _Run:
 
     def _mean_loss(self, epoch: int) -> float:
         loss = self._stepper.loss.item() / (2 * len(self._graph.triples_T3))
-        if not math.isfinite(loss):
-            raise NumericalError(
-                f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch}. "
-                f"Lower learning_rate from {self._config.learning_rate:g}"
-                + (", or use optimizer='adagrad'." if self._config.optimizer == "sgd" else ".")
-            )
-        return loss
+        return checked_loss(loss, epoch, self._config)
 
     def _validated(self, epoch: Epoch) -> Epoch:
         if self._ranker is None:
@@ -232,35 +211,21 @@ class _Run:
         metrics = self._ranker.metrics(self.model.decoder, self.model.entities_ED, self.model.relations_RD)
         return dataclasses.replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
 
-    def _kept_epoch(self) -> int:
-        if self._ranker is None or not self._history:
-            return len(self._history)
-        return max(self._history, key=lambda epoch: epoch.mrr or 0.0).epoch
-
-    def _is_done(self) -> bool:
-        stale_epochs = len(self._history) - self._kept_epoch()
-        return len(self._history) == self._config.epochs or stale_epochs >= (
-            self._config.patience or math.inf
-        )
-
     def _remember_best(self) -> None:
         self._best = {name: value.to("cpu", copy=True) for name, value in _weights(self.model).items()}
 
     def _current(self, kept_epoch: int) -> Embeddings:
         run = self.model.run | {"kept_epoch": kept_epoch}
-        return dataclasses.replace(self.model, history=tuple(self._history), run=run)
+        return dataclasses.replace(self.model, history=tuple(self._history.epochs), run=run)
 
 
 def _initial_model(
     graph: Graph, config: TrainingConfig, module: torch.nn.Module | None, device: torch.device
 ) -> Embeddings:
     assert config.init_scale is not None
-    if module is not None:
-        module = copy.deepcopy(module).to(device, torch.float32).eval()
-        for parameter in module.parameters():
-            parameter.data = parameter.data.contiguous()
+    module = trainable_copy(module, device)
     relation_dim = make_decoder(config.model, module).relation_dim(config.dim)
-    generator = torch.Generator(device).manual_seed(_seed(config, 0))
+    generator = torch.Generator(device).manual_seed(epoch_seed(config, 0))
     entities_ED, relations_RD = (
         torch.empty(shape, dtype=torch.float32, device=device).normal_(
             0, config.init_scale, generator=generator
@@ -292,25 +257,6 @@ def _copy_into(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
         target.copy_(sources[name])
 
 
-def _seed(config: TrainingConfig, epoch: int) -> int:
-    return int(np.random.SeedSequence([config.seed, epoch]).generate_state(1)[0])
-
-
-@contextmanager
-def _in_training(module: torch.nn.Module | None, device: torch.device, seed: int) -> Iterator[None]:
-    """Switch a module's dropout on, with a seed that leaves the process's generators as they were."""
-    if module is None:
-        yield
-        return
-    gpus = [torch.cuda.current_device()] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-            generator.manual_seed(seed)
-        module.train()
-        yield
-        module.eval()
-
-
 @contextmanager
 def _on(device: torch.device, config: TrainingConfig, graph: Graph) -> Iterator[None]:
     with ExitStack() as stack:
@@ -322,11 +268,14 @@ def _on(device: torch.device, config: TrainingConfig, graph: Graph) -> Iterator[
             raise _too_large(config, graph, device) from error
 
 
-def _bytes_needed(config: TrainingConfig, graph: Graph) -> int:
+def bytes_needed(config: TrainingConfig, entities: int, edges: int) -> int:
     assert config.batch_size
-    entities, queries = len(graph.entities), 2 * min(config.batch_size, len(graph.triples_T3))
-    tables = (entities + 2 * len(graph.relations)) * config.dim * _TABLE_COPIES[config.optimizer]
-    return 4 * (tables + queries * (config.negatives or entities))
+    queries = 2 * min(config.batch_size, edges)
+    return entities * row_bytes(config) + 4 * queries * (config.negatives or entities) + _EDGE_BYTES * edges
+
+
+def _bytes_needed(config: TrainingConfig, graph: Graph) -> int:
+    return bytes_needed(config, len(graph.entities), len(graph.triples_T3))
 
 
 def _too_large(config: TrainingConfig, graph: Graph, device: torch.device) -> OutOfMemoryError:

@@ -123,13 +123,13 @@ class PartitionedGraph:
             for start in range(0, size, most_edges):
                 yield (i, j), self.bucket((i, j), split, start, min(start + most_edges, size)).triples_T3
 
-    def keyed_edges(self, split: str) -> Iterator[np.ndarray]:
-        """All of a split in pieces, as the keys of heads, relations and tails."""
-        relation_keys = keys.name_keys(self.relations.names, self.salt)
+    def named_edges(self, split: str) -> Iterator[pa.Table]:
+        """All of a split in pieces, with names."""
         for bucket, triples_T3 in self.pieces(split):
-            head_keys, tail_keys = (self.entity_part(partition)["keys"].numpy() for partition in bucket)
             heads, relations, tails = triples_T3.numpy().T
-            yield np.stack([head_keys[heads], relation_keys[relations], tail_keys[tails]], axis=1)
+            head_names, tail_names = (self.names(partition) for partition in bucket)
+            columns = [head_names.take(heads), self.relations.names.take(relations), tail_names.take(tails)]
+            yield pa.table(columns, ["head", "relation", "tail"])
 
     def _names(self, name: str) -> pa.Array:
         part = self._contents.part(name)
@@ -145,6 +145,6 @@ class PartitionedGraph:
 
 def whole_number(value: Any, least: int = 0) -> int:
     """Check a manifest's field."""
-    if type(value) is not int or not least <= value < 2**31:
+    if type(value) is not int or not least <= value < 2**62:
         raise ValueError(value)
     return value

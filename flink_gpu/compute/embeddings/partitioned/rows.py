@@ -21,12 +21,14 @@ SHUFFLE_BITS = 41
 LONGEST_NAME = 1 << 20
 
 
-def as_stage(make: Callable[..., pa.Table], columns: Sequence[str], *arguments: Any) -> Callable[..., Any]:
+def as_stage(
+    make: Callable[..., pa.Table], inputs: Sequence[str], outputs: Sequence[str], *arguments: Any
+) -> Callable[..., Any]:
     """`make(table, *arguments)` as a function of Arrow columns, for `flat_map_batches`."""
 
     def stage(*arrays: pa.Array) -> dict[str, pa.Array]:
-        made = make(pa.table(dict(zip(columns, arrays, strict=True))), *arguments)
-        return {name: made[name].combine_chunks() for name in made.column_names}
+        made = make(pa.table(dict(zip(inputs, arrays, strict=True))), *arguments)
+        return {name: column.combine_chunks() for name, column in zip(outputs, made.columns, strict=True)}
 
     stage.__name__ = make.__name__
     return stage

@@ -1,0 +1,70 @@
+"""Ranking a partitioned graph's validation edges between epochs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flink_gpu.compute.embeddings import keys
+from flink_gpu.compute.embeddings.decoders import Decoder
+from flink_gpu.compute.embeddings.evaluation import Metrics, nothing_to_rank, summarise
+from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.ranking import ShardRanker, sample_rows
+from flink_gpu.runtime.collectives import Group
+
+
+class Validator:
+    """Ranks up to `most_edges` among up to `candidates` entities, filtered against every split.
+
+    Rank r of a gang supplies partitions r, r + size, and so on.
+    """
+
+    def __init__(
+        self, graph: PartitionedGraph, most_edges: int, candidates: int, group: Group | None = None
+    ) -> None:
+        self._graph, self._group = graph, group or Group()
+        self._candidates = min(candidates, graph.entities)
+        self._own = range(self._group.rank, graph.partitions, self._group.size)
+        samples = {p: sample_rows(graph.sizes, candidates, p, seed=0) for p in self._own}
+        self._ids = np.concatenate(
+            [graph.starts[p] + (np.arange(graph.sizes[p]) if s is None else s) for p, s in samples.items()]
+        )
+        total = graph.edge_counts["validation"]
+        if not total:
+            raise nothing_to_rank(graph.unseen["validation"])
+        chosen = np.sort(np.random.default_rng(0).choice(total, min(total, most_edges), replace=False))
+        edges, done = [], 0
+        for piece in self._edges("validation"):
+            first, last = np.searchsorted(chosen, [done, done + len(piece)])
+            edges.append(piece[chosen[first:last] - done])
+            done += len(piece)
+        self._ranker = ShardRanker(
+            np.concatenate(edges),
+            (piece for split in SPLITS for piece in self._edges(split)),
+            len(graph.relations),
+            lambda ids: np.minimum(keys.find(self._ids, ids), 0),
+        )
+
+    def metrics(self, decoder: Decoder, vectors_of: Callable[[int], Tensor], relations_RD: Tensor) -> Metrics:
+        """`vectors_of(partition)` is called once for each of this rank's partitions."""
+        graph, ranker, device = self._graph, self._ranker, relations_RD.device
+        tables: list[Tensor] = []
+        for partition in self._own:
+            vectors = vectors_of(partition)
+            tables = tables or [
+                torch.zeros((len(ids), vectors.shape[1]), device=device) for ids in (ranker.ends, self._ids)
+            ]
+            for ids, table in zip((ranker.ends, self._ids), tables, strict=True):
+                first, last = np.searchsorted(ids, graph.starts[partition : partition + 2])
+                rows = torch.from_numpy(ids[first:last] - graph.starts[partition])
+                table[first:last] = vectors[rows.to(vectors.device)].to(device)
+        ends_UD, candidates_ND = self._group.all_reduce(tables[0]), tables[1]
+        ranks = ranker.ranks(decoder, relations_RD, ends_UD, [(0, self._ids, candidates_ND)], self._group)
+        return summarise(*ranks, unseen=graph.unseen["validation"], candidates=self._candidates)
+
+    def _edges(self, split: str) -> Iterator[np.ndarray]:
+        for (i, j), triples_T3 in self._graph.pieces(split):
+            yield triples_T3.numpy() + np.array([self._graph.starts[i], 0, self._graph.starts[j]])
