@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import flink_gpu as gpu
+from flink_gpu.cli import embed_nodes
 from flink_gpu.cli.embed_options import ConfigFile, with_training_settings
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.errors import StorageError, UsageError
 
 if TYPE_CHECKING:
@@ -30,16 +32,24 @@ Columns = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+_ONLY_LINKS = "applies to link prediction, and this model classifies nodes"
+
 
 @app.command()
 @with_training_settings
 def train(
     edges: Annotated[str, typer.Argument(help="A file of edges.")],
     output: Annotated[Path, typer.Option(help="Folder for the model, its checkpoint and report.html.")],
-    validation: Annotated[str | None, typer.Option(help="Edges to rank after each epoch.")] = None,
-    test: Annotated[str | None, typer.Option(help="Edges to rank at the end.")] = None,
+    validation: Annotated[str | None, typer.Option(help="Edges, or labels, to judge each epoch by.")] = None,
+    test: Annotated[str | None, typer.Option(help="Edges, or labels, to judge the model by.")] = None,
     split: Annotated[
-        str | None, typer.Option(help="Hold out validation and test edges by ratios, such as 0.9,0.05,0.05.")
+        str | None, typer.Option(help="Hold out validation and test data by ratios, such as 0.9,0.05,0.05.")
+    ] = None,
+    features: Annotated[
+        str | None, typer.Option(help="A file of nodes, each with a vector, for an encoder.")
+    ] = None,
+    labels: Annotated[
+        str | None, typer.Option(help="A file of nodes, each with a label: train a classifier.")
     ] = None,
     columns: Columns = None,
     preset: Annotated[str | None, typer.Option(help="fast or best.")] = None,
@@ -53,9 +63,30 @@ def train(
     """Train a model in a Flink job. Settings that are left out are chosen from the graph's size."""
     from flink_gpu.compute.embeddings.splitting import split_edges
 
-    seed = TrainingConfig.create(preset, **settings).seed
     if split is not None and (validation or test):
-        raise UsageError("--split holds out edges itself. Leave out either it, or --validation and --test.")
+        raise UsageError("--split holds out data itself. Leave out either it, or --validation and --test.")
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if labels is not None:
+        embed_nodes.refuse("applies to link prediction, and --labels trains a classifier", preset=preset)
+        parts = embed_nodes.held_out_labels(
+            labels, validation, test, _ratios(split) if split else None, settings
+        )
+        _scan(edges, columns)
+        t_env = gpu.environment(1, cluster=cluster)
+        settings |= {"resume": resume, "warm_start": warm_start, "device": device}
+        settings["features"] = features and embed_nodes.read_features(t_env, features)
+        embed_nodes.train(
+            t_env, gpu.read_edges(t_env, edges, columns=_roles(columns)), parts, output, **settings
+        )
+        if split is not None:
+            _write_split(parts, output / "split")
+            typer.echo(f"Split:  {output / 'split'}")
+        return
+    encoder = {name: settings.pop(name) for name in EncoderConfig.names() if name in settings}
+    EncoderConfig.create(**encoder)
+    if features is None and "encoder" not in encoder:
+        embed_nodes.refuse("is a setting of an encoder, and there is no --encoder", **encoder)
+    seed = TrainingConfig.create(preset, **settings).seed
     held_out = {name: _read(path, columns) for name, path in (("valid", validation), ("test", test)) if path}
     if split is None:
         _scan(edges, columns)
@@ -84,6 +115,8 @@ def train(
         warm_start=warm_start,
         device=device,
         progress=True,
+        features=None if features is None else embed_nodes.read_features(t_env, features),
+        **encoder,
         **settings,
     )
     typer.echo(f"Model:  {output}")
@@ -102,7 +135,7 @@ def train(
 @app.command("eval")
 def evaluate(
     folder: ModelFolder,
-    test: Annotated[str, typer.Argument(help="A file of edges to rank.")],
+    test: Annotated[str, typer.Argument(help="A file of edges to rank, or of labels for a classifier.")],
     known: Known = None,
     candidates: Annotated[int | None, typer.Option(help="Rank among a sample of this many entities.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of that sample.")] = 0,
@@ -114,6 +147,10 @@ def evaluate(
 ) -> None:
     """Rank the head and tail of each test edge. Pass the training and validation files as --known."""
     model = gpu.embeddings.load(folder)
+    if isinstance(model, gpu.embeddings.Classifier):
+        flags = {"known": known, "candidates": candidates, "columns": columns, "report": report}
+        embed_nodes.refuse(_ONLY_LINKS, **flags, seed=seed or None, device=device)
+        return embed_nodes.evaluate(model, test, as_json)
     others = [_read(path, columns) for path in known or ()]
     metrics = model.evaluate(_read(test, columns), others, candidates=candidates, seed=seed, device=device)
     if not others:
@@ -129,16 +166,25 @@ def predict(
     head: str | None = None,
     relation: str | None = None,
     tail: str | None = None,
-    k: Annotated[int, typer.Option("-k", "--k", help="How many answers.")] = 10,
+    node: Annotated[
+        list[str] | None, typer.Option(help="A node to classify. Repeatable; unset, all.")
+    ] = None,
+    k: Annotated[int | None, typer.Option("-k", "--k", help="How many answers.", show_default="10")] = None,
     known: Known = None,
     columns: Columns = None,
     device: Device = None,
     as_json: AsJson = False,
     config: ConfigFile = None,
 ) -> None:
-    """Given two of --head, --relation and --tail, print the best answers for the third."""
+    """Given two of --head, --relation and --tail, print the best answers for the third; or classify nodes."""
+    model = gpu.embeddings.load(folder)
+    if isinstance(model, gpu.embeddings.Classifier):
+        flags = {"head": head, "relation": relation, "tail": tail, "known": known, "columns": columns}
+        embed_nodes.refuse(_ONLY_LINKS, **flags, k=k, device=device)
+        return embed_nodes.predict(model, node, as_json)
+    embed_nodes.refuse("applies to a classifier, and this model predicts links", node=node)
     others = [_read(path, columns) for path in known or ()]
-    answers = gpu.embeddings.load(folder).predict(head, relation, tail, k=k, known=others, device=device)
+    answers = model.predict(head, relation, tail, k=10 if k is None else k, known=others, device=device)
     if as_json:
         typer.echo(json.dumps([answer._asdict() for answer in answers]))
     else:
@@ -153,7 +199,7 @@ def export(
     format: Annotated[str, typer.Option(help="parquet, npy, tsv or projector.")] = "parquet",
     config: ConfigFile = None,
 ) -> None:
-    """Write the vectors, with all that is needed to recompute scores."""
+    """Write the vectors, with all that is needed to recompute scores; or a classifier's predictions."""
     for path in gpu.embeddings.load(folder).export(output, format):
         typer.echo(path)
 

@@ -11,21 +11,25 @@ from typing import Annotated, Any
 import typer
 
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.errors import UsageError
 
 _PATH_OPTIONS = {"edges", "validation", "test", "known", "output", "warm_start", "report", "folder"}
+_PATH_OPTIONS |= {"features", "labels"}
 
 
 def with_training_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the command's `**settings` by a flag for each field of `TrainingConfig`."""
+    """Replace the command's `**settings` by a flag for each field of `TrainingConfig` and `EncoderConfig`."""
     signature = inspect.signature(command)
     parameters = [own for own in signature.parameters.values() if own.kind is not own.VAR_KEYWORD]
-    for setting in dataclasses.fields(TrainingConfig):
+    for setting in (*dataclasses.fields(TrainingConfig), *dataclasses.fields(EncoderConfig)):
         rules = setting.metadata
         option = typer.Option(
             help=rules["help"] + (f" One of: {', '.join(rules['choices'])}." if "choices" in rules else ""),
             show_default=False if setting.default is None else str(setting.default),
-            rich_help_panel="Training settings",
+            rich_help_panel="Encoder settings"
+            if setting.name in EncoderConfig.names()
+            else "Training settings",
         )
         optional = rules["kind"] | None
         annotation = Annotated[optional, option]  # type: ignore[valid-type]

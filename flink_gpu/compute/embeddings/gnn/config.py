@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.config import _checked as checked
 from flink_gpu.compute.embeddings.config import _setting as setting
 from flink_gpu.errors import UsageError
 
 ENCODERS = ("graphsage", "gcn", "gat")
 ALL_NEIGHBORS = -1
+_CLASSIFIER_STEPS = 60
 _MOST_LAYERS = 16
 _MOST_COLUMNS = 1 << 20
 
@@ -47,7 +50,7 @@ class EncoderConfig:
         hops = len(self.neighbors or ())
         if self.layers and hops > 1 and hops != self.layers:
             raise UsageError(
-                f"neighbors has {hops} counts for layers={self.layers}. Give one count, or one for each layer."
+                f"neighbors has {hops} counts for layers={self.layers}. Give one, or one for each layer."
             )
         if self.heads is not None and self.encoder != "gat":
             raise UsageError("heads applies only to encoder='gat'.")
@@ -61,11 +64,14 @@ class EncoderConfig:
     @classmethod
     def create(cls, **settings: Any) -> Self:
         """None means the default."""
-        for name in settings.keys() - set(cls.names()):
-            close = difflib.get_close_matches(name, cls.names(), n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(cls.names())}."
-            raise UsageError(f"Unknown setting {name!r}. {hint}")
-        return cls(**{name: value for name, value in settings.items() if value is not None})
+        given = {name: value for name, value in settings.items() if value is not None}
+        check_names(given, cls)
+        return cls(**given)
+
+    def widths(self, features: int, outputs: int) -> list[int]:
+        """The floats that go into each layer, and out of the last."""
+        hidden = [self.hidden_dim or 0] * ((self.layers or 1) - 1)
+        return [features + (self.embedding_dim or 0), *hidden, outputs]
 
     def for_links(self, dim: int, *, has_features: bool) -> Self:
         """Fill in the open settings, for vectors of `dim` floats."""
@@ -104,26 +110,57 @@ class EncoderConfig:
         return type(self)(**values)
 
 
+def _as_for_links(name: str) -> Any:
+    field = TrainingConfig.__dataclass_fields__[name]
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClassifierConfig(EncoderConfig):
     """How to train a node classifier."""
 
-    epochs: int | None = setting(None, int, "Passes over the labelled nodes.", least=1)
-    batch_size: int = setting(512, int, "Labelled nodes in a step.", least=1)
-    learning_rate: float | None = setting(None, float, "Adagrad's step size for learned inputs.", above=0)
-    patience: int | None = setting(
-        None, int, "Stop after this many epochs without a better validation accuracy.", least=1
-    )
-    checkpoint_every: int | None = setting(
-        None, int, "Epochs between checkpoints; by default at most one a minute.", least=1
-    )
-    seed: int = setting(0, int, "Seed of the first weights, the shuffles and the samples.", least=0)
+    epochs: int | None = _as_for_links("epochs")
+    batch_size: int | None = _as_for_links("batch_size")
+    learning_rate: float | None = _as_for_links("learning_rate")
+    patience: int | None = _as_for_links("patience")
+    checkpoint_every: int | None = _as_for_links("checkpoint_every")
+    gpu_precision: str | None = _as_for_links("gpu_precision")
+    memory_budget: int | None = _as_for_links("memory_budget")
+    device_budget: int | None = _as_for_links("device_budget")
+    placement: str | None = _as_for_links("placement")
+    partitions: int | None = _as_for_links("partitions")
+    buffer_partitions: int | None = _as_for_links("buffer_partitions")
+    swap_dir: str | None = _as_for_links("swap_dir")
+    seed: int = _as_for_links("seed")
 
-    def for_nodes(self, steps: int, *, has_features: bool) -> Self:
-        """Fill in the open settings, for epochs of `steps` steps."""
-        defaults = {"encoder": "gcn", "layers": 2, "hidden_dim": 64, "residual": False, "dropout": 0.5}
-        defaults |= {"embedding_dim": 0 if has_features else 64, "weight_decay": 0.005}
-        defaults |= {"encoder_learning_rate": 0.01, "epochs": max(-(-100 // steps), 10)}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gpu_precision == "bf16":
+            raise UsageError("A classifier's gpu_precision is 'tf32' or 'fp32'.")
+        self.training()
+
+    def training(self) -> TrainingConfig:
+        """The settings that are not the encoder's, for the code that both tasks share."""
+        shared = {name: getattr(self, name) for name in self.names() if name not in EncoderConfig.names()}
+        return TrainingConfig(model="dot", init_scale=0.01, **shared)
+
+    def for_nodes(self, labelled: int, *, has_features: bool) -> Self:
+        """Fill in the open settings, for that many training nodes."""
+        batch_size = self.batch_size or 512
+        defaults: dict[str, Any] = {
+            "encoder": "gcn",
+            "layers": 2,
+            "hidden_dim": 64,
+            "embedding_dim": 0 if has_features else 64,
+            "residual": False,
+            "dropout": 0.5,
+            "encoder_learning_rate": 0.01,
+            # A prior of fixed strength weighs less as labels are added.
+            "weight_decay": float(f"{min(2 / labelled, 0.02):.2g}"),
+            "epochs": max(math.ceil(_CLASSIFIER_STEPS / math.ceil(labelled / batch_size)), 10),
+            "batch_size": batch_size,
+            "gpu_precision": "tf32",
+        }
         if self.embedding_dim or not has_features:
             defaults["learning_rate"] = 0.1
         elif self.learning_rate is not None:
@@ -132,6 +169,16 @@ class ClassifierConfig(EncoderConfig):
                 "For the layers, set encoder_learning_rate."
             )
         return self._filled(defaults, 10, has_features=has_features, attended=0)
+
+
+def check_names(settings: Mapping[str, Any], *configs: type) -> None:
+    names = [field.name for config in configs for field in dataclasses.fields(config)]
+    for name in settings.keys() - set(names):
+        if name in TrainingConfig.__dataclass_fields__:
+            raise UsageError(f"{name} is a setting of link prediction, not of a classifier. Leave it out.")
+        close = difflib.get_close_matches(name, names, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
+        raise UsageError(f"Unknown setting {name!r}. {hint}")
 
 
 def _fanouts(value: Any) -> tuple[int, ...]:

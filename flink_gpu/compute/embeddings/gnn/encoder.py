@@ -27,22 +27,27 @@ class Encoder(torch.nn.Module):
 
     def __init__(self, config: EncoderConfig, features: int, outputs: int, *, is_classifier: bool) -> None:
         super().__init__()
-        assert config.layers and config.embedding_dim is not None
         self.config = config
-        widths = [features + config.embedding_dim, *[config.hidden_dim or 0] * (config.layers - 1), outputs]
+        widths = config.widths(features, outputs)
         self.layers: list[Layer] = []
         for index, sizes in enumerate(pairwise(widths)):
-            heads = 1 if is_classifier and index == config.layers - 1 else config.heads
+            heads = 1 if is_classifier and index == len(widths) - 2 else config.heads
             self.layers.append(_layer(config, *sizes, heads or 1))
             self.add_module(f"layer{index}", self.layers[-1])
         self.register_buffer("feature_scales", torch.ones(features))
 
     @torch.no_grad()
     def initialize(self, generator: torch.Generator) -> None:
-        for name, parameter in self.named_parameters():
+        """Glorot's uniform start. A lone layer over learned vectors learns faster from the identity."""
+        for parameter in self.parameters():
             if parameter.dim() == 2:
                 bound = math.sqrt(6 / sum(parameter.shape))
                 parameter.uniform_(-bound, bound, generator=generator)
+        first = self.layers[0]
+        if len(self.layers) == 1 and not len(self.feature_scales) and len(first.weight) == len(first.bias):
+            for weight in (first.weight, first.own_weight):
+                if weight is not None:
+                    torch.nn.init.eye_(weight)
 
     def inputs(self, features_NF: Tensor | None, learned_ND: Tensor | None) -> Tensor:
         parts = [] if features_NF is None else [features_NF * self.feature_scales]
@@ -104,7 +109,7 @@ def _layer(config: EncoderConfig, inputs: int, outputs: int, heads: int) -> Laye
 
 
 def _dropped(rows: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    """Dropout from a given generator. Each random integer decides four values, as drawing is the main cost."""
+    """Dropout from a given generator. Drawing is the main cost, so each draw decides four values."""
     bits = torch.empty(math.ceil(rows.numel() / 4), dtype=torch.int64, device=rows.device)
     draws = (
         bits.random_(-(1 << 63), None, generator=generator).view(torch.int16)[: rows.numel()].view_as(rows)

@@ -43,13 +43,14 @@ class Layer(torch.nn.Module):
         self.bias = Parameter(torch.zeros(outputs))
         # A mean commutes with the matrix, so it is taken on the narrower side.
         self._maps_first = inputs > outputs
+        self.message_dim = min(inputs, outputs)
 
     def forward(self, sources_SD: Tensor, degrees_S: Tensor, block: Block) -> Tensor:
         targets = len(block.starts_U) - 1
         messages_SD = self.messages(sources_SD, degrees_S)
         own_UD = messages_SD[:targets]
         pooled = self.pool(block, messages_SD, own_UD)
-        return self.combine(pooled, own_UD, sources_SD[:targets], degrees_S[:targets])
+        return self.from_neighbors(pooled, own_UD, degrees_S[:targets]) + self.from_self(sources_SD[:targets])
 
     def messages(self, nodes_ND: Tensor, degrees_N: Tensor) -> Tensor:
         return nodes_ND @ self.weight if self._maps_first else nodes_ND
@@ -60,11 +61,12 @@ class Layer(torch.nn.Module):
         means_UD = _sums(block, messages_SD) / counts_U1.clamp_min(1)
         return Pooled(means_UD.unsqueeze(1), counts_U1.log().clamp_min_(_NOTHING))
 
-    def combine(self, pooled: Pooled, own_UD: Tensor, targets_UD: Tensor, degrees_U: Tensor) -> Tensor:
-        outputs_UD = self._neighborhood(pooled, own_UD, degrees_U) + self.bias
-        return outputs_UD if self.own_weight is None else outputs_UD.addmm(targets_UD, self.own_weight)
+    def from_self(self, targets_UD: Tensor) -> Tensor:
+        if self.own_weight is None:
+            return self.bias.expand(len(targets_UD), -1)
+        return self.bias.addmm(targets_UD, self.own_weight)
 
-    def _neighborhood(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
+    def from_neighbors(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _mapped(self, means_UD: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Layer(torch.nn.Module):
 class GraphSage(Layer):
     """The mean aggregator of Hamilton, Ying and Leskovec (2017)."""
 
-    def _neighborhood(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
+    def from_neighbors(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
         return self._mapped(_means_or_own(pooled, own_UD, degrees_U))
 
 
@@ -84,7 +86,7 @@ class Gcn(Layer):
     def messages(self, nodes_ND: Tensor, degrees_N: Tensor) -> Tensor:
         return super().messages(nodes_ND, degrees_N) * (degrees_N + 1).rsqrt().unsqueeze(1)
 
-    def _neighborhood(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
+    def from_neighbors(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
         degrees_U1 = degrees_U.unsqueeze(1)
         sums_UD = own_UD.addcmul(_means_or_own(pooled, own_UD, degrees_U), degrees_U1)
         return self._mapped(sums_UD * (degrees_U1 + 1).rsqrt())
@@ -95,7 +97,7 @@ class Gat(Layer):
 
     def __init__(self, inputs: int, outputs: int, *, has_own_weight: bool, heads: int) -> None:
         super().__init__(inputs, outputs, has_own_weight=has_own_weight)
-        self._heads = heads
+        self._heads, self.message_dim = heads, outputs
         self.source_attention = Parameter(torch.empty(heads, outputs // heads))
         self.target_attention = Parameter(torch.empty(heads, outputs // heads))
 
@@ -127,7 +129,7 @@ class Gat(Layer):
         sums_UHD = sums.unflatten(0, (heads, len(own_UD))).transpose(0, 1)
         return Pooled(sums_UHD / mass_UH.unsqueeze(-1), mass_UH.log() + peaks_UH)
 
-    def _neighborhood(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
+    def from_neighbors(self, pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
         logits_UH = self._attention(own_UD, self.source_attention + self.target_attention)
         itself = Pooled(own_UD.unflatten(1, (self._heads, -1)), leaky_relu(logits_UH, _ATTENTION_SLOPE))
         return pooled.merged(itself).means_UHD.flatten(1)

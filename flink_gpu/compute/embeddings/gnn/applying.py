@@ -1,0 +1,60 @@
+"""A trained encoder on another graph, whose nodes it may never have seen."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.gnn.inference import Inference
+from flink_gpu.compute.embeddings.gnn.planning import lay_out
+from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
+from flink_gpu.compute.embeddings.gnn.trainer import on_device
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.embeddings.precision import float32_products
+from flink_gpu.errors import NumericalError
+
+
+def apply(source: Path, graph: PartitionedGraph, device: torch.device, output: Path, budget: Budget) -> None:
+    """Write the model in `source` to `output`, with the nodes of `graph`. A new node's learned input is 0."""
+    old = StoredEncoder(source)
+    old.check_features(graph)
+    encoder, contents = old.encoder.to(device), old.contents
+
+    def inputs_of(partition: int) -> Tensor:
+        features_NF = graph.features(partition).to(device) if graph.feature_dim else None
+        learned_ND = None
+        if old.config.embedding_dim:
+            learned_ND = torch.zeros((graph.sizes[partition], old.config.embedding_dim), device=device)
+            old.fill_inputs(graph, partition, learned_ND)
+        return encoder.inputs(features_NF, learned_ND)
+
+    folder.prepare(output)
+    with on_device(device) as stack, float32_products(device, tf32=False):
+        sizes = {"outputs": len(encoder.layers[-1].bias), "seeds": 0, "task_bytes": 0}
+        config = TrainingConfig(optimizer="sgd")
+        layout = lay_out(graph, config, old.config, **sizes, budget=budget, device=device, swap_folder=output)
+        outputs_of = Inference(graph, encoder, layout, stack).run(inputs_of)
+        kept = {name: entry for name, entry in contents.files.items() if not name.startswith("entities-")}
+        files = {}
+        with folder.writer(output):
+            for partition in range(graph.partitions):
+                name, outputs_ND = f"entities-{partition:05}", outputs_of(partition)
+                if not outputs_ND.isfinite().all():
+                    raise NumericalError(
+                        "Some outputs are not finite. Scale the features as they were in training."
+                    )
+                files[name] = folder.write_part(
+                    output, name, storage.entity_shard(graph, partition, outputs_ND)
+                )
+            for entry in kept.values():
+                folder.link_part(source, output, entry)
+            nodes = storage.describe(config, graph, {}, ())
+            description = contents.manifest | {
+                key: nodes[key] for key in ("entities", "entity_shards", "entity_keys")
+            }
+            folder.commit(output, description, kept | files)

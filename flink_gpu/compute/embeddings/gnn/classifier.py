@@ -1,0 +1,172 @@
+"""A trained node classifier. Its entities' vectors are the classes' logits, mapped from their files."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from flink_gpu.compute.embeddings import folder, keys
+from flink_gpu.compute.embeddings.edges import Vocabulary, as_names, unpack_names
+from flink_gpu.compute.embeddings.export import vector_table
+from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
+from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
+from flink_gpu.compute.embeddings.gnn.stored import CLASSIFICATION
+from flink_gpu.compute.embeddings.partitioned.graph import whole_number
+from flink_gpu.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierEpoch:
+    """One epoch of a run. `accuracy` is the validation's; the other fields are as in `Epoch`."""
+
+    epoch: int
+    loss: float
+    seconds: float
+    accuracy: float | None = None
+    validation_loss: float | None = None
+    swaps: int | None = None
+    waited_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierMetrics:
+    accuracy: float
+    macro_f1: float
+    """The mean F1 of the classes that are among the true or the predicted labels."""
+    nodes: int
+    unseen: int
+    """How many labels were left out, because the graph lacks their node."""
+
+
+class ClassLookup:
+    """Maps ids to their most probable class and its probability, or to NULLs. It holds 16 bytes a node."""
+
+    def __init__(
+        self, salt: int, node_keys: np.ndarray, best: pa.DictionaryArray, probabilities: pa.Array
+    ) -> None:
+        self._salt, self._keys, self._best, self._probabilities = salt, node_keys, best, probabilities
+
+    def __call__(self, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
+        rows = _find(self._keys, ids, self._salt)
+        places = pa.array(rows, mask=rows < 0)
+        return self._best.take(places).dictionary_decode(), self._probabilities.take(places)
+
+
+class NodeClasses:
+    """It stays usable when its folder is replaced or removed."""
+
+    def __init__(self, path: Path) -> None:
+        with folder.reader(path) as contents:
+            manifest = contents.manifest
+            if manifest.get("task") != CLASSIFICATION:
+                raise UsageError(f"{path} holds a model for link prediction, not a node classifier.")
+            parts = {
+                name: contents.part(name)
+                for name in contents.files
+                if not name.startswith(("optimizer", "best"))
+            }
+        self._parts = parts
+        self._description = {
+            key: value for key, value in manifest.items() if key not in ("files", "checkpoint")
+        }
+        self._contents = contents
+        with contents.interpreting():
+            self.config = ClassifierConfig(**manifest["config"])
+            self.history, self.run = read_history(manifest), dict(manifest["run"].items())
+            self.classes = Vocabulary(_names(parts["classes"]))
+            self.labels = self.classes.names.cast(pa.int64() if manifest["integer_labels"] else pa.string())
+            self._salt = whole_number(manifest["entity_keys"]["salt"])
+            self._shards = [parts[name] for name in manifest["entity_shards"]]
+            for shard in self._shards:
+                rows = len(shard["keys"])
+                if (
+                    shard["vectors"].shape != (rows, len(self.classes))
+                    or len(shard["name_offsets"]) != rows + 1
+                ):
+                    raise ValueError
+            # Partitions are ranges of keys, so all keys ascend.
+            self._keys = np.concatenate([shard["keys"].numpy() for shard in self._shards])
+            if (np.diff(self._keys) <= 0).any():
+                raise ValueError
+        self.nodes = len(self._keys)
+
+    def save(self, path: Path) -> None:
+        folder.write(path, self._description, self._parts)
+
+    def evaluate(self, labels: LabelPieces) -> ClassifierMetrics:
+        truth = Labels.read(
+            labels, lambda names: torch.from_numpy(_find(self._keys, names, self._salt)), "test"
+        )
+        starts = accumulate((len(shard["keys"]) for shard in self._shards), initial=0)
+        predicted_U = torch.cat(
+            [
+                shard["vectors"][truth.nodes_U[truth.span(start, start + len(shard["keys"]))] - start].argmax(
+                    1
+                )
+                for shard, start in zip(self._shards, starts, strict=False)
+            ]
+        )
+        every = Vocabulary.of(self.classes.names, truth.classes.names)
+        true_U, predicted_U = truth.numbered_as(every), every.encode(self.classes.names)[predicted_U]
+        hits_K = true_U[true_U == predicted_U].bincount(minlength=len(every)).double()
+        mentions_K = torch.cat([true_U, predicted_U]).bincount(minlength=len(every))
+        return ClassifierMetrics(
+            accuracy=hits_K.sum().item() / len(true_U),
+            macro_f1=(2 * hits_K / mentions_K)[mentions_K > 0].mean().item(),
+            nodes=len(true_U),
+            unseen=truth.unseen,
+        )
+
+    def lookup_arguments(self) -> dict[str, Any]:
+        """What `ClassLookup` takes."""
+        best = [shard["vectors"].softmax(1).max(1) for shard in self._shards]
+        classes = torch.cat([part.indices.int() for part in best]).numpy()
+        return {
+            "salt": self._salt,
+            "node_keys": self._keys,
+            "best": pa.DictionaryArray.from_arrays(classes, self.labels),
+            "probabilities": pa.array(torch.cat([part.values for part in best]).numpy()),
+        }
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Every node's `id`, `prediction`, `probability` and `probabilities`, a partition at a time."""
+        for shard in self._shards:
+            if len(shard["keys"]):
+                probabilities_NK = shard["vectors"].softmax(1)
+                best = probabilities_NK.max(1)
+                with self._contents.interpreting():
+                    names = _names(shard)
+                rows = vector_table(names, probabilities_NK.numpy()).rename_columns(["id", "probabilities"])
+                rows = rows.add_column(1, "prediction", self.labels.take(best.indices.numpy()))
+                yield rows.add_column(2, "probability", pa.array(best.values.numpy()))
+
+
+def read_history(manifest: Mapping[str, Any]) -> tuple[ClassifierEpoch, ...]:
+    history = tuple(ClassifierEpoch(**epoch) for epoch in manifest["history"])
+    for number, epoch in enumerate(history, start=1):
+        measured = [value for value in dataclasses.astuple(epoch) if value is not None]
+        if epoch.epoch != number or not all(map(math.isfinite, (epoch.loss, epoch.seconds, *measured))):
+            raise ValueError("An epoch is out of order, or not finite.")
+        if {epoch.accuracy is None, epoch.validation_loss is None} != {history[0].accuracy is None}:
+            raise ValueError("Only some epochs are validated.")
+    return history
+
+
+def _find(node_keys: np.ndarray, ids: pa.Array, salt: int) -> np.ndarray:
+    names = as_names(ids)
+    rows = keys.find(node_keys, keys.name_keys(names.fill_null(""), salt))
+    return np.where(names.is_valid().to_numpy(zero_copy_only=False), rows, -1)
+
+
+def _names(part: Mapping[str, Tensor]) -> pa.Array:
+    return unpack_names(part["name_offsets"].numpy(), part["name_bytes"].numpy())

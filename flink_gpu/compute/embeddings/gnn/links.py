@@ -1,0 +1,173 @@
+"""Link prediction: the plain trainer's step, on vectors that an encoder computes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.decoders import make_decoder
+from flink_gpu.compute.embeddings.epochs import (
+    VALIDATION_CANDIDATES,
+    History,
+    epoch_seed,
+    in_training,
+    trainable_copy,
+)
+from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
+from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
+from flink_gpu.compute.embeddings.gnn.stored import copy_into
+from flink_gpu.compute.embeddings.model import Epoch
+from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.ordering import schedule
+from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
+from flink_gpu.compute.embeddings.partitioned.validation import Validator
+from flink_gpu.compute.embeddings.sampling import Batch, Sampler
+from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
+from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.kernels.sparse_update import SparseOptimizer
+
+
+class LinkTask:
+    is_classifier = False
+
+    def __init__(
+        self,
+        graph: PartitionedGraph,
+        config: TrainingConfig,
+        encoder: EncoderConfig,
+        module: torch.nn.Module | None = None,
+    ) -> None:
+        edges = graph.edge_counts["train"]
+        config = dataclasses.replace(config.for_graph(graph.entities, edges), partitions=graph.partitions)
+        assert config.batch_size and config.chunks
+        self.graph, self.config, self._module = graph, config, module
+        self.encoder = encoder.for_links(config.dim, has_features=graph.feature_dim > 0)
+        self.history, self.fingerprint = History(config), graph.fingerprint
+        self.validates = bool(graph.edge_counts["validation"] or graph.unseen["validation"])
+        self.outputs, self.examples = config.dim, 2 * edges
+        batch_size = max(min(config.batch_size, edges), config.chunks)
+        self._step_config = dataclasses.replace(config, batch_size=batch_size)
+        ends = 2 * (batch_size + config.chunks)
+        self.seeds = min(ends + config.chunks * (config.negatives or graph.entities), graph.entities)
+
+    def reserve(self, budget: Budget) -> int:
+        graph, config = self.graph, self.config
+        step = Footprint.of(config, graph.entities, len(graph.relations), graph.edge_counts["train"])
+        if not self.validates:
+            return step.fixed_bytes
+        rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
+        candidates = min(rows, VALIDATION_CANDIDATES, graph.entities)
+        edges = min(rows // 2, config.validation_edges)
+        self._validator = Validator(graph, edges, candidates)
+        return step.fixed_bytes + 4 * config.dim * (
+            candidates + 2 * min(edges, graph.edge_counts["validation"])
+        )
+
+    def open(self, network: Network) -> None:
+        graph, config, device = self.graph, self.config, network.device
+        assert config.init_scale
+        self._network, self._module = network, trainable_copy(self._module, device)
+        self._decoder = make_decoder(config.model, self._module)
+        generator = torch.Generator(device).manual_seed(epoch_seed(config, 0, graph.partitions + 1))
+        shape = 2 * len(graph.relations), self._decoder.relation_dim(config.dim)
+        self._relations_RD = torch.empty(shape, device=device).normal_(
+            0, config.init_scale, generator=generator
+        )
+        rows = min(self.seeds, network.capacity * max(graph.sizes))
+        self._encoded_UD = torch.zeros((rows, config.dim), device=device)
+        # A sample's size changes from step to step, which a CUDA graph cannot replay.
+        path = dataclasses.replace(
+            choose_path(self._step_config, max(rows, 2), shape[0] // 2, device), graphed=False
+        )
+        self._stepper = Stepper(config, self._decoder, self._encoded_UD, self._relations_RD, path)
+        self._gradients = _GradientCatcher()
+        self._stepper.optimizers["entities"] = cast(SparseOptimizer, self._gradients)
+        self.loss = self._stepper.loss
+        self._feed = EdgeFeed(graph, network.plan.edges_at_once, keep=False, pin=device.type == "cuda")
+
+    def steps(self, seed: int) -> Iterator[float]:
+        graph, network, device = self.graph, self._network, self._network.device
+        visits = [visit for (visit,) in schedule(graph.partitions, network.capacity, 1, seed)]
+        visits = [visit for visit in visits if self._feed.edges(visit)]
+        generator = torch.Generator(device).manual_seed(seed)
+        with in_training(self._module, device, seed + 1), closing(self._feed.pieces(visits, seed)) as pieces:
+            for region, visit in zip(
+                network.visit([visit.partitions for visit in visits]), visits, strict=True
+            ):
+                for _ in range(self._feed.count(visit)):
+                    triples_T3, weights_T = (part.to(device) for part in next(pieces))
+                    if not len(triples_T3):
+                        continue
+                    sizes = region.nodes, len(graph.relations)
+                    sampler = Sampler(self._step_config, triples_T3.long(), weights_T, *sizes)
+                    for batch in sampler.epoch(generator):
+                        self._step(batch, generator)
+                        yield 2 * len(weights_T) / sampler.steps
+
+    def _step(self, batch: Batch, generator: torch.Generator) -> None:
+        chunks, queries = batch.relation_ids_CQ.shape
+        seeds_U, places = batch.entity_ids.unique(return_inverse=True)
+        # An edge that is to be predicted must not be read off the neighbourhood, as a test edge cannot be.
+        hidden_T2 = batch.entity_ids[: chunks * queries].view(chunks, 2, -1).mT.flatten(0, 1)
+        outputs_UD = self._network.encode(seeds_U, generator, hidden_T2)
+        self._encoded_UD[: len(seeds_U)] = outputs_UD.detach()
+        self._gradients.total_UD = torch.zeros_like(outputs_UD)
+        self._stepper(batch._replace(entity_ids=places))
+        self._network.backward(outputs_UD, self._gradients.total_UD)
+        self._network.step(chunks * queries)
+
+    def record(self, measured: Mapping[str, Any], outputs_of: OutputsOf | None) -> Epoch:
+        if outputs_of is None:
+            return Epoch(**measured)
+        metrics = self._validator.metrics(self._decoder, outputs_of, self._relations_RD)
+        return Epoch(**measured, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
+
+    def settings(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.config) | dataclasses.asdict(self.encoder)
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "step_path": f"a {self.encoder.encoder} encoder and {self._stepper.path}",
+            "unseen_validation_edges": self.graph.unseen["validation"],
+        }
+
+    def describe(self, facts: Mapping[str, Any]) -> dict[str, Any]:
+        return storage.describe(self.config, self.graph, facts, self.history.epochs)
+
+    def parts(self) -> folder.Parts:
+        return storage.small_parts(self.graph.relations, self._relations_RD, self._module)
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return self._stepper.state()
+
+    def restore(self, checkpoint: folder.Contents) -> None:
+        if self._module is not None:
+            storage.restore_module(self._module, checkpoint.part("decoder"))
+        with checkpoint.interpreting():
+            self.history.epochs = list(storage.read_history(checkpoint.manifest))
+            copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
+
+    def adopt(self, path: Path) -> None:
+        old = WarmStart(path, self.config, self._module)
+        old.fill_relations(self.graph.relations, self._relations_RD, self._module)
+
+
+class _GradientCatcher:
+    """Takes the place of the entities' optimizer, and sums their gradients for the encoder."""
+
+    total_UD: Tensor
+
+    def __init__(self) -> None:
+        self.state: dict[str, Tensor] = {}
+
+    def step(self, ids_M: Tensor, gradients_MD: Tensor) -> None:
+        self.total_UD.index_add_(0, ids_M, gradients_MD)

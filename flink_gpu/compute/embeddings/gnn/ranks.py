@@ -1,0 +1,48 @@
+"""What a gang's one rank does to train or apply an encoder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.gnn import applying, trainer
+from flink_gpu.compute.embeddings.gnn.classes import ClassTask
+from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
+from flink_gpu.compute.embeddings.gnn.links import LinkTask
+from flink_gpu.compute.embeddings.gnn.task import Task
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.ranks import budget_of
+
+
+def train_links(
+    gang: Any,
+    *,
+    graph: Path,
+    config: TrainingConfig,
+    encoder: EncoderConfig,
+    module: torch.nn.Module | None,
+    **keywords: Any,
+) -> None:
+    _train(gang, LinkTask(PartitionedGraph(graph), config, encoder, module), **keywords)
+
+
+def train_classes(gang: Any, *, graph: Path, config: ClassifierConfig, **keywords: Any) -> None:
+    """The inputs are "labels" and perhaps "validation"."""
+    labels = {name: rows.arrow(["id", "label"]) for name, rows in gang.inputs.items()}
+    _train(gang, ClassTask(PartitionedGraph(graph), config, **labels), **keywords)
+
+
+def apply(gang: Any, *, source: Path, graph: Path, output: Path, config: TrainingConfig) -> None:
+    gang.evict()
+    applying.apply(source, PartitionedGraph(graph), gang.device, output, budget_of(gang, config))
+
+
+def _train(gang: Any, task: Task, *, output: Path, **keywords: Any) -> None:
+    def emit(event: dict[str, Any]) -> None:
+        gang.emit(event | {"reason": gang.device_reason} if event["event"] == "start" else event)
+
+    gang.evict()
+    trainer.train(task, gang.device, output, budget=budget_of(gang, task.config), emit=emit, **keywords)
