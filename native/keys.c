@@ -67,3 +67,25 @@ int deduplicate(const int64_t* ids, int64_t count, int32_t* slots, int64_t bits,
   }
   return found;
 }
+
+typedef struct {
+  const int32_t *values, *entries;  // With entries, the values are places in those.
+  int64_t entry_count;
+} Column;
+
+// Lays columns side by side, a tile at a time: a cache line's worth of columns, over rows that stay cached.
+void interleave(const Column* columns, int64_t width, int64_t rows, int32_t* restrict matrix, int64_t threads) {
+  const int64_t tile_rows = 256, tile_columns = 16;
+  for (int64_t left = 0; left < width; left += tile_columns) {
+    for (int64_t top = 0; top < rows; top += tile_rows) {
+      const int64_t bottom = top + tile_rows < rows ? top + tile_rows : rows;
+      for (int64_t at = left; at < width && at < left + tile_columns; at++) {
+        const Column column = columns[at];
+        for (int64_t row = top; row < bottom; row++) {
+          const uint32_t value = column.values[row];
+          matrix[row * width + at] = column.entries ? column.entries[value < column.entry_count ? value : 0] : value;
+        }
+      }
+    }
+  }
+}

@@ -6,6 +6,9 @@ Stored models depend on `hash_strings` and `mix`, so their results must never ch
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import torch
@@ -22,6 +25,10 @@ def _native() -> host.HostModule | None:
 def _address(array: np.ndarray) -> int:
     assert array.flags.c_contiguous
     return array.ctypes.data
+
+
+def _int32(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array, np.int32)
 
 
 def mix(keys: np.ndarray) -> np.ndarray:
@@ -81,6 +88,36 @@ class KeyIndex:
         index = (_address(self._slots), self._bits, self._absent)
         self._kernels.call("find_keys", _address(keys), len(keys), *index, _address(rows))
         return rows
+
+
+class Coded(NamedTuple):
+    """A column: `values`, or with `entries`, which are not empty, `entries[values]`."""
+
+    values: np.ndarray
+    entries: np.ndarray | None = None
+
+    def decoded(self) -> np.ndarray:
+        return self.values if self.entries is None else self.entries.take(self.values, mode="clip")
+
+
+def interleave(columns: Sequence[Coded], rows: int) -> np.ndarray:
+    """The columns as an int32 matrix of [rows, columns]."""
+    matrix = np.empty((rows, len(columns)), np.int32)
+    if (kernels := _native()) is None:
+        for at, column in enumerate(columns):
+            matrix[:, at] = column.decoded()
+        return matrix
+    assert all(len(column.values) == rows for column in columns)
+    narrow = [
+        Coded(_int32(values), None if entries is None else _int32(entries)) for values, entries in columns
+    ]
+    layout = [
+        (_address(values), 0, 0) if entries is None else (_address(values), _address(entries), len(entries))
+        for values, entries in narrow
+    ]
+    described = np.array(layout, np.uint64)
+    kernels.call("interleave", _address(described), len(columns), rows, _address(matrix))
+    return matrix
 
 
 def deduplicate(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

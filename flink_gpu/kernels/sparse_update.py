@@ -1,6 +1,6 @@
 """Optimizers that update only the rows of a table that a step touched.
 
-On a GPU the update is native/sparse_update.cu, and Adagrad on a CPU is native/sparse_update.c. The torch
+On a GPU the update is native/sparse_update.cu, and on a CPU it is native/sparse_update.c. The torch
 code here is their reference and fallback. No path waits for the GPU, so a CUDA graph can capture a step.
 
 Shapes: M listed positions, U rows to update, D columns.
@@ -13,6 +13,7 @@ import logging
 import math
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from flink_gpu.errors import UsageError
@@ -21,6 +22,8 @@ from flink_gpu.kernels import host, nvrtc
 RULES = ("adagrad", "rowwise_adagrad", "adam", "sgd")
 _BETAS = (0.9, 0.999)
 _WARP = 32
+_HUGE_BYTES = 4 << 20
+_LINE_VALUES = 16
 
 _log = logging.getLogger(__name__)
 
@@ -63,17 +66,17 @@ class SparseOptimizer:
         self.state: dict[str, torch.Tensor] = {}
         if rule != "sgd":
             width = 1 if rule == "rowwise_adagrad" else table.shape[1]
-            self.state["squares"] = table.new_zeros(len(table), width)
+            self.state["squares"] = zeros(len(table), width, table.device)
         if rule == "adam":
-            self.state["means"] = torch.zeros_like(table)
+            self.state["means"] = zeros(len(table), table.shape[1], table.device)
             self.state["steps"] = table.new_zeros((), dtype=torch.int64)
-        self._owners = table.new_empty(len(table), dtype=torch.int32)
+        self._owners = zeros(len(table), 1, table.device).view(torch.int32)[:, 0]
         self._kernels: Launcher | None = None
         self._host_kernels: host.HostModule | None = None
         self.fallback: str | None = None
         if native and table.is_cuda:
             self._kernels, self.fallback = _checked_kernels(table.device)
-        elif native and table.is_cpu and rule == "adagrad":
+        elif native and table.is_cpu:
             self._host_kernels, self.fallback = host.load("sparse_update.c")
 
     @torch.no_grad()
@@ -112,10 +115,21 @@ class SparseOptimizer:
         count, (rows, width) = len(ids_M), self.table.shape
         assert ids_M.dtype == torch.int64 and gradients_MD.dtype == torch.float32
         assert gradients_MD.shape == (count, width) and ids_M.is_cpu and gradients_MD.is_cpu
-        listed = (ids_M.contiguous(), self._owners, self._owners.new_empty(count), count, rows, width)
-        tables = (gradients_MD.contiguous(), self.table, self.state["squares"])
-        if kernels.call("apply_adagrad", *listed, *tables, self.learning_rate, self.epsilon):
+        if not count:
+            return
+        rate = self.learning_rate
+        if self.rule == "adam":
+            steps = int(self.state["steps"]) + 1
+            rate *= math.sqrt(1 - _BETAS[1] ** steps) / (1 - _BETAS[0] ** steps)
+        listed = (ids_M.contiguous(), count, rows, width, gradients_MD.contiguous())
+        scratch = (self._owners, self._owners.new_empty(2 * count))
+        tables = (self.table, self.state.get("squares", self.table), self.state.get("means", self.table))
+        if kernels.call(
+            "apply", *listed, *scratch, RULES.index(self.rule), *tables, rate, self.epsilon, *_BETAS
+        ):
             raise IndexError(f"An id is not one of the table's {rows} rows.")
+        if self.rule == "adam":
+            self.state["steps"] += 1
 
     def _merge(self, ids_M: torch.Tensor, gradients_MD: torch.Tensor) -> Merged:
         if ids_M.is_cuda:
@@ -152,16 +166,39 @@ class SparseOptimizer:
         )
 
 
+def zeros(rows: int, width: int, device: torch.device) -> torch.Tensor:
+    """A float32 table. On a CPU, NumPy's allocator asks for huge pages, which random reads need."""
+    if device.type != "cpu" or 4 * rows * width < _HUGE_BYTES:
+        return torch.zeros(rows, width, dtype=torch.float32, device=device)
+    values = np.empty(rows * width + _LINE_VALUES, np.float32)
+    start = -values.ctypes.data // 4 % _LINE_VALUES
+    return torch.from_numpy(values[start : start + rows * width]).view(rows, width).zero_()
+
+
+def take_rows(table: torch.Tensor, ids_M: torch.Tensor) -> torch.Tensor:
+    """`table[ids_M]`, without autograd."""
+    if (kernels := _row_kernels(table, ids_M)) is None:
+        return table.index_select(0, ids_M)
+    rows_MD = table.new_empty(len(ids_M), table.shape[1])
+    if kernels.call("take_rows", ids_M.contiguous(), len(ids_M), *table.shape, table.contiguous(), rows_MD):
+        raise IndexError(f"An id is not one of {len(table)} rows.")
+    return rows_MD
+
+
 def sum_rows(values_MD: torch.Tensor, ids_M: torch.Tensor, rows: int) -> torch.Tensor:
     """A new matrix of `rows` rows, each the sum of the values with its id."""
+    assert len(ids_M) == len(values_MD)
     sums = values_MD.new_zeros(rows, values_MD.shape[1])
-    kernels = host.load("sparse_update.c")[0] if sums.is_cpu and sums.dtype == torch.float32 else None
-    if kernels is None:
+    if (kernels := _row_kernels(sums, ids_M)) is None:
         return sums.index_add_(0, ids_M, values_MD)
-    assert ids_M.dtype == torch.int64 and len(ids_M) == len(values_MD)
     if kernels.call("sum_rows", ids_M.contiguous(), len(ids_M), *sums.shape, values_MD.contiguous(), sums):
         raise IndexError(f"An id is not one of {rows} rows.")
     return sums
+
+
+def _row_kernels(table: torch.Tensor, ids_M: torch.Tensor) -> host.HostModule | None:
+    suits = table.is_cpu and ids_M.is_cpu and table.dtype == torch.float32 and ids_M.dtype == torch.int64
+    return host.load("sparse_update.c")[0] if suits else None
 
 
 def merge_in_fixed_shape(ids_M: torch.Tensor, gradients_MD: torch.Tensor, owners: torch.Tensor) -> Merged:

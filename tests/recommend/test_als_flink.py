@@ -46,6 +46,14 @@ def test_recommendations_leave_out_what_was_rated(model, device):
     assert found["item_rank"] == [1] * 10
 
 
+def test_a_saved_model_recommends_as_before(t_env, model, device, tmp_path):
+    model.save(tmp_path)
+    loaded = gpu.recommend.load(tmp_path, t_env=t_env)
+    assert (loaded.mean, loaded.user_column) == (model.mean, "user")
+    assert gpu.to_arrow(loaded.users).equals(gpu.to_arrow(model.users))
+    assert gpu.to_arrow(loaded.recommend(3, device=device))["item"].to_pylist() == list(range(0, 1000, 100))
+
+
 def test_implicit_events_for_one_user(ratings, device):
     events = ratings.where(ratings.rating == 5)
     model = gpu.recommend.als(events, rank=2, rating=None, implicit=True, device=device)

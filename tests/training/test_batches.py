@@ -207,3 +207,22 @@ def test_moves_fill_every_rank(held):
         held[giver] -= rows
         held[taker] += rows
     assert min(held) >= sizes[0]
+
+
+@pytest.mark.parametrize("source", ["stream", "stored"])
+def test_a_transform_makes_what_batches_hold(source):
+    def repeated(rows):
+        ids = rows["id"].to_numpy()
+        return {"id": ids, "copies": (np.repeat(ids, ids % 3), np.append(0, np.cumsum(ids % 3)))}
+
+    def loop(ctx):
+        batches = list(ctx.batches(16, shuffle_buffer=20, transform=repeated))
+        return [
+            torch.cat([batch["id"] for batch in batches]),
+            torch.cat([b["copies"].values for b in batches]),
+        ]
+
+    ids, copies = alone(loop, **{source: samples(50)})
+    assert sorted(ids.tolist()) == list(range(50)) and torch.equal(copies, ids.repeat_interleave(ids % 3))
+    with pytest.raises(DataError, match="does not have the batch's 37 rows"):
+        alone(lambda ctx: list(ctx.batches(4, transform=lambda rows: {"x": [1]})), **{source: samples(50)})

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from flink_gpu.compute.recommend.specs import is_list
 from flink_gpu.compute.training.rows import offsets_of
 from flink_gpu.errors import DataError
-from flink_gpu.kernels.keys import hash_strings, mix
+from flink_gpu.kernels.keys import Coded, hash_strings, mix
 
 _LARGEST = float(np.finfo(np.float32).max)
 # What a NULL contributes to a cross. Stored models depend on it.
@@ -99,22 +99,22 @@ def plain(values: pa.Array) -> pa.Array:
     return values if values.type == wanted else values.cast(wanted, safe=False)
 
 
-def by_key(values: pa.Array, convert: Callable[[np.ndarray], np.ndarray], null: np.generic) -> np.ndarray:
+def by_key(values: pa.Array, convert: Callable[[np.ndarray], np.ndarray], null: np.generic) -> Coded:
     """`convert` of the values' uint64 keys, with `null` for NULL. A dictionary's entries are done once."""
-    if pa.types.is_dictionary(values.type) and len(values.dictionary) <= len(values):
-        entries = by_key(values.dictionary, convert, null)
+    if pa.types.is_dictionary(values.type) and 0 < len(values.dictionary) <= len(values):
+        entries = by_key(values.dictionary, convert, null).decoded()
         places = values.indices
         if places.null_count:
-            entries, places = np.append(entries, null), places.cast(pa.int64()).fill_null(len(entries))
-        return entries.take(places.to_numpy(), mode="clip")
+            entries, places = np.append(entries, null), places.cast(pa.int32()).fill_null(len(entries))
+        return Coded(places.to_numpy(), entries)
     values = plain(values)
     if pa.types.is_string(values.type):
         result = convert(hash_strings(values))
     else:
         result = convert((values.fill_null(0) if values.null_count else values).to_numpy().view(np.uint64))
     if values.null_count:
-        return np.where(values.is_valid().to_numpy(zero_copy_only=False), result, null)
-    return result
+        result = np.where(values.is_valid().to_numpy(zero_copy_only=False), result, null)
+    return Coded(result)
 
 
 def cross(members: Sequence[Values], name: str) -> Values:
@@ -141,7 +141,7 @@ def cross(members: Sequence[Values], name: str) -> Values:
 
 
 def _keys(member: Values) -> np.ndarray:
-    return by_key(member.values, lambda keys: keys, _NULL_KEY)
+    return by_key(member.values, lambda keys: keys, _NULL_KEY).decoded()
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:

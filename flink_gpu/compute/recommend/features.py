@@ -17,7 +17,7 @@ from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse
 from flink_gpu.compute.recommend.tables import EmbeddingTable
 from flink_gpu.errors import UsageError
-from flink_gpu.kernels.keys import KeyIndex, mix
+from flink_gpu.kernels.keys import Coded, KeyIndex, interleave, mix
 
 NULL_ROW, UNSEEN_ROW, FIRST_VALUE_ROW = 0, 1, 2
 # In standard deviations. One wild value must not throw the dense layers off.
@@ -85,21 +85,20 @@ class Features:
 
     def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
         result: dict[str, Any] = {"dense": self._dense(batch)}
-        ids = np.empty((list(self._poolings.values()).count(None), batch.num_rows), np.int32)
-        unfilled = iter(ids)
+        singles = []
         for spec, (values, offsets) in zip(self.specs.sparse, self.values(batch).values(), strict=True):
             rows = self._encode(spec, values)
             if offsets is None:
-                next(unfilled)[:] = rows
+                singles.append(rows)
                 continue
-            result[f"{spec.name}.ids"] = rows, offsets
+            result[f"{spec.name}.ids"] = rows.decoded(), offsets
             if isinstance(spec, Categorical) and spec.weights is not None:
                 given, listed = batch.column(spec.weights), batch.column(spec.column)
                 result[f"{spec.name}.weights"] = (
                     columns.weights(given, listed, offsets, spec.weights),
                     offsets,
                 )
-        result["ids"] = _transposed(ids)
+        result["ids"] = interleave(singles, batch.num_rows)
         if self.label is not None:
             result["label"] = self.label(batch)
         return result
@@ -130,11 +129,11 @@ class Features:
                 values[np.isnan(values)] = 0
             dense[start : start + len(scaling.means)] = values.T
             start += len(scaling.means)
-        return _transposed(dense)
+        return np.ascontiguousarray(dense.T)
 
-    def _encode(self, spec: Sparse, values: pa.Array) -> np.ndarray:
+    def _encode(self, spec: Sparse, values: pa.Array) -> Coded:
         if isinstance(spec, Bucketed):
-            return values.fill_null(-1).to_numpy() + 1
+            return Coded(values.fill_null(-1).to_numpy() + 1)
         if spec.hash_buckets is None:
             return columns.by_key(values, self._indexes[spec.name].find, np.int32(NULL_ROW))
         buckets = np.uint64(spec.hash_buckets)
@@ -152,7 +151,9 @@ class Features:
     @cached_property
     def _indexes(self) -> dict[str, KeyIndex]:
         return {
-            name: KeyIndex(columns.by_key(known, np.asarray, np.uint64(0)), FIRST_VALUE_ROW, UNSEEN_ROW)
+            name: KeyIndex(
+                columns.by_key(known, np.asarray, np.uint64(0)).decoded(), FIRST_VALUE_ROW, UNSEEN_ROW
+            )
             for name, known in self.known.items()
             if not pa.types.is_floating(known.type)
         }
@@ -210,11 +211,3 @@ def dense_values(spec: Dense, batch: pa.RecordBatch, width: int | None) -> np.nd
 def _arrow_type(kind: str) -> pa.DataType:
     scalar = _SCALARS[kind.removeprefix("lists of ")]
     return pa.list_(scalar) if kind.startswith("lists") else scalar
-
-
-def _transposed(by_column: np.ndarray) -> np.ndarray:
-    """In tiles that fit the CPU's cache, which is several times faster than one strided copy."""
-    by_row = np.empty(by_column.shape[::-1], by_column.dtype)
-    for start in range(0, len(by_row), 256):
-        by_row[start : start + 256] = by_column[:, start : start + 256].T
-    return by_row

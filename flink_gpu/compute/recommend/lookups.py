@@ -13,6 +13,7 @@ from torch import Tensor
 
 from flink_gpu.compute.recommend.packs import Pack, Route
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.kernels.sparse_update import take_rows
 
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
@@ -99,11 +100,7 @@ class Lookup:
     def pool(self, source: Tensor, indices_M: Tensor) -> Tensor:
         """The batch's vectors, [B, F, D], where key `i` has the vector `source[indices_M[i]]`."""
         rows, width, split = self._rows, self.pack.width, self._rows * self._singles
-        if width == 1:
-            single = source.view(-1).index_select(0, indices_M[:split])
-        else:
-            single = source.index_select(0, indices_M[:split])
-        single_BSD = single.view(rows, self._singles, width)
+        single_BSD = take_rows(source, indices_M[:split]).view(rows, self._singles, width)
         if not self._has_lists:
             return single_BSD
         pooled = torch.nn.functional.embedding_bag(

@@ -20,7 +20,9 @@ from flink_gpu.compute.recommend.specs import kind_of
 from flink_gpu.runtime.stored import share_bounds
 
 # Each batch carries a copy of its dictionaries, so small batches are slow.
-_BATCH_VALUES = 1 << 24
+_BATCH_VALUES = 1 << 22
+# A larger row group is read through buffers, which cost time, and not whole.
+_UNBUFFERED_BYTES = 128 << 20
 
 
 class RowGroup(NamedTuple):
@@ -91,13 +93,14 @@ class ParquetRows:
     ) -> Iterator[pa.RecordBatch]:
         file, names = self._files[block.file], list(columns or self._columns)
         batches = -(-block.bytes // (4 * _BATCH_VALUES)) or 1
-        options = {"buffer_size": 1 << 18, "pre_buffer": False, "page_checksum_verification": True}
+        buffer_size = 1 << 18 if block.bytes > _UNBUFFERED_BYTES else 0
+        options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
         with (
             file.reading(),
             pq.ParquetFile(file.path, read_dictionary=self._strings[block.file], **options) as reader,
         ):
             row = 0
-            for batch in reader.iter_batches(-(-block.rows // batches), [block.number], names, False):
+            for batch in reader.iter_batches(-(-block.rows // batches), [block.number], names):
                 if row + batch.num_rows > start:
                     yield batch.slice(max(start - row, 0), stop - max(start, row))
                 row += batch.num_rows

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flink_gpu.kernels.keys import deduplicate
-from flink_gpu.kernels.sparse_update import SparseOptimizer, sum_rows
+from flink_gpu.kernels.sparse_update import SparseOptimizer, sum_rows, take_rows, zeros
 
 VECTORS = "vectors"
 # Above rounding noise, so that a gradient that should be 0 does not become a whole Adagrad step.
@@ -31,7 +31,7 @@ class Store:
     """Rows on the device. Without a `rule`, they can only be read."""
 
     def __init__(self, rows: int, width: int, device: torch.device, rule: str | None, rate: float) -> None:
-        self.table = torch.zeros(rows, width, device=device, dtype=torch.float32)
+        self.table = zeros(rows, width, device)
         self.optimizer = None if rule is None else SparseOptimizer(self.table, rule, rate, epsilon=_EPSILON)
         state = {} if self.optimizer is None else self.optimizer.state
         self.steps: Tensor | None = state.get("steps")
@@ -42,7 +42,7 @@ class Store:
         return self._on_device
 
     def read(self, ids_M: Tensor) -> Tensor:
-        return self.table.index_select(0, ids_M)
+        return take_rows(self.table, ids_M)
 
     def update(self, ids_M: Tensor, gradients_MD: Tensor) -> None:
         """Take one step. `gradients_MD` may be overwritten."""
@@ -66,7 +66,7 @@ class CachedStore(Store):
         super().__init__(capacity, width, device, rule, rate)
         self.hits = self.misses = 0
         self._on_host = {
-            key: torch.zeros(rows, each.shape[1], dtype=each.dtype) for key, each in self._on_device.items()
+            key: zeros(rows, each.shape[1], torch.device("cpu")) for key, each in self._on_device.items()
         }
         self._slot_of = np.full(rows, -1, np.int32)
         self._row_in = np.full(capacity, -1, np.int64)
