@@ -128,7 +128,9 @@ def links(report: Report, options: argparse.Namespace, device: torch.device) -> 
             graph = preprocess_arrow(
                 edges, folder / "graph", settings["partitions"], validation=validation, test=test
             )
-            config = TrainingConfig.create("fast", epochs=3, validation_edges=2000, **settings)
+            config = TrainingConfig.create(
+                "fast", epochs=1 if options.quick else None, validation_edges=2000, **settings
+            )
             train(
                 LinkTask(graph, config, EncoderConfig(encoder="graphsage")),
                 device,

@@ -47,10 +47,11 @@ class Layer(torch.nn.Module):
 
     def forward(self, sources_SD: Tensor, degrees_S: Tensor, block: Block) -> Tensor:
         targets = len(block.starts_U) - 1
-        messages_SD = self.messages(sources_SD, degrees_S)
-        own_UD = messages_SD[:targets]
+        messages_SD, targets_UD = self.messages(sources_SD, degrees_S), sources_SD[:targets]
+        # Each slice costs the backward pass a matrix as large as the sources.
+        own_UD = targets_UD if messages_SD is sources_SD else messages_SD[:targets]
         pooled = self.pool(block, messages_SD, own_UD)
-        return self.from_neighbors(pooled, own_UD, degrees_S[:targets]) + self.from_self(sources_SD[:targets])
+        return self.from_neighbors(pooled, own_UD, degrees_S[:targets]) + self.from_self(targets_UD)
 
     def messages(self, nodes_ND: Tensor, degrees_N: Tensor) -> Tensor:
         return nodes_ND @ self.weight if self._maps_first else nodes_ND

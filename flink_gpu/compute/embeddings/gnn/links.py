@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +24,6 @@ from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.gnn.stored import copy_into
 from flink_gpu.compute.embeddings.model import Epoch
-from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.ordering import schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
@@ -92,26 +90,24 @@ class LinkTask:
         self._gradients = _GradientCatcher()
         self._stepper.optimizers["entities"] = cast(SparseOptimizer, self._gradients)
         self.loss = self._stepper.loss
-        self._feed = EdgeFeed(graph, network.plan.edges_at_once, keep=False, pin=device.type == "cuda")
 
     def steps(self, seed: int) -> Iterator[float]:
-        graph, network, device = self.graph, self._network, self._network.device
+        """A bucket trains once, among negatives and neighbours from all that the buffer then holds."""
+        graph, network, sizes = self.graph, self._network, self.graph.bucket_sizes["train"]
         visits = [visit for (visit,) in schedule(graph.partitions, network.capacity, 1, seed)]
-        visits = [visit for visit in visits if self._feed.edges(visit)]
-        generator = torch.Generator(device).manual_seed(seed)
-        with in_training(self._module, device, seed + 1), closing(self._feed.pieces(visits, seed)) as pieces:
+        visits = [visit for visit in visits if any(sizes[bucket] for bucket in visit.buckets)]
+        generator = torch.Generator(network.device).manual_seed(seed)
+        with in_training(self._module, network.device, seed + 1):
             for region, visit in zip(
                 network.visit([visit.partitions for visit in visits]), visits, strict=True
             ):
-                for _ in range(self._feed.count(visit)):
-                    triples_T3, weights_T = (part.to(device) for part in next(pieces))
-                    if not len(triples_T3):
-                        continue
-                    sizes = region.nodes, len(graph.relations)
-                    sampler = Sampler(self._step_config, triples_T3.long(), weights_T, *sizes)
-                    for batch in sampler.epoch(generator):
-                        self._step(batch, generator)
-                        yield 2 * len(weights_T) / sampler.steps
+                triples_T3, weights_T = region.edges(visit.buckets)
+                sampler = Sampler(
+                    self._step_config, triples_T3, weights_T, region.nodes, len(graph.relations)
+                )
+                for batch in sampler.epoch(generator):
+                    self._step(batch, generator)
+                    yield 2 * len(weights_T) / sampler.steps
 
     def _step(self, batch: Batch, generator: torch.Generator) -> None:
         chunks, queries = batch.relation_ids_CQ.shape

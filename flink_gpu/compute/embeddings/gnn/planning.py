@@ -20,8 +20,8 @@ from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
 from flink_gpu.compute.embeddings.partitioned.stores import DiskStore, MemoryStore, PartitionStore
 from flink_gpu.errors import OutOfMemoryError
 
-# At the peak of sorting an edge into both of its ends' lists.
-_EDGE_BYTES = 140
+# At the peak of sorting an edge into both of its ends' lists, beside the edges in training.
+_EDGE_BYTES = 160
 # Matrices with a row for each node: of a region during inference, and of a layer during a step.
 _INFERENCE_COPIES, _STEP_COPIES = 6, 4
 _INFERENCE_SHARE = 8
@@ -114,7 +114,6 @@ def lay_out(
             constant_row_bytes=4 * graph.feature_dim,
             fixed_bytes=task_bytes + weight_bytes + list_bytes(capacity) + work,
             name_bytes=graph.name_bytes,
-            edges=edges,
         )
         fixed = config if capacity == 1 else dataclasses.replace(config, buffer_partitions=capacity)
         return Layout(placement.choose(fixed, graph.sizes, footprint, budget), group, device, swap_folder)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings.gnn.neighbors import Block
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.ordering import Bucket
 
 
 class Region:
@@ -20,6 +21,15 @@ class Region:
         self.sizes = [graph.sizes[partition] for partition in partitions]
         self.starts = dict(zip(partitions, accumulate(self.sizes, initial=0), strict=False))
         self.nodes = sum(self.sizes)
+
+    def edges(self, buckets: Sequence[Bucket]) -> tuple[Tensor, Tensor]:
+        """The triples and weights of some of the region's buckets, of which there is at least one."""
+        triples, weights = [], []
+        for i, j in buckets:
+            triples_T3, weights_T = self._graph.bucket((i, j))
+            triples.append(triples_T3 + torch.tensor([self.starts[i], 0, self.starts[j]]))
+            weights.append(torch.ones(len(triples_T3)) if weights_T is None else weights_T)
+        return torch.cat(triples).to(self._device), torch.cat(weights).to(self._device)
 
     def neighbors_in(self, other: Region) -> Block:
         """Each node's neighbours in `other`, which is this region or shares no partition with it."""

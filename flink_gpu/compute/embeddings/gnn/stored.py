@@ -73,7 +73,8 @@ class StoredEncoder:
                 {name: value.shape for name, value in part.items()}
                 for part in (weights, self.encoder.state_dict())
             ]
-            if shapes[0] != shapes[1] or not self.config.encoder or not self.config.layers:
+            hops = len(self.config.neighbors or ())
+            if shapes[0] != shapes[1] or not self.config.encoder or hops != self.config.layers:
                 raise ValueError
             self.encoder.load_state_dict(
                 {name: value.float().clone() for name, value in weights.items()}, assign=True

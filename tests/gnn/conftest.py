@@ -1,0 +1,51 @@
+import itertools
+
+import pytest
+import torch
+
+from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.gnn import trainer
+from flink_gpu.compute.embeddings.gnn.classes import ClassTask
+from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
+from flink_gpu.compute.embeddings.gnn.links import LinkTask
+from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
+from flink_gpu.embeddings import Model, load
+
+_RUN_ARGUMENTS = ("resume", "warm_start", "emit", "budget")
+
+
+class Lab:
+    """Trains in this process, without Flink."""
+
+    def __init__(self, folder):
+        self._folder, self._numbers = folder, itertools.count()
+
+    def folder(self):
+        return self._folder / str(next(self._numbers))
+
+    def graph(self, edges, partitions=1, **tables):
+        return preprocess_arrow(edges, self.folder(), partitions, **tables)
+
+    def classify(self, graph, labels, validation=None, output=None, device="cpu", **settings):
+        run = {name: settings.pop(name) for name in _RUN_ARGUMENTS if name in settings}
+        held_out = None if validation is None else [validation]
+        task = ClassTask(graph, ClassifierConfig.create(**settings), [labels], held_out)
+        return load(self._train(task, device, output, run))
+
+    def link(self, graph, output=None, device="cpu", module=None, **settings):
+        run = {name: settings.pop(name) for name in _RUN_ARGUMENTS if name in settings}
+        encoder = EncoderConfig.create(**{name: settings.pop(name, None) for name in EncoderConfig.names()})
+        task = LinkTask(graph, TrainingConfig.create(**{"dim": 16} | settings), encoder, module)
+        return Model(storage.load(self._train(task, device, output, run), module))
+
+    def _train(self, task, device, output, run):
+        folder = output or self.folder()
+        place = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+        trainer.train(task, place, folder, checkpoints=output is not None, **run)
+        return folder
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path)

@@ -1,0 +1,67 @@
+"""The samples were trained on EDGES and FEATURES, and every later version must open them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import flink_gpu as gpu
+from flink_gpu.compute.embeddings import folder
+from flink_gpu.compute.embeddings.gnn import applying
+from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+EDGES = pa.table({"head": ["a", "b", "c", "d"], "tail": ["b", "c", "a", "e"]})
+FEATURES = pa.table({"id": list("abcde"), "vector": [[2.0, 0], [1, 0], [1, 1], [0, 3], [0, 1]]})
+EXPECTED = {
+    "classifier-v1": [0.688248, 0.311752],
+    "encoder-v1": [-0.914049, 0.675649, 0.777083, 0.291826],
+}
+
+
+def outputs_of_a(path):
+    model = gpu.embeddings.load(path)
+    if isinstance(model, gpu.embeddings.Classifier):
+        model.evaluate(pa.table({"id": ["a"], "label": ["x"]}))
+        model.predict(pa.table({"id": ["a"]}))
+        return model.to_arrow().sort_by("id")["probabilities"][0].as_py()
+    names, vectors = model.to_numpy()
+    return vectors[names.index("a")]
+
+
+def applied(source, graph, output):
+    applying.apply(source, graph, torch.device("cpu"), output, Budget(1 << 30))
+    return output
+
+
+@pytest.mark.parametrize("sample", EXPECTED)
+def test_a_sample_opens_and_its_encoder_gives_the_stored_outputs(lab, sample):
+    again = applied(SAMPLES / sample, lab.graph(EDGES, nodes=FEATURES), lab.folder())
+    for path in (SAMPLES / sample, again):
+        np.testing.assert_allclose(outputs_of_a(path), EXPECTED[sample], atol=1e-5)
+
+
+@pytest.mark.parametrize("sample", EXPECTED)
+def test_damage_is_a_clear_error(lab, sample):
+    graph, copy = lab.graph(EDGES, nodes=FEATURES), Path(shutil.copytree(SAMPLES / sample, lab.folder()))
+    manifest = folder.read_manifest(copy)
+    for random in randoms(60):
+        path = random.choice(sorted(copy.iterdir())) if random.random() < 0.2 else copy / folder.MANIFEST
+        original = path.read_bytes()
+        if path.name != folder.MANIFEST:
+            path.write_bytes(given := damaged_bytes(original, random))
+        else:
+            key = random.choice([key for key in manifest if key != "run"] + ["encoder"] * 6)
+            given = damaged_json({key: manifest[key]}, random)
+            changed = {name: value for name, value in manifest.items() if name != key} | given
+            path.write_text(json.dumps(changed | {"sha256": folder._digest_of(changed)}))
+        with success_or_a_clear_error(given):
+            outputs_of_a(copy)
+        with success_or_a_clear_error(given):
+            applied(copy, graph, lab.folder())
+        path.write_bytes(original)
