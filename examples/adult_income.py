@@ -41,7 +41,8 @@ with tempfile.TemporaryDirectory() as saved:
     best = t_env.sql_query("""
         SELECT occupation, AVG(score) AS chance
         FROM ML_PREDICT(TABLE people, MODEL earner, DESCRIPTOR(
-            age, `capital-gain`, `capital-loss`, `hours-per-week`, education, occupation, relationship, workclass))
+            age, `capital-gain`, `capital-loss`, `hours-per-week`,
+            education, occupation, relationship, workclass))
         GROUP BY occupation ORDER BY chance DESC LIMIT 3
     """)
     for row in gpu.to_arrow(best).to_pylist():

@@ -89,3 +89,8 @@ void interleave(const Column* columns, int64_t width, int64_t rows, int32_t* res
     }
   }
 }
+
+void hash_to_rows(const uint64_t* keys, int64_t count, uint64_t buckets, int64_t first_row, int32_t* rows,
+    int64_t threads) {
+  for (int64_t index = 0; index < count; index++) rows[index] = (int32_t)(first_row + mix(keys[index]) % buckets);
+}

@@ -49,13 +49,14 @@ class DLRM(nn.Module):
         super().__init__()
         self.tables = Bags(counts, DIM)
         self.register_buffer("pairs", torch.tril_indices(len(counts) + 1, len(counts) + 1, -1))
-        self.bottom, self.top = mlp(len(DENSE), 64, DIM), mlp(DIM + self.pairs.shape[1], 256, 128, 1)
+        self.bottom, self.top = mlp(len(DENSE), 64, DIM), mlp(DIM + self.pairs.shape[1] + 1, 256, 128, 1)
 
     def forward(self, dense: Tensor, ids_FB: Tensor) -> Tensor:
         summary = self.bottom(dense).relu()
         vectors = torch.stack([summary.float(), *self.tables(ids_FB)], dim=1)
         products = torch.bmm(vectors, vectors.mT)[:, self.pairs[0], self.pairs[1]]
-        return self.top(torch.cat([summary, products], dim=1))[:, 0]
+        # One more column makes the 351 products of 27 vectors a width that multiplies fast.
+        return self.top(torch.cat([summary, products, torch.zeros_like(summary[:, :1])], dim=1))[:, 0]
 
 
 def sparse_optimizer(tables: Bags) -> torch.optim.Optimizer:

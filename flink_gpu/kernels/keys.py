@@ -60,6 +60,15 @@ def hash_strings(strings: pa.StringArray) -> np.ndarray:
     return keys
 
 
+def hash_to_rows(keys: np.ndarray, buckets: int, first_row: int) -> np.ndarray:
+    """Spread uint64 keys evenly over `buckets` rows from `first_row`, as int32."""
+    if (kernels := _native()) is None:
+        return (mix(keys) % np.uint64(buckets)).astype(np.int32) + first_row
+    rows = np.empty(len(keys), np.int32)
+    kernels.call("hash_to_rows", _address(keys), len(keys), buckets, first_row, _address(rows))
+    return rows
+
+
 class KeyIndex:
     """Finds uint64 keys. `keys[i]` has the row `first_row + i`, and any other key the row `absent`."""
 

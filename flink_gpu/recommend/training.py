@@ -26,6 +26,7 @@ from flink_gpu.compute.recommend.specs import (
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.compute.training.offload import parse_bytes
 from flink_gpu.errors import UsageError
+from flink_gpu.linalg.calls import too_small_for_a_gpu
 from flink_gpu.operators.flow import bridge_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.progress import LogRecord, Progress
@@ -117,6 +118,7 @@ def train(
             t_env=t_env,
             workers=workers,
             device=device,
+            stay_on_cpu=None if in_place or module is not None else too_small_for_a_gpu(inputs.values()),
             restarts=restarts,
             on_event=lambda _, event: on_event(event),
         ).values

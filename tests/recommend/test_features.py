@@ -93,6 +93,14 @@ def test_integers_that_floats_would_merge_stay_apart(kernels):
     assert encode(features, x=pa.array([7, -1], pa.int8()))["ids"][:, 0].tolist() == [3, 2]
 
 
+def test_unsigned_ids_have_the_same_rows_in_parquet_and_in_flink():
+    ids = pa.array([2**64 - 1, 2**64 - 2, 3, None], pa.uint64())
+    decimals = ids.cast(pa.decimal128(20, 0))
+    features = fit(pa.table({"x": decimals}), categorical=Categorical("x", min_count=1))
+    for column in (ids, decimals):
+        assert encode(features, x=column)["ids"][:, 0].tolist() == [3, 2, 4, 0]
+
+
 @given(st.lists(st.integers(-3, 3) | st.integers(-(2**63), 2**63 - 1), max_size=40))
 def test_deduplication_matches_torch(ids):
     ids = torch.tensor(ids, dtype=torch.int64)

@@ -57,7 +57,8 @@ def test_predict_evaluate_and_sql_agree_with_one_process(t_env, folder, expected
     t_env.execute_sql(
         f"""CREATE TEMPORARY MODEL clicker_{device} INPUT (
               `user` STRING, age DOUBLE, item BIGINT, tags ARRAY<STRING>, shares ARRAY<DOUBLE>
-            ) OUTPUT (score DOUBLE) WITH ('provider' = 'gpu', 'trained' = '{folder}', 'device' = '{device}')"""
+            ) OUTPUT (score DOUBLE)
+            WITH ('provider' = 'gpu', 'trained' = '{folder}', 'device' = '{device}')"""
     )
     call = f"TABLE clicks_{device}, MODEL clicker_{device}, DESCRIPTOR(`user`, age, item, tags, shares)"
     assert_allclose(

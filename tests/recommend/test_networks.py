@@ -29,7 +29,7 @@ def formula(model, weights, dense, vectors, wide):
     if model == "dlrm":
         fields = [tower("bottom", dense).relu(), *vectors]
         dots = [(fields[i] * fields[j]).sum(1, True) for i in range(len(fields)) for j in range(i)]
-        return tower("top", torch.cat([fields[0], *dots], dim=1))
+        return tower("top", torch.cat([fields[0], *dots, dense.new_zeros(len(dense), 10)], dim=1))
     if model == "dcn_v2":
         crossed = joined
         for layer in range(2):

@@ -50,7 +50,7 @@ def test_each_model_learns_an_interaction(model, device):
 )
 def test_two_workers_match_one(settings, device):
     rows = ROWS[:110]
-    options = SMALL | settings | {"shard_rows": 10, "gang": {"device": device}}
+    options = SMALL | settings | {"shard_rows": 10, "gang": {"device": device}, "cuda_graph": False}
     one, two = (train(rows, workers, **options) for workers in (1, 2))
     assert_allclose(scores(two, rows), scores(one, rows), atol=1e-4)
     assert two.history[0].loss == pytest.approx(one.history[0].loss, rel=1e-4)
@@ -159,7 +159,9 @@ def test_bad_runs_are_explained():
 def stepped(device, model, features, prepare, **settings):
     """The wide or first table after a few steps, the last of another size."""
     fitted = fit(ROWS, "clicked", **features)
-    config = TrainingConfig(model=model, dim=4, hidden=(8,), sparse_optimizer="sgd", **settings)
+    config = TrainingConfig(
+        model=model, dim=4, hidden=(8,), batch_size=20, sparse_optimizer="sgd", **settings
+    )
     layer = trainer.make_layer(config.for_rows(1, validated=False), fitted, Group(), torch.device(device))
     network = networks.draw_weights(networks.build(config, fitted.dense_width, layer.tables), 0)
     stepper, start = Stepper(config, network.to(device), layer, Group()), layer.vectors("user")

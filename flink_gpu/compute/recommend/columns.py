@@ -30,6 +30,8 @@ class Values(NamedTuple):
 def numbers(array: pa.Array) -> np.ndarray:
     """As float64, with NaN for NULL, and finite values within float32's range."""
     values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if array.type != pa.float64():
+        return values
     return np.where(np.isinf(values), values, values.clip(-_LARGEST, _LARGEST))
 
 

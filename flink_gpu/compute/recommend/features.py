@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse
 from flink_gpu.compute.recommend.tables import EmbeddingTable
 from flink_gpu.errors import UsageError
-from flink_gpu.kernels.keys import Coded, KeyIndex, interleave, mix
+from flink_gpu.kernels.keys import Coded, KeyIndex, hash_to_rows, interleave
 
 NULL_ROW, UNSEEN_ROW, FIRST_VALUE_ROW = 0, 1, 2
 # In standard deviations. One wild value must not throw the dense layers off.
@@ -125,7 +125,9 @@ class Features:
             if spec.transform == "none":
                 values = np.where(np.isfinite(values), values, scaling.means)
             else:
-                values = ((values - scaling.means) / scaling.deviations).clip(-_CLIP, _CLIP)
+                values = values - scaling.means
+                values /= scaling.deviations
+                values.clip(-_CLIP, _CLIP, out=values)
                 values[np.isnan(values)] = 0
             dense[start : start + len(scaling.means)] = values.T
             start += len(scaling.means)
@@ -136,10 +138,8 @@ class Features:
             return Coded(values.fill_null(-1).to_numpy() + 1)
         if spec.hash_buckets is None:
             return columns.by_key(values, self._indexes[spec.name].find, np.int32(NULL_ROW))
-        buckets = np.uint64(spec.hash_buckets)
-        return columns.by_key(
-            values, lambda keys: (mix(keys) % buckets).astype(np.int32) + 1, np.int32(NULL_ROW)
-        )
+        hashed = partial(hash_to_rows, buckets=spec.hash_buckets, first_row=NULL_ROW + 1)
+        return columns.by_key(values, hashed, np.int32(NULL_ROW))
 
     def _rows(self, spec: Sparse) -> int:
         if isinstance(spec, Bucketed):

@@ -14,7 +14,7 @@ from flink_gpu.compute.recommend.lookups import Bags, Embedded, Lookup, integers
 from flink_gpu.compute.recommend.packs import Pack, Traffic, Update
 from flink_gpu.compute.recommend.stores import VECTORS, CachedStore, row_bytes
 from flink_gpu.compute.recommend.tables import EmbeddingTable
-from flink_gpu.compute.training.offload import parse_bytes
+from flink_gpu.compute.training.offload import default_budget, parse_bytes
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.sparse_update import RULES
 from flink_gpu.runtime.collectives import Group
@@ -106,7 +106,8 @@ class EmbeddingLayer(nn.Module):
         """The vectors of a batch.
 
         For each table it has a tensor of ids under the table's name, or for a pooled table the values and
-        offsets of lists, with any weights under `<name>.weights`. A batch from `Features` works as it is.
+        offsets of lists, with any weights under `<name>.weights`. Or `ids` is a matrix with a column for
+        each table that is not pooled, in their order, as in a batch from `Features`.
         """
         ready = [lookups for known, lookups in self._prefetched if known is batch]
         self._prefetched = [entry for entry in self._prefetched if entry[0] is not batch]
@@ -182,7 +183,8 @@ class EmbeddingLayer(nn.Module):
     def load_pieces(self, pieces: Iterable[Piece]) -> None:
         """Take this rank's rows from pieces that ranks of any number made."""
         tensors = {pack: pack.store.tensors() for pack in self._packs}
-        unfilled = {name: torch.ones(len(pack.held(name).rows)) > 0 for name, pack in self._pack_of.items()}
+        counts = {name: len(pack.held(name).rows) for name, pack in self._pack_of.items()}
+        unfilled = {name: torch.ones(count, dtype=torch.bool) for name, count in counts.items()}
         for piece in pieces:
             if piece["table"] not in self.tables:
                 raise UsageError(f"The layer has no table {piece['table']!r}, which the stored state has.")
@@ -217,11 +219,16 @@ class EmbeddingLayer(nn.Module):
         self.load_pieces(pieces())
 
     def _allocate(self, rate: float, budget: int | str | None) -> None:
-        needed = sum(pack.stored_rows * row_bytes(pack.width, self._rule) for pack in self._packs)
-        allowed = _free_bytes(self.device) // 2 if self.device.type == "cuda" else needed
-        allowed = allowed if budget is None else parse_bytes(budget)
-        for pack in self._packs:
-            pack.allocate(self.device, self._rule, rate, max(1, pack.stored_rows * allowed // needed))
+        def needs(pack: Pack) -> int:
+            return pack.stored_rows * row_bytes(pack.width, self._rule)
+
+        left = default_budget(self.device) if self.device.type == "cuda" else sum(map(needs, self._packs))
+        left = left if budget is None else parse_bytes(budget)
+        # Each pack may take an equal share of what the smaller ones have left.
+        for done, pack in enumerate(sorted(self._packs, key=needs)):
+            share = min(needs(pack), left // (len(self._packs) - done))
+            pack.allocate(self.device, self._rule, rate, max(1, share // row_bytes(pack.width, self._rule)))
+            left -= share
 
     def _plan_inputs(self) -> None:
         """Work out once which columns of a batch's ids each pack reads, and their first keys."""
@@ -328,10 +335,3 @@ class EmbeddingLayer(nn.Module):
 
 def _at_hand(first: Tensor, second: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
     return lambda: (first, second)
-
-
-def _free_bytes(device: torch.device) -> int:
-    free, total = torch.cuda.mem_get_info(device)
-    allocated = torch.cuda.memory_allocated(device)
-    limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(free + torch.cuda.memory_reserved(device), limit) - allocated

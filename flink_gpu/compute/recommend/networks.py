@@ -19,6 +19,7 @@ from flink_gpu.compute.recommend.lookups import Embedded
 from flink_gpu.compute.recommend.specs import Cross, FeatureSpecs
 from flink_gpu.compute.recommend.tables import EmbeddingTable
 from flink_gpu.errors import UsageError
+from flink_gpu.kernels.pairwise_dots import dots_width, pairwise_dots
 
 WIDE = ":wide"
 """Ends the name of a feature's table of weights."""
@@ -147,43 +148,19 @@ class DLRM(nn.Module):
         self._deep = tuple(deep)
         hidden = _BOTTOM if config.bottom is None else config.bottom
         self.bottom = _Tower(dense_width, hidden, config.dim, config.dropout) if dense_width else None
-        self._fields = len(deep) + (dense_width > 0)
-        # Without dense values, the mean vector takes their place, or a lone feature would have no input.
-        self.top = _Tower(config.dim + math.comb(self._fields, 2), config.hidden, 1, config.dropout)
+        self.top = _Tower(
+            config.dim + dots_width(len(deep) + (dense_width > 0)), config.hidden, 1, config.dropout
+        )
 
     def forward(self, dense_BN: Tensor, embedded: Embedded) -> Tensor:
         parts = [embedded.stack(self._deep)] if self._deep else []
         if self.bottom is None:
+            # The mean vector stands in, or a lone feature would give the top layers no input.
             summary_BD, vectors_BFD = parts[0].mean(1), parts[0]
         else:
             summary_BD = self.bottom(dense_BN).relu()
             vectors_BFD = torch.cat([summary_BD[:, None].float(), *parts], dim=1)
-        return self.top(summary_BD, _PairwiseDots.apply(vectors_BFD))[:, 0]
-
-
-class _PairwiseDots(torch.autograd.Function):
-    """The lower triangle of each row's Gram matrix. Its gradient takes one product, and autograd's two."""
-
-    @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, vectors_BFD: Tensor) -> Tensor:
-        ctx.save_for_backward(vectors_BFD)
-        fields = vectors_BFD.shape[1]
-        rows, columns = torch.tril_indices(fields, fields, -1, device=vectors_BFD.device)
-        products = torch.bmm(vectors_BFD, vectors_BFD.mT).flatten(1)
-        return products.gather(1, (rows * fields + columns).expand(len(products), -1))
-
-    @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, gradients: Tensor) -> Tensor:  # type: ignore[override]
-        [vectors_BFD] = ctx.saved_tensors  # type: ignore[attr-defined]
-        count, fields, _ = vectors_BFD.shape
-        if fields < 2:
-            return torch.zeros_like(vectors_BFD)
-        index = torch.arange(fields, device=gradients.device)
-        high, low = torch.maximum(index, index[:, None]), torch.minimum(index, index[:, None])
-        pairs = (high * (high - 1) // 2 + low) * (high > low)
-        symmetric = gradients.gather(1, pairs.flatten().expand(count, -1)).view(count, fields, fields)
-        symmetric.diagonal(dim1=1, dim2=2).zero_()
-        return torch.bmm(symmetric, vectors_BFD.to(symmetric.dtype)).to(vectors_BFD.dtype)
+        return self.top(summary_BD, pairwise_dots(vectors_BFD))[:, 0]
 
 
 class DCNv2(nn.Module):

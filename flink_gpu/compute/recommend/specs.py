@@ -152,7 +152,9 @@ def kind_of(type_: pa.DataType) -> str:
         return f"lists of {kind_of(type_.value_type)}"
     if pa.types.is_string(type_) or pa.types.is_large_string(type_):
         return "strings"
-    if pa.types.is_integer(type_) or pa.types.is_boolean(type_):
+    # Flink has no unsigned types, so Parquet's uint64 is DECIMAL(20, 0).
+    is_whole = pa.types.is_decimal(type_) and type_.scale == 0 and type_.precision <= 20
+    if pa.types.is_integer(type_) or pa.types.is_boolean(type_) or is_whole:
         return "integers"
     return "floats" if pa.types.is_floating(type_) or pa.types.is_decimal(type_) else f"{type_} values"
 

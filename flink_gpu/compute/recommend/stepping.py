@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -44,21 +45,26 @@ class Stepper:
         ]
         for parameter, view in zip(self._parameters, self._views, strict=True):
             parameter.grad = view
-        self.defaults: dict[str, Any] = {"lr": config.learning_rate, "fused": True, "capturable": on_gpu}
+        # A user's module may branch on its data, which a graph would freeze.
+        graphs = on_gpu and config.cuda_graph and config.model != CUSTOM_MODEL
+        assert config.batch_size is not None
+        self.rows = math.ceil(config.batch_size / group.size)
+        """This rank's rows in a step of the usual size."""
+        self.replay: Replay | None = Replay(device, self.rows) if graphs else None
+        self._is_fixed = layer.has_fixed_shapes and group.size == 1
+        capturable = graphs and self._is_fixed
+        self.defaults: dict[str, Any] = {"lr": config.learning_rate, "fused": True, "capturable": capturable}
         self.optimizer = torch.optim.Adam([{"params": self._parameters}], **self.defaults)
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         """The sum of this rank's rows' log losses. The caller reads it and sets it back to zero."""
         has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         self.autocasts = has_bf16 and config.gpu_precision == "bf16"
-        # A user's module may branch on its data, which a graph would freeze.
-        graphs = on_gpu and config.cuda_graph and config.model != CUSTOM_MODEL
-        self.replay: Replay | None = Replay(device) if graphs else None
         self._names: list[tuple[str, ...]] = []
 
     def __call__(self, batch: Mapping[str, Any], following: Mapping[str, Any] | None = None) -> None:
         """Train on `batch`, while the ids of the `following` one travel."""
         with _products(self._layer.device, tf32=self._config.gpu_precision != "fp32"):
-            if self.replay is not None and self._layer.has_fixed_shapes and self._group.size == 1:
+            if self.replay is not None and self._is_fixed:
                 self.replay(self._whole_step, [batch["dense"], batch["label"], batch["ids"]])
             else:
                 self._step(batch, following, self.replay)
@@ -121,12 +127,13 @@ def _own(gradient: Tensor, gradients: Sequence[Tensor]) -> Tensor:
 class Replay:
     """Runs a function eagerly at first, then records it as a CUDA graph and replays that.
 
-    Inputs of another shape than the first call's run eagerly, as do all if the recording fails. It does not
+    Inputs of other than `rows` rows run eagerly, as do all if the recording fails. It does not
     keep the function: in a reference cycle, the graph could be freed during another's capture.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, rows: int) -> None:
         self.fallback: str | None = None
+        self._rows = rows
         self._stream = torch.cuda.Stream(device)
         self._graph = torch.cuda.CUDAGraph()
         self._inputs: list[Tensor] = []
@@ -134,11 +141,10 @@ class Replay:
         self._calls = 0
 
     def __call__(self, function: Callable[..., Sequence[Tensor]], inputs: list[Tensor]) -> Sequence[Tensor]:
-        self._inputs = self._inputs or [each.clone() for each in inputs]
-        pairs = list(zip(self._inputs, inputs, strict=True))
-        if self.fallback or any(fixed.shape != given.shape for fixed, given in pairs):
+        if self.fallback or len(inputs[0]) != self._rows:
             return function(*inputs)
-        for fixed, given in pairs:
+        self._inputs = self._inputs or [torch.empty_like(each) for each in inputs]
+        for fixed, given in zip(self._inputs, inputs, strict=True):
             fixed.copy_(given)
         self._calls += 1
         if self._calls <= _EAGER_STEPS:

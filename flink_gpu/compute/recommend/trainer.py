@@ -138,8 +138,8 @@ class _Run:
 
     def _pass(self) -> None:
         ctx, config = self._ctx, self._config
-        assert config.batch_size is not None
-        size = math.ceil(config.batch_size / ctx.world_size)
+        size = self._stepper.rows
+        # Any buffer of more than one row shuffles a stored table.
         batches = iter(ctx.batches(size, shuffle_buffer=2 * config.shuffle, transform=self._features))
         self._network.train()
         batch, steps = next(batches, None), 0

@@ -50,7 +50,7 @@ class Offload:
             raise UsageError(
                 "This model's parameters are already sharded. Call ctx.offload once for a model."
             )
-        self.budget = _default_budget(device) if budget is None else parse_bytes(budget)
+        self.budget = default_budget(device) if budget is None else parse_bytes(budget)
         state_bytes = _bytes(model.parameters()) + (_COPIES_IN_TRAINING - 1) * _bytes(
             _trained(model.parameters())
         )
@@ -200,7 +200,7 @@ def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def _default_budget(device: torch.device) -> int:
+def default_budget(device: torch.device) -> int:
     """Half of what this process may use, which leaves the rest for the layer being computed."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available) // 2
