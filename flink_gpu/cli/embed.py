@@ -1,15 +1,17 @@
-"""`flink-gpu embed`: train, evaluate, query and export graph embeddings. Only training needs Flink."""
+"""`flink-gpu embed`: train, evaluate, query and export graph embeddings. Using a model needs no Flink."""
 
 import dataclasses
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import flink_gpu as gpu
-from flink_gpu.cli import embed_nodes
+from flink_gpu.cli import embed_nodes, embed_preprocess
 from flink_gpu.cli.embed_options import ConfigFile, with_training_settings
+from flink_gpu.cli.embed_preprocess import Cluster, Columns, Parallelism
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.errors import StorageError, UsageError
@@ -20,15 +22,12 @@ if TYPE_CHECKING:
     from flink_gpu.embeddings import Metrics
 
 app = typer.Typer(help="Train, evaluate, query and export graph embeddings.", no_args_is_help=True)
+app.command()(embed_preprocess.preprocess)
 
 ModelFolder = Annotated[Path, typer.Argument(help="The folder that `embed train` wrote.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Known = Annotated[
     list[str] | None, typer.Option(help="A file of other true edges, to leave out. Repeatable.")
-]
-Columns = Annotated[
-    str | None,
-    typer.Option(help="The files' columns, such as head,tail,relation; - skips one. Unset, detected."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -38,7 +37,9 @@ _ONLY_LINKS = "applies to link prediction, and this model classifies nodes"
 @app.command()
 @with_training_settings
 def train(
-    edges: Annotated[str, typer.Argument(help="A file of edges.")],
+    edges: Annotated[
+        str, typer.Argument(help="A file of edges, or the folder that `embed preprocess` wrote.")
+    ],
     output: Annotated[Path, typer.Option(help="Folder for the model, its checkpoint and report.html.")],
     validation: Annotated[str | None, typer.Option(help="Edges, or labels, to judge each epoch by.")] = None,
     test: Annotated[str | None, typer.Option(help="Edges, or labels, to judge the model by.")] = None,
@@ -56,30 +57,41 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
     warm_start: Annotated[Path | None, typer.Option(help="A model whose vectors to start from.")] = None,
     device: Device = None,
-    cluster: Annotated[str | None, typer.Option(help="host:port of a Flink session cluster.")] = None,
+    workers: Annotated[
+        int, typer.Option(min=1, help="Ranks that share the partitions and train at once.")
+    ] = 1,
+    parallelism: Parallelism = 1,
+    cluster: Cluster = None,
     config: ConfigFile = None,
     **settings: Any,
 ) -> None:
     """Train a model in a Flink job. Settings that are left out are chosen from the graph's size."""
-    from flink_gpu.compute.embeddings.splitting import split_edges
-
     if split is not None and (validation or test):
         raise UsageError("--split holds out data itself. Leave out either it, or --validation and --test.")
     settings = {name: value for name, value in settings.items() if value is not None}
+    ratios = None if split is None else embed_preprocess.ratios(split)
+    is_graph = embed_preprocess.is_graph(edges)
+    if is_graph:
+        given = {} if labels is not None else {"validation": validation, "test": test, "split": split}
+        embed_nodes.refuse("belongs to `embed preprocess` for this graph", columns=columns, **given)
+    else:
+        embed_preprocess.scan(edges, columns)
+
+    def open_edges() -> tuple[Any, Any]:
+        t_env = gpu.environment(parallelism, cluster=cluster)
+        if is_graph:
+            return t_env, gpu.embeddings.load_graph(t_env, edges)
+        return t_env, embed_preprocess.table(t_env, edges, columns)
+
     if labels is not None:
         embed_nodes.refuse("applies to link prediction, and --labels trains a classifier", preset=preset)
-        parts = embed_nodes.held_out_labels(
-            labels, validation, test, _ratios(split) if split else None, settings
-        )
-        _scan(edges, columns)
-        t_env = gpu.environment(1, cluster=cluster)
-        settings |= {"resume": resume, "warm_start": warm_start, "device": device}
+        parts = embed_nodes.held_out_labels(labels, validation, test, ratios, settings)
+        t_env, training = open_edges()
+        settings |= {"resume": resume, "warm_start": warm_start, "device": device, "workers": workers}
         settings["features"] = features and embed_nodes.read_features(t_env, features)
-        embed_nodes.train(
-            t_env, gpu.read_edges(t_env, edges, columns=_roles(columns)), parts, output, **settings
-        )
+        embed_nodes.train(t_env, training, parts, output, **settings)
         if split is not None:
-            _write_split(parts, output / "split")
+            _write_split({name: rows.to_batches() for name, rows in parts.items()}, output / "split")
             typer.echo(f"Split:  {output / 'split'}")
         return
     encoder = {name: settings.pop(name) for name in EncoderConfig.names() if name in settings}
@@ -87,23 +99,22 @@ def train(
     if features is None and "encoder" not in encoder:
         embed_nodes.refuse("is a setting of an encoder, and there is no --encoder", **encoder)
     seed = TrainingConfig.create(preset, **settings).seed
-    held_out = {name: _read(path, columns) for name, path in (("valid", validation), ("test", test)) if path}
-    if split is None:
-        _scan(edges, columns)
-        t_env = gpu.environment(1, cluster=cluster)
-        training = gpu.persist(gpu.read_edges(t_env, edges, columns=_roles(columns)))
-    else:
-        parts = dict(
-            zip(
-                ("train", "valid", "test"),
-                split_edges(_read(edges, columns), _ratios(split), seed),
-                strict=True,
-            )
+    paths = {name: path for name, path in (("valid", validation), ("test", test)) if path}
+    for path in paths.values():
+        embed_preprocess.scan(path, columns)
+    t_env, training = open_edges()
+    if ratios is not None:
+        splits = dict(
+            zip(("train", "valid", "test"), gpu.embeddings.split(training, ratios, seed=seed), strict=True)
         )
-        held_out = {name: parts[name] for name in ("valid", "test") if parts[name].num_rows}
-        t_env = gpu.environment(1, cluster=cluster)
-        training = gpu.from_arrow(t_env, parts["train"])
-    tables = {name: gpu.from_arrow(t_env, rows) for name, rows in held_out.items()}
+        tables = {
+            name: splits[name] for name, ratio in zip(("valid", "test"), ratios[1:], strict=True) if ratio
+        }
+        training = splits["train"]
+    else:
+        tables = {name: embed_preprocess.table(t_env, path, columns) for name, path in paths.items()}
+        tables = {name: gpu.persist(table, level="disk") for name, table in tables.items()}
+        training = training if is_graph else gpu.persist(training, level="disk")
 
     model = gpu.embeddings.train(
         training,
@@ -114,6 +125,7 @@ def train(
         resume=resume,
         warm_start=warm_start,
         device=device,
+        workers=workers,
         progress=True,
         features=None if features is None else embed_nodes.read_features(t_env, features),
         **encoder,
@@ -121,11 +133,15 @@ def train(
     )
     typer.echo(f"Model:  {output}")
     if split is not None:
-        _write_split(parts, output / "split")
+        _write_split(
+            {name: embed_preprocess.batches(table) for name, table in splits.items()}, output / "split"
+        )
         typer.echo(f"Split:  {output / 'split'}")
     metrics = None
     if "test" in tables:
         metrics = model.evaluate(tables.pop("test"), [training, *tables.values()], device=device)
+    elif is_graph and training.edges["test"]:
+        metrics = model.evaluate(training, device=device)
     model.report(output / "report.html", metrics)
     typer.echo(f"Report: {output / 'report.html'}")
     if metrics is not None:
@@ -135,7 +151,9 @@ def train(
 @app.command("eval")
 def evaluate(
     folder: ModelFolder,
-    test: Annotated[str, typer.Argument(help="A file of edges to rank, or of labels for a classifier.")],
+    test: Annotated[
+        str, typer.Argument(help="Edges to rank, a preprocessed graph, or labels for a classifier.")
+    ],
     known: Known = None,
     candidates: Annotated[int | None, typer.Option(help="Rank among a sample of this many entities.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of that sample.")] = 0,
@@ -151,8 +169,14 @@ def evaluate(
         flags = {"known": known, "candidates": candidates, "columns": columns, "report": report}
         embed_nodes.refuse(_ONLY_LINKS, **flags, seed=seed or None, device=device)
         return embed_nodes.evaluate(model, test, as_json)
-    others = [_read(path, columns) for path in known or ()]
-    metrics = model.evaluate(_read(test, columns), others, candidates=candidates, seed=seed, device=device)
+    others: list[Any] = [embed_preprocess.pieces(path, columns) for path in known or ()]
+    if embed_preprocess.is_graph(test):
+        splits, unseen = embed_preprocess.graph_pieces(test)
+        edges, others = splits.pop("test"), [*splits.values(), *others]
+    else:
+        edges, unseen = embed_preprocess.pieces(test, columns), 0
+    metrics = model.evaluate(edges, others, candidates=candidates, seed=seed, device=device)
+    metrics = dataclasses.replace(metrics, unseen=metrics.unseen + unseen)
     if not others:
         typer.echo("Without --known, true training edges count as mistakes.", err=True)
     typer.echo(json.dumps(dataclasses.asdict(metrics)) if as_json else describe(metrics))
@@ -183,7 +207,7 @@ def predict(
         embed_nodes.refuse(_ONLY_LINKS, **flags, k=k, device=device)
         return embed_nodes.predict(model, node, as_json)
     embed_nodes.refuse("applies to a classifier, and this model predicts links", node=node)
-    others = [_read(path, columns) for path in known or ()]
+    others = [embed_preprocess.pieces(path, columns) for path in known or ()]
     answers = model.predict(head, relation, tail, k=10 if k is None else k, known=others, device=device)
     if as_json:
         typer.echo(json.dumps([answer._asdict() for answer in answers]))
@@ -213,39 +237,15 @@ def describe(metrics: "Metrics") -> str:
     )
 
 
-def _roles(columns: str | None) -> list[str | None] | None:
-    return (
-        None
-        if columns is None
-        else [None if role == "-" else role for role in columns.replace(" ", "").split(",")]
-    )
-
-
-def _scan(path: str, columns: str | None) -> Any:
-    """Plan the reading of a file, which finds most faults before a JVM has started."""
-    from flink_gpu.formats.edges import scan_edges
-
-    return scan_edges(path, columns=_roles(columns))
-
-
-def _read(path: str, columns: str | None) -> "pa.Table":
-    return _scan(path, columns).to_arrow()
-
-
-def _ratios(split: str) -> list[float]:
-    try:
-        return [float(part) for part in split.split(",")]
-    except ValueError:
-        raise UsageError(f"--split takes three ratios, such as 0.9,0.05,0.05, not {split!r}.") from None
-
-
-def _write_split(parts: "dict[str, pa.Table]", folder: Path) -> None:
+def _write_split(parts: "Mapping[str, Iterable[pa.RecordBatch]]", folder: Path) -> None:
     import pyarrow.csv
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, rows in parts.items():
-            pyarrow.csv.write_csv(rows, folder / f".{name}.csv")
+        for name, batches in parts.items():
+            with (folder / f".{name}.csv").open("wb") as file:
+                for index, batch in enumerate(batches):
+                    pyarrow.csv.write_csv(batch, file, pyarrow.csv.WriteOptions(include_header=index == 0))
             (folder / f".{name}.csv").replace(folder / f"{name}.csv")
     except OSError as error:
         raise StorageError(f"Cannot write the split to {folder}: {error}.") from error

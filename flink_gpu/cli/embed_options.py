@@ -15,7 +15,7 @@ from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.errors import UsageError
 
 _PATH_OPTIONS = {"edges", "validation", "test", "known", "output", "warm_start", "report", "folder"}
-_PATH_OPTIONS |= {"features", "labels"}
+_PATH_OPTIONS |= {"features", "labels", "swap_dir"}
 
 
 def with_training_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -53,7 +53,7 @@ def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    commands = ("train", "eval", "predict", "export")
+    commands = ("preprocess", "train", "eval", "predict", "export")
     if any(isinstance(value, dict) for value in values.values()):
         for key, value in values.items():
             if key not in commands or not isinstance(value, dict):

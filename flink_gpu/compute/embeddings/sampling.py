@@ -41,8 +41,6 @@ class Candidates(NamedTuple):
     rows_E: Tensor
     log_counts_E: Tensor | None = None
     """How many of the graph's entities each stands for in the softmax's sum."""
-    more_ends: Tensor | None = None
-    """Entities that are drawn by degree as if the edges had these ends too."""
 
 
 class Sampler:
@@ -72,9 +70,7 @@ class Sampler:
         self._chunk_edges = math.ceil(edges / (self.steps * self._chunks))
         if full_batches:
             self._chunks, self._chunk_edges = config.chunks, math.ceil(config.batch_size / config.chunks)
-        self._rows_E, log_counts_E, more_ends = candidates or (None, None, None)
-        has_more = config.sampler == "degree" and more_ends is not None and len(more_ends)
-        self._more_ends = more_ends if has_more else None
+        self._rows_E, log_counts_E = candidates or (None, None)
         self._negatives = config.negatives or entities
         share = 1.0 if config.uniform_fraction is None else config.uniform_fraction
         self._uniform_negatives = round(self._negatives * share)
@@ -127,15 +123,9 @@ class Sampler:
             frequent = sources_SCQ.gather(-1, below(sources_SCQ.shape[-1], others))
         else:
             # An end of a random edge is an entity drawn in proportion to its degree.
-            ends = below(self._end_count(), others)
-            own = ends.clamp_max(2 * len(self._triples_T3) - 1)
-            frequent = self._triples_T3[own // 2, own % 2 * 2]
-            if self._more_ends is not None:
-                frequent = frequent.where(ends == own, self._more_ends[ends - own - 1])
+            ends = below(2 * len(self._triples_T3), others)
+            frequent = self._triples_T3[ends // 2, ends % 2 * 2]
         return torch.cat([below(self._entities, self._uniform_negatives), frequent], -1).sort().values
-
-    def _end_count(self) -> int:
-        return 2 * len(self._triples_T3) + (0 if self._more_ends is None else len(self._more_ends))
 
     def _weigh(self, negatives_SCN: Tensor) -> tuple[Tensor, Tensor]:
         """Move the weight of repeats to their first place, so that one column holds a query's target."""
@@ -161,11 +151,9 @@ class Sampler:
         if self._config.sampler == "all":
             return torch.zeros(self._entities, device=self._triples_T3.device)
         degrees_E = torch.bincount(self._triples_T3[:, ::2].flatten(), minlength=self._entities)
-        if self._more_ends is not None:
-            degrees_E += torch.bincount(self._more_ends, minlength=self._entities)
         # There are far fewer degrees than entities.
         shares = torch.arange(int(degrees_E.max()) + 1, dtype=torch.float64, device=degrees_E.device)
-        shares /= self._end_count()
+        shares /= 2 * len(self._triples_T3)
         log_missed = torch.special.xlog1py(self._negatives - self._uniform_negatives, -shares)
         log_missed += self._uniform_negatives * math.log1p(-1 / max(self._entities, 2))
         return (-(-log_missed.expm1()).log().float())[degrees_E]

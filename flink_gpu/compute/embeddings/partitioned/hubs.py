@@ -1,7 +1,8 @@
 """Hubs: the entities of highest degree, which stay on the device whichever partitions are there.
 
-Hubs are the likeliest wrong answers to any query. If they were negatives only while their partition is in
-the buffer, most edges would never be ranked against them.
+Hubs are the likeliest answers to any query, right or wrong. If each were there only with its partition,
+most edges would never be ranked against them. So they are negatives in every visit, and an edge at a hub
+is trained in a visit of its other end.
 """
 
 from __future__ import annotations
@@ -36,44 +37,52 @@ class Hubs:
             degrees = np.concatenate([degrees, graph.entity_part(partition)["degrees"].numpy()])
             kept = np.sort(np.argsort(-degrees, kind="stable")[:count])
             ids, degrees = ids[kept], degrees[kept]
-        self._graph, self._count = graph, count
-        self._first_row, device = len(tables["vectors"]) - count, tables["vectors"].device
+        self._graph, self.count = graph, count
+        self._first_row, self._device = len(tables["vectors"]) - count, tables["vectors"].device
         self.tables = {name: table[self._first_row :] for name, table in tables.items()}
         bounds = np.searchsorted(ids, graph.starts).tolist()
         self._spans = list(map(slice, bounds, bounds[1:]))
-        self._rows_H = torch.from_numpy(ids - np.repeat(graph.starts[:-1], np.diff(bounds))).to(device)
-        self._degrees_H = torch.from_numpy(degrees).to(device)
+        self._rows_H = ids - np.repeat(graph.starts[:-1], np.diff(bounds))
 
     def of(self, partition: int) -> tuple[Tensor, Rows]:
         """Which of a partition's rows are hubs, and views of their trained rows."""
         span = self._spans[partition]
-        return self._rows_H[span], {name: table[span] for name, table in self.tables.items()}
+        return torch.from_numpy(self._rows_H[span]), {
+            name: table[span] for name, table in self.tables.items()
+        }
 
     def patched(self, partition: int, rows: Rows) -> Rows:
         """Bring a partition's rows up to date, in place."""
         places, trained = self.of(partition)
         for name, table in rows.items():
-            table[places] = trained[name]
+            table[places.to(self._device)] = trained[name]
         return rows
 
-    def candidates(self, buffer: PartitionBuffer, partitions: Sequence[int], edges: int) -> Candidates:
-        """The entities of some held partitions and then all other hubs, as negatives for about `edges`."""
-        graph, rows_E = self._graph, buffer.row_numbers(partitions)
-        if not self._count or not len(rows_E):
-            return Candidates(rows_E)
-        numbers_H = torch.arange(self._count, device=rows_E.device)
-        is_absent_H, start, present = torch.ones_like(numbers_H, dtype=torch.bool), 0, []
+    def numbers(self, partition: int, rows: np.ndarray) -> np.ndarray:
+        """The hub's number for each of a partition's `rows`, or -1."""
+        span = self._spans[partition]
+        numbers = np.full(self._graph.sizes[partition], -1, np.int16)
+        numbers[self._rows_H[span]] = np.arange(span.start, span.stop)
+        return numbers[rows]
+
+    def places(self, partitions: Sequence[int]) -> np.ndarray:
+        """Each hub's place among a visit's entities: those of its partitions, and then the other hubs."""
+        places, start = np.full(self.count, -1), 0
         for partition in partitions:
-            span = self._spans[partition]
-            present.append(start + self._rows_H[span])
-            rows_E[present[-1]] = self._first_row + numbers_H[span]
-            is_absent_H[span] = False
-            start += graph.sizes[partition]
-        absent, places = numbers_H[is_absent_H], torch.cat(present)
+            places[self._spans[partition]] = start + self._rows_H[self._spans[partition]]
+            start += self._graph.sizes[partition]
+        places[places < 0] = start + np.arange((places < 0).sum())
+        return places
+
+    def candidates(self, buffer: PartitionBuffer, partitions: Sequence[int]) -> Candidates:
+        rows_E = buffer.row_numbers(partitions)
+        if not self.count:
+            return Candidates(rows_E)
+        places = self.places(partitions)
+        rows_E = torch.cat([rows_E, rows_E.new_empty(int((places >= len(rows_E)).sum()))])
+        places_H = torch.from_numpy(places).to(self._device)
+        rows_E[places_H] = self._first_row + torch.arange(self.count, device=self._device)
         # Any other entity stands for those like it in the partitions that are absent.
-        stands_for = max(graph.entities - self._count, 1) / max(start - len(places), 1)
-        log_counts_E = torch.full((start + len(absent),), math.log(stands_for), device=rows_E.device)
-        log_counts_E[places], log_counts_E[start:] = 0, 0
-        ends = (self._degrees_H[absent] * (edges / graph.edge_counts["train"])).round().long()
-        more_ends = start + torch.repeat_interleave(ends)
-        return Candidates(torch.cat([rows_E, self._first_row + absent]), log_counts_E, more_ends)
+        stands_for = max(self._graph.entities - self.count, 1) / max(len(rows_E) - self.count, 1)
+        log_counts_E = torch.full((len(rows_E),), math.log(stands_for), device=self._device)
+        return Candidates(rows_E, log_counts_E.index_fill_(0, places_H, 0))

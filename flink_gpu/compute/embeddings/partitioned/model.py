@@ -149,7 +149,7 @@ class StoredEmbeddings(Trained):
         distinct = pa.array(list({str(name) for name in names if name is not None}), pa.large_string())
         vectors, is_found = self._gather(keys.name_keys(distinct, self.salt))
         return Embeddings(
-            entity_names=Vocabulary(distinct.filter(is_found)),
+            entity_names=Vocabulary(distinct.filter(pa.array(is_found))),
             entities_ED=vectors[torch.from_numpy(is_found)].to(self.device),
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(Trained)},
         )

@@ -13,11 +13,20 @@ import numpy as np
 Bucket = tuple[int, int]
 
 
+class Share(NamedTuple):
+    """Part `turn` of `turns`, of the edges between the hubs and one partition."""
+
+    partition: int
+    turn: int
+    turns: int
+
+
 class Visit(NamedTuple):
     """The partitions that a rank holds for a while, in ascending order, and the buckets that it trains."""
 
     partitions: tuple[int, ...]
     buckets: tuple[Bucket, ...]
+    shares: tuple[Share, ...] = ()
 
 
 def schedule(partitions: int, capacity: int, ranks: int, seed: int) -> list[list[Visit]]:

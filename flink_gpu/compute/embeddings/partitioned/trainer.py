@@ -84,7 +84,7 @@ def train(
         try:
             run = _Run(graph, config, device, module, least, group, validates)
             snapshots = Snapshots(output, stored, group)
-            stack.enter_context(run.open_buffer(Path(config.swap_dir or output)))
+            run.open_files(Path(config.swap_dir or output), stack)
             if resumes:
                 run.restore(snapshots.resume())
             elif warm_start is not None:
@@ -136,7 +136,6 @@ class _Run:
         shape = 2 * relations, self._decoder.relation_dim(config.dim)
         self._relations_RD = self._randomise(self._entities_ED.new_empty(shape), 0)
         self._stepper = Stepper(config, self._decoder, self._entities_ED, self._relations_RD, path)
-        self._feed = EdgeFeed(graph, plan.edges_at_once, keep=plan.keeps_edges, pin=device.type == "cuda")
         self._history = History(config)
         self._checkpoint: folder.Contents | None = None
         self._warm_start: WarmStart | None = None
@@ -150,7 +149,7 @@ class _Run:
             "workers": group.size,
         }
 
-    def open_buffer(self, swap_folder: Path) -> PartitionBuffer:
+    def open_files(self, swap_folder: Path, stack: ExitStack) -> None:
         state = self._stepper.state()
         by_row = {name for name, value in state.items() if name.startswith(_ENTITY_STATE) and value.dim()}
         self._shared_state = {name: value for name, value in state.items() if name not in by_row}
@@ -163,7 +162,10 @@ class _Run:
             self._graph.sizes, self._plan.capacity, tables, store, self._fill, ranks=self._group.size
         )
         self._exchange = Exchange(self._buffer, self._group)
-        return self._buffer
+        stack.enter_context(self._buffer)
+        plan, pin = self._plan, self._device.type == "cuda"
+        self._feed = EdgeFeed(self._graph, plan.edges_at_once, keep=plan.keeps_edges, pin=pin)
+        stack.enter_context(self._feed.with_hubs(self._hubs, swap_folder))
 
     def restore(self, checkpoint: folder.Contents) -> None:
         self._checkpoint = checkpoint
@@ -176,18 +178,14 @@ class _Run:
             for partition in range(self._graph.partitions):
                 rows, trained = self._hubs.of(partition)
                 if len(rows):
-                    _copy(
-                        trained, {name: table[rows.cpu()] for name, table in self._stored(partition).items()}
-                    )
+                    _copy(trained, {name: table[rows] for name, table in self._stored(partition).items()})
 
     def adopt(self, warm_start: WarmStart) -> None:
         self._warm_start = warm_start
         warm_start.fill_relations(self._graph.relations, self._relations_RD, self._module)
         for partition in range(self._graph.partitions):
             rows, trained = self._hubs.of(partition)
-            warm_start.fill_entities(
-                self._graph.names(partition).take(rows.cpu().numpy()), trained["vectors"]
-            )
+            warm_start.fill_entities(self._graph.names(partition).take(rows.numpy()), trained["vectors"])
 
     def finish(self, snapshots: Snapshots, checkpoints: bool, emit: Emit) -> None:
         """Train the remaining epochs."""
@@ -223,24 +221,25 @@ class _Run:
         buffer.traffic = Traffic()
         stepper.loss.zero_()
         rounds = schedule(self._graph.partitions, self._plan.capacity, group.size, epoch_seed(config, epoch))
-        visits = [visits[group.rank] for visits in rounds]
-        own_edges, done = max(sum(map(self._feed.edges, visits)), 1), 0.0
+        rounds = self._feed.deal(rounds)
+        own = [visits[group.rank] for visits in rounds]
+        own_edges, done = sum(map(self._feed.edges, own)), 0.0
         seed = epoch_seed(config, epoch, group.rank + 1)
         generator = torch.Generator(self._device).manual_seed(seed)
         with (
             float32_products(self._device, tf32=config.gpu_precision != "fp32"),
             in_training(self._module, self._device, seed + 1),
-            closing(self._feed.pieces(visits, seed)) as pieces,
+            closing(self._feed.pieces(own, seed)) as pieces,
         ):
             for at in self._exchange.visit(rounds):
                 # Every rank merges equally often in a round, however many edges it has.
-                steps = max(map(self._feed.edges, rounds[at])) / (config.batch_size or 1)
+                sizes = list(map(self._feed.edges, rounds[at]))
+                steps = max(sizes) / (config.batch_size or 1)
                 merges, merged, trained = math.ceil(steps / _STEPS_APART[self._device.type]), 0, 0.0
-                visit_edges = self._feed.edges(visits[at])
-                for batch, edges in self._batches(visits[at], pieces, generator):
+                for batch, edges in self._batches(own[at], pieces, generator):
                     stepper(batch)
                     done, trained = done + edges, trained + edges
-                    while merged + 1 < merges and merged + 1 <= merges * trained / visit_edges:
+                    while merged + 1 < merges and merged + 1 <= merges * trained / sizes[group.rank]:
                         replicas.merge()
                         merged += 1
                     if time.perf_counter() - reported >= REPORT_SECONDS:
@@ -250,8 +249,8 @@ class _Run:
                         reported = time.perf_counter()
                 for _ in range(merged, merges):
                     replicas.merge()
-        own = [stepper.loss.item(), buffer.traffic.swaps, buffer.traffic.waited_seconds]
-        loss, swaps, waited = group.all_reduce(torch.tensor(own, dtype=torch.float64)).tolist()
+        sums = [stepper.loss.item(), buffer.traffic.swaps, buffer.traffic.waited_seconds]
+        loss, swaps, waited = group.all_reduce(torch.tensor(sums, dtype=torch.float64)).tolist()
         return Epoch(
             epoch=epoch,
             loss=checked_loss(loss / (2 * self._edges), epoch, config),
@@ -263,12 +262,9 @@ class _Run:
     def _batches(
         self, visit: Visit, pieces: Iterator[Piece], generator: torch.Generator
     ) -> Iterator[tuple[Batch, float]]:
-        """A visit's batches, each with its share of the edges. Negatives come from the visit's partitions."""
-        count = self._feed.count(visit)
-        candidates = self._hubs.candidates(
-            self._buffer, visit.partitions, self._feed.edges(visit) // max(count, 1)
-        )
-        for _ in range(count):
+        """A visit's batches, each with its share of the edges. Negatives are hubs, or in the buffer."""
+        candidates = self._hubs.candidates(self._buffer, visit.partitions)
+        for _ in range(self._feed.count(visit)):
             with self._buffer.waiting():
                 piece = next(pieces)
             if not len(piece.triples_T3):

@@ -1,0 +1,195 @@
+"""Preprocessed graphs, and models that stay in their folders."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from flink_gpu.compute.embeddings import folder, keys, report, storage
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.export import export
+from flink_gpu.compute.embeddings.partitioned import model as stored_model
+from flink_gpu.compute.embeddings.partitioned import preprocessing, ranking, trainer
+from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
+from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
+from flink_gpu.errors import DataError, StorageError
+from tests.embeddings.reference import edge_table, families
+from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+TRAIN, TEST = families()
+STRANGERS = edge_table([("stranger", "kin", "f0m0"), ("f0m0", "new", "f0m1")])
+
+
+def rows_of(*tables):
+    return Counter(tuple(row.values()) for table in tables for row in table.to_pylist())
+
+
+@pytest.fixture(scope="module", params=["complex", "transe"])
+def models(request, tmp_path_factory):
+    """One model, in its folder and in memory."""
+    home = tmp_path_factory.mktemp("model")
+    config = TrainingConfig(model=request.param, dim=8, epochs=3)
+    trainer.train(preprocess_arrow(TRAIN, home / "graph", 20), config, torch.device("cpu"), home)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(storage, "LARGEST_IN_MEMORY", 0)
+        stored = storage.open_model(home)
+    assert isinstance(stored, stored_model.StoredEmbeddings) and 0 in stored.sizes
+    return stored, storage.load(home)
+
+
+def test_keys_are_fixed_distinct_and_spread():
+    assert keys.name_keys(["", "a", "a" * 20]).tolist() == [
+        4486656173141650219,
+        4054298950814908337,
+        4143833571897057550,
+    ]
+    names = [*map(str, range(70_000)), "\0", "\0\0", "a" * 8 + "b" * 8, "b" * 8 + "a" * 8]
+    found = keys.name_keys(names)
+    assert len(set(found)) == len(names) and not set(found) & set(keys.name_keys(names, salt=1))
+    assert np.array_equal(keys.name_keys(pa.array(range(70_000))[69_000:]), found[69_000:70_000])
+    assert np.ptp(np.bincount(keys.partition_of(found, 7))) < 500
+
+
+def test_a_graph_holds_every_edge_name_degree_and_feature(tmp_path, monkeypatch):
+    monkeypatch.setattr(preprocessing, "EDGES_PER_FILE", 7)
+    nodes = pa.table({"id": ["alone", "f0m0", "f0m1"], "vector": [[1.0, 2], [3, 4], None]})
+    graph = preprocess_arrow(TRAIN, tmp_path, 5, test=pa.concat_tables([TEST, STRANGERS]), nodes=nodes)
+    assert rows_of(*graph.named_edges("train")) == rows_of(TRAIN)
+    assert rows_of(*graph.named_edges("test")) == rows_of(TEST) and graph.unseen["test"] == 2
+    names = [name for p in range(5) for name in graph.names(p).to_pylist()]
+    degrees = torch.cat([graph.entity_part(p)["degrees"] for p in range(5)]).tolist()
+    ends = Counter(TRAIN["head"].to_pylist() + TRAIN["tail"].to_pylist())
+    assert dict(zip(names, degrees, strict=True)) == {**ends, "alone": 0}
+    assert graph.ids([*names, "nobody"]).tolist() == [*range(43), -1]
+    features = torch.cat([graph.features(p) for p in range(5)])
+    assert features[graph.ids(nodes["id"])].tolist() == [[1, 2], [3, 4], [0, 0]] and features.sum() == 10
+
+
+def test_the_fingerprint_follows_the_edges_and_not_their_order(tmp_path):
+    weighted = TRAIN.append_column("weight", pa.array([2.0] * len(TRAIN)))
+    tables = [TRAIN, TRAIN[::-1], pa.concat_tables([TRAIN, TRAIN[:1]]), weighted]
+    prints = [preprocess_arrow(table, tmp_path, 3).fingerprint for table in tables]
+    assert prints[0] == prints[1] and len(set(prints)) == 3
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "message"),
+    [
+        (TRAIN[:0], None, "no edges"),
+        (edge_table([("a", "r", "a")]), None, "only one entity"),
+        (edge_table([("a", "r", "b"), ("a", "r", None)]), None, "'tail' is NULL"),
+        (edge_table([("a", "r", "b")], weight=[0.0]), None, "0 in every edge"),
+        (edge_table([("a", "r", "b")], weight=[-1.0]), None, "negative"),
+        (TRAIN, {"id": ["a", "a"], "vector": [[1.0], [2.0]]}, "more than once"),
+        (TRAIN, {"id": ["a", "b"], "vector": [[1.0], [2.0, 3.0]]}, "finite numbers"),
+    ],
+)
+def test_bad_input_leaves_the_old_graph(tmp_path, edges, nodes, message):
+    old, files = preprocess_arrow(TEST, tmp_path, 2), set(tmp_path.iterdir())
+    with pytest.raises(DataError, match=message):
+        preprocess_arrow(edges, tmp_path, 2, nodes=nodes and pa.table(nodes))
+    assert set(tmp_path.iterdir()) == files and PartitionedGraph(tmp_path).fingerprint == old.fingerprint
+
+
+def test_two_names_with_one_key_are_noticed(tmp_path):
+    names = pa.record_batch({"key": [-1, 5, 5], "name": ["r", "a", "b"], "degree": [1, 1, 1]})
+    with pytest.raises(preprocessing.KeyCollisionError):
+        preprocessing.write_graph(tmp_path, 2, 0, [names], [])
+
+
+def test_a_graph_and_a_model_cannot_share_a_folder(tmp_path):
+    preprocess_arrow(TRAIN, tmp_path, 2)
+    with pytest.raises(StorageError, match="holds a preprocessed graph"):
+        folder.prepare(tmp_path)
+
+
+def test_a_stored_model_ranks_as_one_in_memory_does(models, device, monkeypatch):
+    monkeypatch.setattr(ranking, "_ANSWERS_IN_MEMORY", 20)
+    monkeypatch.setattr(stored_model, "_ELEMENTS_AT_ONCE", 8 * 20)
+    monkeypatch.setitem(ranking.TILES, device, (16, 1))
+    stored, loaded = models
+    test, stored = pa.concat_tables([TEST, STRANGERS]), stored.to(torch.device(device))
+    found = stored.evaluate(test, [lambda: (TRAIN[:90], TRAIN[90:]), TRAIN])
+    assert vars(found) == pytest.approx(vars(loaded.evaluate(test, [TRAIN]))) and found.unseen == 2
+    sampled = stored.evaluate(TEST[:9], [TRAIN], candidates=10)
+    assert sampled.candidates == 10 and 1 <= sampled.mean_rank <= 11
+    with pytest.raises(DataError, match="None of the 2 edges"):
+        stored.evaluate(STRANGERS)
+
+
+def test_a_stored_model_answers_as_one_in_memory_does(models):
+    stored, loaded = models
+    for question in [("f0m1", "kin", None), (None, "home", "house2"), ("f0m1", None, "f1m2")]:
+        found, expected = (dict(model.predict(*question, 5, [TRAIN])) for model in models)
+        assert list(found) == list(expected) and found == pytest.approx(expected, abs=1e-6)
+    heads, tails = ["f0m0", "nobody", None, "f3m1"], ["f0m1", "f0m1", "f0m1", "house3"]
+    torch.testing.assert_close(*(TripleScorer(m)(heads, ["kin"], tails) for m in models), equal_nan=True)
+    torch.testing.assert_close(*(EntityLookup(m)(heads) for m in models), equal_nan=True)
+    assert stored.score(["x"], ["kin"], ["y"]).isnan().all() and stored.vectors([]).shape == (0, 8)
+    assert report.render(stored) == report.render(loaded)
+    with pytest.raises(DataError, match="no entity 'nobody'"):
+        stored.predict("nobody", "kin", None, 1)
+
+
+@pytest.mark.parametrize("format", ["npy", "tsv", "projector"])
+def test_a_stored_model_is_saved_and_exported_shard_by_shard(models, tmp_path, format):
+    storage.save(models[0], tmp_path / "copy")
+    models = models[0], storage.load(tmp_path / "copy")
+    found, expected = (export(model, tmp_path / str(at), format) for at, model in enumerate(models))
+    assert [path.read_bytes() for path in found] == [path.read_bytes() for path in expected]
+
+
+def read_graph(path):
+    graph = PartitionedGraph(path)
+    edges = [rows_of(*graph.named_edges(split)) for split in SPLITS]
+    weights = sorted(
+        w for bucket, _ in graph.pieces("train") for w in graph.bucket(bucket).weights_T.tolist()
+    )
+    return (
+        edges,
+        weights,
+        torch.cat([graph.features(p) for p in range(graph.partitions)])[graph.ids(["a"])].tolist(),
+    )
+
+
+def read_model(path):
+    model = storage.open_model(path)
+    report.render(model)
+    return model.vectors(["a"]).tolist(), model.predict("a", "r", None, 1)[0].id
+
+
+def test_the_samples_of_version_1(monkeypatch):
+    edges, weights, features = read_graph(SAMPLES / "embedding-graph-v1")
+    assert [sorted(map("".join, split)) for split in edges] == [["arb", "brc", "csa"], ["arc"], []]
+    assert (weights, features) == ([0.5, 1, 1.5], [[1, 2]])
+    for largest in (0, 1 << 20):
+        monkeypatch.setattr(storage, "LARGEST_IN_MEMORY", largest)
+        vectors, best = read_model(SAMPLES / "partitioned-embeddings-v1")
+        assert vectors[0] == pytest.approx([0.1002, -0.1004], abs=1e-4) and best == "b"
+
+
+@pytest.mark.parametrize(
+    ("sample", "read"), [("embedding-graph-v1", read_graph), ("partitioned-embeddings-v1", read_model)]
+)
+def test_damage_gives_a_clear_error(tmp_path, monkeypatch, sample, read):
+    home = shutil.copytree(SAMPLES / sample, tmp_path / "copy")
+    (manifest,) = home.glob("*.json")
+    for random in randoms(150):
+        monkeypatch.setattr(storage, "LARGEST_IN_MEMORY", random.choice([0, 1 << 20]))
+        path = random.choice([manifest, random.choice(sorted(home.iterdir()))])
+        whole = path.read_bytes()
+        damaged = damaged_bytes(whole, random)
+        if path == manifest and random.random() < 0.9:
+            record = damaged_json({k: v for k, v in json.loads(whole).items() if k != "sha256"}, random)
+            damaged = json.dumps(record | {"sha256": folder._digest_of(record)}).encode()
+        path.write_bytes(damaged)
+        with success_or_a_clear_error(damaged):
+            read(home)
+        path.write_bytes(whole)
