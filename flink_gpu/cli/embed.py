@@ -88,7 +88,7 @@ def train(
         parts = embed_nodes.held_out_labels(labels, validation, test, ratios, settings)
         t_env, training = open_edges()
         settings |= {"resume": resume, "warm_start": warm_start, "device": device, "workers": workers}
-        settings["features"] = features and embed_nodes.read_features(t_env, features)
+        settings["features"] = None if features is None else embed_nodes.read_features(t_env, features)
         embed_nodes.train(t_env, training, parts, output, **settings)
         if split is not None:
             _write_split({name: rows.to_batches() for name, rows in parts.items()}, output / "split")

@@ -83,6 +83,18 @@ def test_predict_and_export(home, trained):
     assert len((home / "tsv" / "entities.tsv").read_text().splitlines()) == 42 and "export.json" in written
 
 
+@pytest.mark.flink
+def test_a_preprocessed_graph_trains_from_disk_and_is_evaluated(home, trained):
+    files, graph, model = home / "model" / "split", home / "graph", home / "swapped"
+    flags = ["--test", files / "test.csv", "--output", graph, "--partitions", 4]
+    assert "42 entities in 4 partitions" in run("embed", "preprocess", files / "train.csv", *flags).stdout
+    shown = run("embed", "train", graph, "--output", model, "--dim", 8, "--epochs", 2, "--placement", "disk")
+    metrics = json.loads(run("embed", "eval", model, graph, "--json").stdout)
+    assert "Placement: disk" in shown.output and f"\nMRR {metrics['mrr']:.3f}" in shown.output
+    with pytest.raises(gpu.UsageError, match="--split belongs to `embed preprocess`"):
+        run("embed", "train", graph, "--output", model, "--split", "8,1,1")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

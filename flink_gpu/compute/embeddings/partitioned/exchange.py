@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -105,12 +105,12 @@ class Exchange:
 class Replicas:
     """Keeps the ranks' copies of some tensors equal, by merging what each has done since the last time.
 
-    A row takes the mean change of the ranks that changed it. The `summed` tensors, such as Adagrad's
-    accumulators, take the sum. An integer tensor is a count of steps, and takes the largest.
+    A row takes the sum of the ranks' changes, but at most `most[name]` times their mean; by default the
+    mean. An integer tensor is a count of steps, and takes the largest.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], summed: Collection[str], group: Group) -> None:
-        self._group, self._summed = group, summed
+    def __init__(self, tensors: Mapping[str, Tensor], most: Mapping[str, int], group: Group) -> None:
+        self._group, self._most = group, most
         self._tensors = {name: value for name, value in tensors.items() if value.numel() and group.size > 1}
         self._merged = {name: group.broadcast(value).clone() for name, value in self._tensors.items()}
 
@@ -120,6 +120,6 @@ class Replicas:
                 self._group.all_reduce(value, "max")
                 continue
             change = (value - self._merged[name]).reshape(len(value) if value.dim() else 1, -1)
-            if name not in self._summed:
-                change /= self._group.all_reduce(change.any(1, keepdim=True).float()).clamp_min_(1)
+            if (most := self._most.get(name, 1)) < self._group.size:
+                change /= (self._group.all_reduce(change.any(1, keepdim=True).float()) / most).clamp_min_(1)
             value.copy_(self._merged[name].add_(self._group.all_reduce(change).view_as(value)))

@@ -194,10 +194,7 @@ class _Run:
         sizes = {"entities": graph.entities, "relations": len(graph.relations)}
         progress = {"epoch": len(history.epochs), "epochs": config.epochs}
         emit({"event": "start", **sizes, **progress, **self._facts, "plan": self._plan.describe()})
-        weights = {} if self._module is None else self._module.state_dict()
-        shared = {"relations": self._relations_RD, **weights, **self._shared_state, **self._hubs.tables}
-        summed = [name for name in shared if name.endswith(".squares") and "adagrad" in config.optimizer]
-        replicas = Replicas(shared, summed, self._group)
+        replicas = self._replicas()
         while not history.is_done:
             epoch = self._validated(self._train_epoch(len(history.epochs) + 1, replicas, emit))
             history.epochs.append(epoch)
@@ -214,6 +211,18 @@ class _Run:
                 snapshots.tidy()
             emit({"event": "epoch", **dataclasses.asdict(epoch), "epochs": config.epochs})
         snapshots.publish(self._description(history.kept_epoch))
+
+    def _replicas(self) -> Replicas:
+        module = torch.nn.Module() if self._module is None else self._module
+        weights = {f"decoder.{name}": value for name, value in module.state_dict().items()}
+        shared = {"relations": self._relations_RD, **weights, **self._shared_state, **self._hubs.tables}
+        # A sum of changes is what one worker would have done. But where every rank has made the same
+        # correction, more than twice their mean would overshoot by more than the error.
+        trained = ["relations", "vectors", *(f"decoder.{name}" for name, _ in module.named_parameters())]
+        sums = [name for name in shared if name.endswith(".squares") and "adagrad" in self._config.optimizer]
+        return Replicas(
+            shared, dict.fromkeys(trained, 2) | dict.fromkeys(sums, self._group.size), self._group
+        )
 
     def _train_epoch(self, epoch: int, replicas: Replicas, emit: Emit) -> Epoch:
         config, group, buffer, stepper = self._config, self._group, self._buffer, self._stepper
