@@ -80,6 +80,32 @@ def test_matches_torch_optim(device, rule, native):
     torch.testing.assert_close(optimizer.table.cpu(), expected_table(rule, start, updates))
 
 
+@pytest.mark.parametrize("width", [1, 16, 20])
+def test_a_large_step_on_a_cpu_does_not_depend_on_the_threads(width, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    start = sparse_update.zeros(70_000, width, torch.device("cpu")).normal_(generator=generator)
+    ids = torch.randint(900, (4000,), generator=generator) * 77
+    gradients, tables = torch.randn(4000, width, generator=generator), []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        optimizer = SparseOptimizer(start.clone(), "adagrad", 0.1)
+        for _ in range(2):
+            optimizer.step(ids, gradients.clone())
+        tables.append(optimizer.table)
+        assert torch.equal(sparse_update.take_rows(start, ids), start[ids])
+    assert torch.equal(*tables)
+    torch.testing.assert_close(tables[0], expected_table("adagrad", start, [(ids, gradients)] * 2))
+
+
+def test_rows_are_summed_by_id_and_strays_refused():
+    values, ids = torch.arange(6.0).view(3, 2), torch.tensor([2, 0, 2])
+    assert sparse_update.sum_rows(values, ids, 3).tolist() == [[2, 3], [0, 0], [4, 6]]
+    with pytest.raises(IndexError):
+        sparse_update.sum_rows(values, ids, 2)
+    with pytest.raises(IndexError):
+        sparse_update.take_rows(values, ids + 1)
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_cuda_source_matches_torch_optim_on_the_host(host_build, rule):
     start, updates = steps()

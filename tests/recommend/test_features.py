@@ -231,13 +231,14 @@ def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_pat
     monkeypatch.setattr(parquet, "_BATCH_VALUES", 100)
     table, paths = clicks(), [tmp_path / "0.parquet", tmp_path / "1.parquet"]
     pq.write_table(table[:150], paths[0], row_group_size=60)
-    pq.write_table(table[150:], paths[1])
+    pq.write_table(table[150:], paths[1], dictionary_pagesize_limit=1, write_batch_size=4)
     features = fit(table, **FEATURES)
     rows = parquet.ParquetRows([File(str(path), path.stat().st_size) for path in paths], features.columns)
     assert rows.holds(table.schema) and not rows.holds(table.schema.set(1, pa.field("user", pa.int64())))
     done = 37
     for batch in rows.slice(37, 181).arrow():
         assert pa.types.is_dictionary(batch["user"].type) and len(batch) < 60
+        assert pa.types.is_dictionary(batch["tags"].type.value_type)
         assert comparable(features(batch)) == comparable(
             features(table.slice(done, len(batch)).to_batches()[0])
         )
@@ -248,3 +249,9 @@ def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_pat
     paths[1].write_bytes(b"rewritten")
     with pytest.raises(StorageError, match="changed after"):
         list(rows.arrow())
+
+
+def test_parquet_strings_without_a_dictionary_are_read_as_they_are(tmp_path):
+    pq.write_table(clicks(20), path := tmp_path / "plain.parquet", use_dictionary=False)
+    [batch] = parquet.ParquetRows([File(str(path), path.stat().st_size)], ["user"]).arrow()
+    assert batch["user"].equals(clicks(20)["user"].chunk(0))

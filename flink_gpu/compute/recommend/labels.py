@@ -83,9 +83,10 @@ class Label:
         is_positive = self._equal(values, self.positive)
         is_known = is_positive if self.negative is None else is_positive | self._equal(values, self.negative)
         if not is_known.all():
+            stray = values[int(is_known.argmin())].as_py()
             raise DataError(
-                f"The label {self.column!r} has a third value, {values[int(is_known.argmin())].as_py()!r}, "
-                f"beside {self.positive!r} and {self.negative!r}.\n"
+                f"The label {self.column!r} has a third value, {_shown([stray])}, "
+                f"beside {_shown([self.positive, self.negative])}.\n"
                 "Map it to one of them. If this table spells both otherwise, pass evaluate its own positive=."
             )
         return is_positive.astype(np.float32)
@@ -112,5 +113,5 @@ class Label:
 
 
 def _shown(values: list[Any]) -> str:
-    texts = [repr(value) if isinstance(value, str) else f"{value:g}" for value in values]
+    texts = [f"{value:g}" if isinstance(value, float) else repr(value) for value in values]
     return ", ".join(texts[:4]) + (", ..." if len(texts) > 4 else "")

@@ -20,9 +20,11 @@ from flink_gpu.compute.recommend.specs import kind_of
 from flink_gpu.runtime.stored import share_bounds
 
 # Each batch carries a copy of its dictionaries, so small batches are slow.
-_BATCH_VALUES = 1 << 22
+_BATCH_VALUES = 1 << 23
 # A larger row group is read through buffers, which cost time, and not whole.
 _UNBUFFERED_BYTES = 128 << 20
+# Writers give up on a dictionary at about this size, and store the remaining values in full.
+_DICTIONARY_BYTES = 1 << 20
 
 
 class RowGroup(NamedTuple):
@@ -31,6 +33,8 @@ class RowGroup(NamedTuple):
     rows: int
     bytes: int
     """About how much its rows take once they are encoded."""
+    dictionaries: tuple[str, ...]
+    """The paths of the string columns that are read as dictionaries."""
 
 
 class Layout(NamedTuple):
@@ -42,7 +46,6 @@ class ParquetRows:
 
     def __init__(self, files: Sequence[Any], columns: Sequence[str]) -> None:
         self._files, self._columns = list(files), list(columns)
-        self._strings: list[list[str]] = []
         self._kinds: set[tuple[str, str]] = set()
         self.manifest = Layout([])
         identity = hashlib.sha256()
@@ -81,12 +84,12 @@ class ParquetRows:
         leaves = [metadata.schema.column(at) for at in range(metadata.num_columns)]
         prefixes = tuple(f"{name}." for name in self._columns)
         read = [at for at, leaf in enumerate(leaves) if f"{leaf.path}.".startswith(prefixes)]
-        flat = [leaves[at] for at in read if leaves[at].path in self._columns]
-        self._strings.append([leaf.path for leaf in flat if leaf.logical_type.type == "STRING"])
+        strings = [at for at in read if leaves[at].logical_type.type == "STRING"]
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             values = sum(group.column(at).num_values for at in read)
-            self.manifest.blocks.append(RowGroup(index, number, group.num_rows, 4 * values))
+            coded = tuple(leaves[at].path for at in strings if _is_dictionary(group.column(at)))
+            self.manifest.blocks.append(RowGroup(index, number, group.num_rows, 4 * values, coded))
 
     def _read(
         self, block: RowGroup, start: int, stop: int, columns: Sequence[str] | None
@@ -97,7 +100,7 @@ class ParquetRows:
         options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
         with (
             file.reading(),
-            pq.ParquetFile(file.path, read_dictionary=self._strings[block.file], **options) as reader,
+            pq.ParquetFile(file.path, read_dictionary=list(block.dictionaries), **options) as reader,
         ):
             row = 0
             for batch in reader.iter_batches(-(-block.rows // batches), [block.number], names):
@@ -106,3 +109,10 @@ class ParquetRows:
                 row += batch.num_rows
                 if row >= stop:
                     return
+
+
+def _is_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether nearly all values are stored as codes. For others, a dictionary costs more than it saves."""
+    return (
+        chunk.has_dictionary_page and chunk.total_uncompressed_size < _DICTIONARY_BYTES + 3 * chunk.num_values
+    )
