@@ -189,3 +189,13 @@ def test_the_cache_keeps_hot_rows_within_its_budget(device):
 def test_bad_batches(change, error, message):
     with pytest.raises(error, match=message):
         EmbeddingLayer(TABLES)(batch_of(steps()[1]) | change)
+
+
+def test_a_step_leaves_a_gradient_that_others_share_intact():
+    tables, ids = {"x": EmbeddingTable(2, 4, init_scale=0)}, {"x": torch.tensor([1, 1, 1])}
+    first, second = (EmbeddingLayer(tables, optimizer="sgd", learning_rate=1) for _ in range(2))
+    (first(ids).concat() + second(ids).concat()).backward(gradient := torch.ones(3, 4))
+    for layer in (first, second):
+        layer.step()
+        assert layer.vectors("x")[:, 0].tolist() == [0, -3]
+    assert gradient.eq(1).all()

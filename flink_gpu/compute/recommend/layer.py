@@ -124,8 +124,13 @@ class EmbeddingLayer(nn.Module):
         """Begin to exchange the ids of the next batch, so that this overlaps the current one's compute."""
         self._prefetched = [*self._prefetched[-1:], (batch, self._begin(batch))]
 
-    def send_gradients(self) -> None:
-        """Begin to exchange the gradients, so that this overlaps whatever comes before `step`."""
+    def send_gradients(self, *, overwrite: bool = False) -> None:
+        """Begin to exchange the gradients, so that this overlaps whatever comes before `step`.
+
+        Args:
+            overwrite: Let `step` use the gradients' memory, which saves a copy. Autograd gives the terms of
+                a sum one gradient between them, so this is not safe for every network.
+        """
         uses, self._uses = self._uses, []
         for lookup, vectors, weight in uses:
             pack, route = lookup.pack, lookup.route
@@ -134,7 +139,7 @@ class EmbeddingLayer(nn.Module):
             gradients = lookup.unpool(torch.zeros_like(vectors) if vectors.grad is None else vectors.grad)
             updates = self._updates.setdefault(pack, [])
             if route is None:
-                updates.append(_at_hand(lookup.keys_M, gradients))
+                updates.append(_at_hand(lookup.keys_M, gradients if overwrite else gradients.clone()))
             else:
                 updates += pack.start_return(route, gradients, weight / self._group.size, self.traffic)
 

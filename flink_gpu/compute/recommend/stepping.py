@@ -87,7 +87,7 @@ class Stepper:
         gradients = self._backward(*inputs) if replay is None else replay(self._backward, inputs)
         for vectors, gradient in zip(packs.values(), gradients, strict=True):
             vectors.grad = gradient
-        layer.send_gradients()
+        layer.send_gradients(overwrite=True)
         if group.size > 1:
             self._gradients *= getattr(batch, "weight", 1.0) / group.size
         finish = group.start_all_reduce(self._gradients)
