@@ -39,8 +39,14 @@ def read_labels(path: str) -> "pa.Table":
     from flink_gpu.formats.delimited import scan_csv
     from flink_gpu.formats.parquet import scan_parquet
 
-    is_parquet = _suffix(path) == ".parquet"
-    scan = scan_parquet(path) if is_parquet else scan_csv(path)
+    is_parquet, header = _suffix(path) == ".parquet", None
+    try:
+        scan = scan_parquet(path) if is_parquet else scan_csv(path)
+    except DataError:
+        if is_parquet:
+            raise
+        # The first line may be a header or a row. As a row, a header is only a node that the graph lacks.
+        scan = scan_csv(path, header=(header := False))
     names = scan.schema.names
     if not {"id", "label"} <= set(names) and len(names) != 2:
         raise DataError(
@@ -50,7 +56,7 @@ def read_labels(path: str) -> "pa.Table":
     columns = ["id", "label"] if {"id", "label"} <= set(names) else names
     if not is_parquet:
         # As in a file of edges, 007 and 7 are different names.
-        scan = scan_csv(path, types=dict.fromkeys(columns, "STRING"), nulls=[""])
+        scan = scan_csv(path, types=dict.fromkeys(columns, "STRING"), nulls=[""], header=header)
     return scan.to_arrow().select(columns).rename_columns(["id", "label"])
 
 

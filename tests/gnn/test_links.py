@@ -79,6 +79,7 @@ def test_features_alone_give_vectors_to_nodes_that_training_never_saw(lab):
 
 def test_a_saved_model_keeps_its_encoder_and_learned_inputs(lab):
     model = lab.link(lab.graph(TRAIN, 3, nodes=FEATURES), epochs=3, embedding_dim=8)
+    assert (model.run["embedding_dim"], model.run["neighbors"]) == (8, [10])
     model.save(source := lab.folder())
     graph, output = lab.graph(TRAIN, 2, nodes=FEATURES, salt=1), lab.folder()
     applying.apply(source, graph, torch.device("cpu"), output, Budget(1 << 30))

@@ -77,12 +77,17 @@ class EncoderConfig:
         """Fill in the open settings, for vectors of `dim` floats."""
         defaults = {"encoder": "graphsage", "layers": 1, "hidden_dim": dim, "residual": True, "dropout": 0.0}
         defaults |= {"embedding_dim": 0 if has_features else dim, "weight_decay": 0.0}
-        defaults |= {"encoder_learning_rate": 0.003}
+        # A lone layer over learned vectors starts as the identity, and has little to learn.
+        is_lone = max(self.layers or 1, len(self.neighbors or ())) == 1
+        starts_well = is_lone and not has_features and self.embedding_dim in (None, dim)
+        defaults["encoder_learning_rate"] = 0.0003 if starts_well else 0.003
         return self._filled(defaults, 10, has_features=has_features, attended=dim)
 
     def _filled(self, defaults: Mapping[str, Any], fanout: int, *, has_features: bool, attended: int) -> Self:
         """`attended` is a width besides `hidden_dim` that the heads must divide, or 0."""
-        values = {name: defaults.get(name) if own is None else own for name, own in vars(self).items()}
+        values: dict[str, Any] = {
+            name: defaults.get(name) if own is None else own for name, own in vars(self).items()
+        }
         fanouts = self.neighbors or (fanout,)
         if len(fanouts) > 1:
             values["layers"] = len(fanouts)

@@ -131,7 +131,7 @@ class LinkTask:
         return dataclasses.asdict(self.config) | dataclasses.asdict(self.encoder)
 
     def facts(self) -> dict[str, Any]:
-        return {
+        return dataclasses.asdict(self.encoder) | {
             "step_path": f"a {self.encoder.encoder} encoder and {self._stepper.path}",
             "unseen_validation_edges": self.graph.unseen["validation"],
         }

@@ -35,8 +35,9 @@ class Region:
         """Each node's neighbours in `other`, which is this region or shares no partition with it."""
         outgoing_T2 = self._pairs(other)
         if other.partitions == self.partitions:
-            return Block.undirected(*outgoing_T2.T, self.nodes)
-        return Block.of(*torch.cat([outgoing_T2, other._pairs(self).flip(1)]).T, self.nodes, other.nodes)
+            return Block.undirected(outgoing_T2[:, 0], outgoing_T2[:, 1], self.nodes)
+        targets_M, sources_M = torch.cat([outgoing_T2, other._pairs(self).flip(1)]).T
+        return Block.of(targets_M, sources_M, self.nodes, other.nodes)
 
     def _pairs(self, other: Region) -> Tensor:
         sizes = self._graph.bucket_sizes["train"]
