@@ -167,19 +167,23 @@ class SparseOptimizer:
 
 
 def zeros(rows: int, width: int, device: torch.device) -> torch.Tensor:
-    """A float32 table. On a CPU, NumPy's allocator asks for huge pages, which random reads need."""
+    return empty(rows, width, device).zero_()
+
+
+def empty(rows: int, width: int, device: torch.device) -> torch.Tensor:
+    """A float32 matrix. On a CPU, NumPy asks for huge pages, which spare page faults and TLB misses."""
     if device.type != "cpu" or 4 * rows * width < _HUGE_BYTES:
-        return torch.zeros(rows, width, dtype=torch.float32, device=device)
+        return torch.empty(rows, width, dtype=torch.float32, device=device)
     values = np.empty(rows * width + _LINE_VALUES, np.float32)
     start = -values.ctypes.data // 4 % _LINE_VALUES
-    return torch.from_numpy(values[start : start + rows * width]).view(rows, width).zero_()
+    return torch.from_numpy(values[start : start + rows * width].reshape(rows, width))
 
 
 def take_rows(table: torch.Tensor, ids_M: torch.Tensor) -> torch.Tensor:
     """`table[ids_M]`, without autograd."""
     if (kernels := _row_kernels(table, ids_M)) is None:
         return table.index_select(0, ids_M)
-    rows_MD = table.new_empty(len(ids_M), table.shape[1])
+    rows_MD = empty(len(ids_M), table.shape[1], table.device)
     if kernels.call("take_rows", ids_M.contiguous(), len(ids_M), *table.shape, table.contiguous(), rows_MD):
         raise IndexError(f"An id is not one of {len(table)} rows.")
     return rows_MD

@@ -16,7 +16,7 @@ from flink_gpu.compute.recommend.stores import VECTORS, CachedStore, row_bytes
 from flink_gpu.compute.recommend.tables import EmbeddingTable
 from flink_gpu.compute.training.offload import default_budget, parse_bytes
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.kernels.sparse_update import RULES
+from flink_gpu.kernels.sparse_update import RULES, empty
 from flink_gpu.runtime.collectives import Group
 
 Piece = dict[str, Any]
@@ -139,7 +139,9 @@ class EmbeddingLayer(nn.Module):
             gradients = lookup.unpool(torch.zeros_like(vectors) if vectors.grad is None else vectors.grad)
             updates = self._updates.setdefault(pack, [])
             if route is None:
-                updates.append(_at_hand(lookup.keys_M, gradients if overwrite else gradients.clone()))
+                if not overwrite:
+                    gradients = empty(len(gradients), pack.width, self.device).copy_(gradients)
+                updates.append(_at_hand(lookup.keys_M, gradients))
             else:
                 updates += pack.start_return(route, gradients, weight / self._group.size, self.traffic)
 
