@@ -108,7 +108,7 @@ class Report:
         rows = [COLUMNS, ("---", "--:", "---", "--:", "---"), *(figure.cells() for figure in self._figures)]
         table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
         start, end = f"<!-- {self._name} on {device} -->", "<!-- end -->"
-        block = f"{start}\n`{command}`, on {hardware(device)}.\n\n{table}\n{end}"
+        block = f"{start}\n`{command}`, on {hardware(device)}.\n\n{table}\n\n{end}"
         page, found = re.subn(f"{start}.*?{end}", lambda _: block, PAGE.read_text(), count=1, flags=re.DOTALL)
         if not found:
             raise SystemExit(f"{PAGE} has no place for these figures. Add the lines {start} and {end}.")

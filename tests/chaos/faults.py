@@ -35,7 +35,7 @@ def killed_client(arena, random):
 def full_disk(arena, random):
     """For long enough to fail one attempt, or all of them."""
     filler = arena.disk / "filler"
-    freeing = threading.Timer(random.choice([1, 60]), filler.unlink)
+    freeing = threading.Timer(random.choice([1, 600, 600]), filler.unlink)
 
     def strike(workers):
         _fill(filler)

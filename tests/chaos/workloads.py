@@ -5,6 +5,7 @@ one array.
 """
 
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +53,17 @@ def slowly_doubled(table):
     return gpu.map_batches(table, double, inputs=["vector"], outputs={"vector": "ARRAY<FLOAT>"})
 
 
+@contextmanager
+def named(t_env, table, name):
+    """The table under a name until a call succeeds. What a failed call left there must be whole too."""
+    try:
+        kept = gpu.persisted(t_env, name)
+    except gpu.StorageError:
+        kept = gpu.persist(table, name)
+    yield kept
+    gpu.unpersist(kept)
+
+
 def by_id(table):
     table = table.sort_by("id")
     return np.column_stack([table["id"].to_numpy(), table["vector"].to_pylist()])
@@ -79,14 +91,8 @@ def generator(environment, folder):
 @workload(expected=DOUBLED)
 def persist(environment, folder):
     t_env = environment()
-    try:
-        # What an earlier call left must be whole too.
-        table = gpu.persisted(t_env, folder.name)
-    except gpu.StorageError:
-        table = gpu.persist(slowly_doubled(gpu.from_numpy(t_env, X)), folder.name)
-    rows = gpu.to_arrow(table)
-    gpu.unpersist(table)
-    return by_id(rows)
+    with named(t_env, slowly_doubled(gpu.from_numpy(t_env, X)), folder.name) as table:
+        return by_id(gpu.to_arrow(table))
 
 
 @workload(expected=DOUBLED)
@@ -136,13 +142,8 @@ def train(environment, folder):
         return seen.numpy()
 
     t_env = environment()
-    try:
-        table = gpu.persisted(t_env, folder.name)
-    except gpu.StorageError:
-        table = gpu.persist(gpu.from_numpy(t_env, X), folder.name)
-    counts = gpu.train(table, loop, workers=2, restarts=3, output=folder)[0]
-    gpu.unpersist(table)
-    return counts
+    with named(t_env, gpu.from_numpy(t_env, X), folder.name) as table:
+        return gpu.train(table, loop, workers=2, restarts=3, output=folder)[0]
 
 
 @workload()
@@ -174,3 +175,32 @@ def embeddings(environment, folder):
     t_env = environment()
     model = gpu.embeddings.train(edges_of(t_env), dim=16, epochs=30, output=folder, resume=True)
     return gpu.to_numpy(model.entities(t_env), order_by="id")
+
+
+@workload(recovers=False)
+def partitioned_embeddings(environment, folder):
+    t_env, budget = environment(), {"placement": "disk", "memory_budget": "256 mb", "buffer_partitions": 2}
+    model = gpu.embeddings.train(
+        edges_of(t_env), dim=16, epochs=8, partitions=4, workers=2, output=folder, resume=True, **budget
+    )
+    return gpu.to_numpy(model.entities(t_env), order_by="id")
+
+
+@workload(recovers=False)
+def graph_network(environment, folder):
+    t_env = environment()
+    labels = gpu.from_arrow(t_env, pa.table({"id": np.arange(200).astype(str), "label": np.arange(200) % 3}))
+    model = gpu.embeddings.train_classifier(edges_of(t_env), labels, epochs=60, output=folder, resume=True)
+    return gpu.to_numpy(model.nodes(t_env), "probabilities", order_by="id")
+
+
+@workload(tolerance=1e-4)
+def recommender(environment, folder):
+    t_env = environment()
+    clicks = pa.table({"user": PAIRS[:, 0], "item": PAIRS[:, 1], "clicked": PAIRS[:, 1] % 3 == 0})
+    with named(t_env, gpu.from_arrow(t_env, clicks), folder.name) as table:
+        recovery = {"output": folder, "resume": True, "restarts": 3, "checkpoint_every": 20}
+        model = gpu.recommend.train(
+            table, "clicked", categorical=["user", "item"], epochs=3, batch_size=128, workers=2, **recovery
+        )
+        return gpu.to_numpy(model.predict(table), "score")

@@ -50,3 +50,32 @@ def write_all():
     Path("karate.mtx").write_text("%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n3 2\n")
     Path("events").mkdir()
     pq.write_table(pa.table({"user": range(20), "vector": list(vectors)}), "events/part-1.parquet")
+    write_clicks(random)
+    write_citations(random)
+
+
+def write_clicks(random):
+    item, lengths = random.integers(30, size=ROWS), random.integers(4, size=ROWS)
+    clicks = {
+        "age": random.uniform(18, 80, ROWS),
+        "price": random.lognormal(size=ROWS),
+        "user": [f"u{number}" for number in random.integers(50, size=ROWS)],
+        "item": item,
+        "tags": [list(random.choice(list("abcde"), length)) for length in lengths],
+        "shares": [list(random.random(length)) for length in lengths],
+        "clicked": random.random(ROWS) < item / 30,
+    }
+    pq.write_table(pa.table(clicks), "clicks.parquet")
+
+
+def write_citations(random):
+    papers = [f"paper{number}" for number in range(90)]
+    Path("citations.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in random.choice(papers, (400, 2))))
+    vectors = np.eye(3)[np.arange(90) % 3] + random.random((90, 3))
+    lines = (
+        ",".join([paper, *map(str, vector)]) + "\n" for paper, vector in zip(papers, vectors, strict=True)
+    )
+    Path("papers.csv").write_text("".join(lines))
+    for start, split in ((0, "train"), (30, "valid"), (60, "test")):
+        topics = pa.table({"id": papers[start : start + 30], "label": ["a", "b", "c"] * 10})
+        pyarrow.csv.write_csv(topics, f"topics-{split}.csv")

@@ -13,12 +13,15 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 # Each script's arguments, where {data} is the folder of public data sets, and a line that it must print.
 RUNS = {
+    "adult_income.py": ("{data}/adult", r"AUC.* 0\.9"),
     "generate_and_train/train.py": ("--objects 1000", r"Mean error after [\d,]+ steps: 0\.0"),
     "graph_analytics.py": ("{data}/umls/train.tsv", r"'nodes': 135"),
     "graph_embeddings.py": ("{data}/umls/train.tsv", r"The least plausible test edges:\n +-?\d"),
     "linear_algebra.py": ("", r"Cluster 4 has 2,000 rows"),
     "mnist_cnn.py": ("{data}/mnist5k/mnist_5k.csv.gz --epochs 2", r"Held-out accuracy: 9[5-9]"),
+    "movie_likes.py": ("{data}/ml-latest-small", r"AUC.* 0\.[78]"),
     "movie_recommendations.py": ("{data}/ml-latest-small", r"Held-out RMSE: 0\.8"),
+    "node_classification.py": ("{data}/cora", r"(?i)accuracy.*(0\.)?(79|8\d)"),
     "sentence_embeddings.py": ("", r"\A0\.\d+  (Knead|Bake)"),
 }
 
