@@ -30,8 +30,8 @@ from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, r
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 
 MIB = 1 << 20
-OVERHEAD = 512 * MIB
-"""Python, torch and their threads, beside the budget."""
+OVERHEAD = 768 * MIB
+"""Beside the budget: Python, a CUDA build of torch, and their threads."""
 # Address space that threads reserve for their stacks and heaps, and mostly never touch.
 _RESERVED = 128 * MIB
 
@@ -55,7 +55,7 @@ def quality(report: figures.Report, t_env: Any, home: Path, device: str, quick: 
         mrr, model = run(graph, **settings)
         met = mrr >= whole - 0.01
         report.add(
-            f"{name} test MRR, {title}",
+            f"{name} test MRR, {title}, {model.run['hubs']:,} hubs",
             f"{mrr:.3f}",
             f"{whole:.3f}, in memory",
             target="within 0.01",

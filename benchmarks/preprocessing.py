@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -54,17 +55,11 @@ def measure(edges: int) -> tuple[int, float]:
         write_power_law(Path(folder, "edges.tsv"), edges // EDGES_PER_ENTITY, edges)
         command = [sys.executable, "-m", "benchmarks.preprocessing", "--child", folder]
         with subprocess.Popen(command, cwd=figures.ROOT, stdout=subprocess.PIPE) as child:
-            peak, family = 0, {psutil.Process(child.pid)}
+            peak, root = 0, psutil.Process(child.pid)
             while child.poll() is None:
-                resident = 0
-                for process in list(family):
-                    try:
-                        resident += process.memory_info().rss
-                        family.update(process.children())
-                    except psutil.Error:
-                        family.discard(process)
-                peak = max(peak, resident)
-                time.sleep(0.2)
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(each.memory_info().rss for each in [root, *root.children(True)]))
+                time.sleep(0.25)
             assert child.stdout is not None
             if child.returncode:
                 raise SystemExit(child.returncode)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from flink_gpu.errors import UsageError
 
 if TYPE_CHECKING:
-    from pyflink.table import Table
+    from pyflink.table import Table, TableEnvironment
 
 PathLike = str | os.PathLike[str]
 
@@ -46,10 +46,18 @@ def check_nodes(table: Table) -> None:
         raise UsageError(f"Column 'vector' of nodes is {schema['vector'].text}. CAST it to ARRAY<FLOAT>.")
 
 
-def allows_cpu(table: Table, device: str | None) -> bool:
-    from flink_gpu.operators.flow import bridge_of
+def allows_cpu(t_env: TableEnvironment, device: str | None) -> bool:
+    from flink_gpu.operators.bridge import Bridge
 
-    return (device or bridge_of(table).options()["gpu.device"]) == "auto"
+    return (device or Bridge.of(t_env).options()["gpu.device"]) == "auto"
+
+
+def require_batch_mode(t_env: TableEnvironment, action: str) -> None:
+    if t_env.get_config().get("execution.runtime-mode", "STREAMING").upper() != "BATCH":
+        raise UsageError(
+            f"{action} sorts the edges, which Flink does only in batch mode. Use gpu.environment() without "
+            "streaming; a table that is persisted under a name can be opened there."
+        )
 
 
 def listed(tables: Any) -> list[Any]:

@@ -23,7 +23,7 @@ from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
 from flink_gpu.compute.embeddings.model import Epoch, Prediction, Trained
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
-from flink_gpu.embeddings.arguments import PathLike, check_edges, listed, local_path
+from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, listed, local_path
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import snapshot
 from flink_gpu.errors import UsageError
@@ -200,8 +200,8 @@ class Model:
             ranks.evaluate,
             root=store.root,
             generation=lease.generation,
-            graph=graph and graph.folder,
-            may_use_cpu=(device or bridge.options()["gpu.device"]) == "auto",
+            graph=None if graph is None else graph.folder,
+            may_use_cpu=allows_cpu(bridge.t_env, device),
             **keywords,
         )
         (metrics,) = run_gang(

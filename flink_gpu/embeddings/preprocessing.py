@@ -19,7 +19,14 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.partitioned import rows
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
-from flink_gpu.embeddings.arguments import PathLike, check_edges, check_nodes, listed, local_path
+from flink_gpu.embeddings.arguments import (
+    PathLike,
+    check_edges,
+    check_nodes,
+    listed,
+    local_path,
+    require_batch_mode,
+)
 from flink_gpu.embeddings.scratch import Scratch, derive, snapshot
 from flink_gpu.embeddings.splitting import split_table
 from flink_gpu.errors import UsageError
@@ -128,6 +135,7 @@ def temporary_graph(
 def _check(edges: Table, validation: Table | None, tests: Sequence[Table], nodes: Table | None) -> None:
     from flink_gpu.operators.flow import bridge_of
 
+    require_batch_mode(bridge_of(edges).t_env, "Partitioning a graph")
     named = [
         ("edges", edges),
         ("validation", validation),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from flink_gpu.compute.embeddings import splitting
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.embeddings.arguments import check_edges
+from flink_gpu.embeddings.arguments import check_edges, require_batch_mode
 from flink_gpu.embeddings.scratch import derive, snapshot
 from flink_gpu.runtime.stored import StoredRows
 
@@ -48,6 +48,7 @@ def split_table(
             parts = splitting.split_edges(StoredRows(manifest).to_arrow(), ratios, seed)
             training, validation, test = (from_arrow(t_env, part) for part in parts)
             return (training, validation, test), [training, validation, test]
+        require_batch_mode(t_env, "Splitting a large table")
         marked = _marked(edges, ratios, seed)
     columns = {name: type_.text for name, type_ in schema_of_table(edges).items()}
     training, validation, test = (

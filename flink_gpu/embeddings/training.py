@@ -198,7 +198,7 @@ def _train_tables(inputs: Mapping[str, Table], request: _Request, display: Train
         with ExitStack() as snapshots:
             if request.workers == 1 and not wants_partitions:
                 inputs = {name: snapshots.enter_context(snapshot(table)) for name, table in inputs.items()}
-                may_use_cpu = allows_cpu(inputs["edges"], request.device)
+                may_use_cpu = allows_cpu(bridge_of(inputs["edges"]).t_env, request.device)
                 body = partial(ranks.train, output=output, may_use_cpu=may_use_cpu)
                 if (model := request.run(body, display, inputs=inputs)) is not None:
                     return model
@@ -220,7 +220,11 @@ def _train_partitioned(graph: Graph, request: _Request, display: TrainingDisplay
     with Scratch(graph.t_env) as scratch:
         output = request.output or scratch.folder()
         body = partial(
-            ranks.train_partitioned, graph=graph.folder, output=output, checkpoints=request.output is not None
+            ranks.train_partitioned,
+            graph=graph.folder,
+            output=output,
+            checkpoints=request.output is not None,
+            may_use_cpu=allows_cpu(graph.t_env, request.device),
         )
         request.run(body, display, t_env=graph.t_env)
         model = storage.open_model(output, request.module)

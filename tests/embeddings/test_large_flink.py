@@ -61,7 +61,7 @@ def test_an_enormous_name_is_a_clear_error(t_env, tmp_path):
         gpu.embeddings.preprocess(edges, tmp_path)
 
 
-def test_faults_that_need_no_job(t_env, graph, tmp_path):
+def test_faults_that_need_no_job(t_env, make_env, graph, tmp_path):
     edges, train, preprocess = gpu.from_arrow(t_env, EDGES), gpu.embeddings.train, gpu.embeddings.preprocess
     for call, message in [
         (lambda: train(graph, validation=edges), "holds its own splits"),
@@ -71,6 +71,7 @@ def test_faults_that_need_no_job(t_env, graph, tmp_path):
         (lambda: preprocess(edges, tmp_path, split=RATIOS, test=edges), "Leave out either"),
         (lambda: preprocess(edges, tmp_path, partitions=2000), "at most 1024"),
         (lambda: preprocess(edges, tmp_path, nodes=edges), "needs a column id"),
+        (lambda: preprocess(gpu.from_arrow(make_env(streaming=True), EDGES), tmp_path), "only in batch mode"),
     ]:
         with pytest.raises(gpu.UsageError, match=message):
             call()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from flink_gpu.errors import DataError, UsageError
 ONLY_RELATION = "edge"
 """The relation of a table that has no `relation` column."""
 
-EdgeSource = pa.Table | Callable[[], Iterable[pa.Table]]
+EdgeSource: TypeAlias = pa.Table | Callable[[], Iterable[pa.Table]]
 """Edges: a table, or a function that reads them in pieces each time that it is called."""
 
 

@@ -79,10 +79,6 @@ def train(
     events: set[str] = set()
 
     def attempt(device: torch.device, reason: str) -> Embeddings:
-        def emit(event: dict[str, Any]) -> None:
-            events.add(event["event"])
-            _emitter(gang, reason)(event)
-
         return trainer.train(
             edges,
             config,
@@ -93,7 +89,7 @@ def train(
             output=output,
             resume=resume,
             warm_start=warm_start,
-            emit=emit,
+            emit=_emitter(gang, reason, events),
         )
 
     # After an epoch there may be a checkpoint, which only the user should decide to replace.
@@ -101,19 +97,27 @@ def train(
 
 
 def train_partitioned(
-    gang: Any, *, graph: Path, config: TrainingConfig, output: Path, **keywords: Any
+    gang: Any, *, graph: Path, config: TrainingConfig, output: Path, may_use_cpu: bool, **keywords: Any
 ) -> None:
     gang.evict()
-    partitioned_trainer.train(
-        PartitionedGraph(graph),
-        config,
-        gang.device,
-        output,
-        group=gang.group,
-        budget=budget_of(gang, config),
-        emit=_emitter(gang, gang.device_reason),
-        **keywords,
-    )
+    budget, events = budget_of(gang, config), set[str]()
+
+    def attempt(device: torch.device, reason: str) -> None:
+        is_fallback = reason != gang.device_reason
+        partitioned_trainer.train(
+            PartitionedGraph(graph),
+            config,
+            device,
+            output,
+            group=gang.group,
+            budget=Budget(budget.host) if is_fallback else budget,
+            emit=_emitter(gang, reason, events),
+            **keywords,
+        )
+
+    # One rank cannot leave the others, and a budget or placement that was asked for is not set aside.
+    is_free = gang.size == 1 and not (config.device_budget or config.placement)
+    _within_memory(gang, attempt, may_use_cpu, can_retry=lambda: is_free and "epoch" not in events)
 
 
 def evaluate(
@@ -175,8 +179,12 @@ def _fits(edges: pa.Table, config: TrainingConfig, budget: Budget) -> bool:
     return fits(2 * len(edges)) or fits(len(Vocabulary.of(*name_columns(edges)[::2])))
 
 
-def _emitter(gang: Any, reason: str) -> Emit:
-    return lambda event: gang.emit(event | {"reason": reason} if event["event"] == "start" else event)
+def _emitter(gang: Any, reason: str, events: set[str]) -> Emit:
+    def emit(event: dict[str, Any]) -> None:
+        events.add(event["event"])
+        gang.emit(event | {"reason": reason} if event["event"] == "start" else event)
+
+    return emit
 
 
 def _within_memory(

@@ -70,13 +70,13 @@ class Sampler:
         self._chunk_edges = math.ceil(edges / (self.steps * self._chunks))
         if full_batches:
             self._chunks, self._chunk_edges = config.chunks, math.ceil(config.batch_size / config.chunks)
-        self._rows_E, log_counts_E = candidates or (None, None)
+        self._rows_E = None if candidates is None else candidates.rows_E
         self._negatives = config.negatives or entities
         share = 1.0 if config.uniform_fraction is None else config.uniform_fraction
         self._uniform_negatives = round(self._negatives * share)
         self._log_weights_E = self._importance() if config.loss == "softmax" else None
-        if self._log_weights_E is not None and log_counts_E is not None:
-            self._log_weights_E += log_counts_E
+        if self._log_weights_E is not None and candidates is not None and candidates.log_counts_E is not None:
+            self._log_weights_E += candidates.log_counts_E
 
     def epoch(self, generator: torch.Generator) -> Iterator[Batch]:
         """Yield every edge once. Batches are filled up with repeats of weight 0."""

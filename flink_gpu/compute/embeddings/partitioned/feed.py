@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -88,7 +88,7 @@ class EdgeFeed:
         """How many pieces the visit has."""
         return math.ceil(self.edges(visit) / self._edges_at_once)
 
-    def pieces(self, visits: Sequence[Visit], seed: int) -> Iterator[Piece]:
+    def pieces(self, visits: Sequence[Visit], seed: int) -> Generator[Piece, None, None]:
         random = np.random.default_rng(seed)
         with ThreadPoolExecutor(1, "edge-feed") as reader:
             ahead = None

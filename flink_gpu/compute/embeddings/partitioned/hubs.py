@@ -23,8 +23,8 @@ _MOST_HUBS = 2048
 
 
 def hub_count(sizes: Sequence[int]) -> int:
-    """They take no more room than a partition."""
-    return min(sum(sizes) // len(sizes), _MOST_HUBS)
+    """Where partitions are small, the hubs take no more room than two and a half of them."""
+    return min(_MOST_HUBS, 5 * sum(sizes) // (2 * len(sizes)), sum(sizes) // 4)
 
 
 class Hubs:

@@ -97,7 +97,7 @@ def _tournament(partitions: int, capacity: int, ranks: int) -> list[list[frozens
     rounds = [[frozenset[int]()] * ranks]
     while waiting:
         chosen: list[frozenset[int]] = []
-        passed_over = []
+        passed_over: list[frozenset[int]] = []
         while waiting and len(chosen) < ranks and len(passed_over) < count:
             pair = waiting.popleft()
             (chosen if all(map(pair.isdisjoint, chosen)) else passed_over).append(pair)

@@ -147,7 +147,9 @@ class _Answers:
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             for shard, parts in self._held.items():
-                self._spilled[shard].append((self._file.tell(), self._file.write(b"".join(parts))))
+                self._spilled[shard].append(
+                    (self._file.tell(), self._file.write(np.concatenate(parts).tobytes()))
+                )
             self._file.flush()
         except OSError as error:
             raise StorageError(

@@ -107,7 +107,7 @@ class DiskStore:
         with self._explaining():
             self._file.seek(self._extents[partition][0])
             for piece, staged in self._pieces(into):
-                rest = memoryview(staged.numpy())
+                rest = staged.numpy().data
                 while len(rest):
                     if not (count := self._file.readinto(rest)):
                         raise OSError("the file ends early")
@@ -120,7 +120,7 @@ class DiskStore:
         with self._explaining():
             self._file.seek(self._extents[partition][0])
             for piece, staged in self._pieces(rows):
-                rest = memoryview((staged if staged is piece else staged.copy_(piece)).numpy())
+                rest = (staged if staged is piece else staged.copy_(piece)).numpy().data
                 while len(rest):
                     rest = rest[self._file.write(rest) :]
             if self._uncached:

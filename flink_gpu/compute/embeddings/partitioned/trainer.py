@@ -111,7 +111,9 @@ class _Run:
         self._graph, self._config, self._device, self._group = graph, config, device, group
         self._edges, relations = graph.edge_counts["train"], len(graph.relations)
         footprint = Footprint.of(config, graph.entities, relations, self._edges, graph.name_bytes)
-        fixed_bytes = footprint.fixed_bytes + 2 * hub_count(graph.sizes) * footprint.learned_row_bytes
+        # A gang keeps a second copy, to merge against.
+        hub_rows = min(group.size, 2) * hub_count(graph.sizes)
+        fixed_bytes = footprint.fixed_bytes + hub_rows * footprint.learned_row_bytes
         # Validation holds its candidates and both ends of its edges, in a sixteenth of the budget each.
         rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
         candidates, edges = min(rows, VALIDATION_CANDIDATES), min(rows // 2, config.validation_edges)
@@ -146,6 +148,7 @@ class _Run:
             "unseen_validation_edges": graph.unseen["validation"],
             "placement": plan.placement,
             "buffer_partitions": plan.capacity,
+            "hubs": self._hub_count,
             "workers": group.size,
         }
 
