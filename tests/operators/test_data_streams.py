@@ -5,12 +5,14 @@ from datetime import date
 from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyflink.common import Configuration, Row, RowKind, Types, WatermarkStrategy
 from pyflink.common.watermark_strategy import TimestampAssigner
 from pyflink.datastream import ProcessFunction, StreamExecutionEnvironment
 
 import flink_gpu as gpu
+from tests.test_samples import SAMPLES
 
 pytestmark = pytest.mark.flink
 
@@ -88,3 +90,20 @@ def test_what_cannot_work_is_said_before_a_job_starts(env):
     assert "timestamp" not in str(refusal.value)
     with pytest.raises(gpu.UsageError, match="not a DataStream"):
         gpu.persist(typed)
+
+
+def test_every_kind_of_model_predicts_on_a_stream(env, t_env):
+    links, classes = (gpu.embeddings.load(SAMPLES / name) for name in ("encoder-v1", "classifier-v1"))
+    factors = gpu.recommend.load(SAMPLES / "als-v1", t_env=t_env)
+    rows = pa.table({"head": ["a", "b"], "tail": ["b", "e"], "who": ["ann", "bo"], "what": [7, 1]})
+
+    def predictions(points):
+        points = links.score(points, output="link")
+        return factors.predict(classes.predict(points, column="head"))
+
+    type_ = Types.ROW_NAMED(rows.column_names, [Types.STRING()] * 3 + [Types.LONG()])
+    stream = env.from_collection([Row(**row) for row in rows.to_pylist()], type_)
+    with predictions(stream).execute_and_collect() as found:
+        expected = gpu.to_arrow(predictions(gpu.from_arrow(t_env, rows))).to_pylist()
+        assert [row.as_dict() for row in found] == [pytest.approx(row) for row in expected]
+    assert all(None not in row.values() for row in expected)

@@ -1,10 +1,8 @@
 package org.flinkgpu.operators;
 
-import org.apache.flink.runtime.taskmanager.TaskManagerRuntimeInfo;
 import org.apache.flink.streaming.api.operators.AbstractStreamOperator;
 import org.apache.flink.streaming.api.operators.BoundedOneInput;
 import org.apache.flink.streaming.api.operators.OneInputStreamOperator;
-import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
 import org.apache.flink.streaming.runtime.streamrecord.StreamRecord;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.types.logical.RowType;
@@ -31,16 +29,7 @@ abstract class SessionOperator extends AbstractStreamOperator<RowData>
   @Override
   public void open() throws Exception {
     super.open();
-    StreamingRuntimeContext context = getRuntimeContext();
-    TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
-    TaskIdentity task =
-        new TaskIdentity(
-            context.getJobInfo().getJobId().toString(),
-            context.getTaskInfo(),
-            taskManager.getTaskManagerExternalAddress(),
-            context.getExternalResourceInfos("gpu"),
-            taskManager.getConfiguration());
-    session = Session.open(spec, inputType, task, this);
+    session = Session.open(spec, inputType, TaskIdentity.of(getRuntimeContext()), this);
     SessionMetrics.register(getMetricGroup(), session);
   }
 

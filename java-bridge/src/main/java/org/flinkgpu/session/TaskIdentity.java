@@ -5,7 +5,9 @@ import java.util.Set;
 import org.apache.flink.api.common.TaskInfo;
 import org.apache.flink.api.common.externalresource.ExternalResourceInfo;
 import org.apache.flink.configuration.Configuration;
+import org.apache.flink.runtime.taskmanager.TaskManagerRuntimeInfo;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
+import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
 
 /**
  * Who opens a session, and where.
@@ -22,6 +24,16 @@ public record TaskIdentity(
     String host,
     Set<ExternalResourceInfo> gpus,
     Configuration taskManager) {
+
+  public static TaskIdentity of(StreamingRuntimeContext context) {
+    TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
+    return new TaskIdentity(
+        context.getJobInfo().getJobId().toString(),
+        context.getTaskInfo(),
+        taskManager.getTaskManagerExternalAddress(),
+        context.getExternalResourceInfos("gpu"),
+        taskManager.getConfiguration());
+  }
 
   ObjectNode toJson() {
     return Json.object()

@@ -2,7 +2,6 @@ package org.flinkgpu.sql.calls;
 
 import java.lang.reflect.Field;
 import org.apache.flink.api.common.functions.RuntimeContext;
-import org.apache.flink.runtime.taskmanager.TaskManagerRuntimeInfo;
 import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
 import org.apache.flink.table.functions.FunctionContext;
 import org.apache.flink.table.types.logical.RowType;
@@ -28,15 +27,7 @@ public record Subtask(StreamingRuntimeContext context) {
 
   public Session open(SessionSpec spec, RowType inputType, Session.Listener listener)
       throws Exception {
-    TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
-    TaskIdentity task =
-        new TaskIdentity(
-            context.getJobInfo().getJobId().toString(),
-            context.getTaskInfo(),
-            taskManager.getTaskManagerExternalAddress(),
-            context.getExternalResourceInfos("gpu"),
-            taskManager.getConfiguration());
-    return Session.open(spec, inputType, task, listener);
+    return Session.open(spec, inputType, TaskIdentity.of(context), listener);
   }
 
   private static RuntimeContext unwrap(Object wrapper, String name) {
