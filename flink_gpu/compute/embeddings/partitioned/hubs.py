@@ -84,5 +84,7 @@ class Hubs:
         rows_E[places_H] = self._first_row + torch.arange(self.count, device=self._device)
         # Any other entity stands for those like it in the partitions that are absent.
         stands_for = max(self._graph.entities - self.count, 1) / max(len(rows_E) - self.count, 1)
-        log_counts_E = torch.full((len(rows_E),), math.log(stands_for), device=self._device)
+        # The logarithm of a sampled sum is too small on average, and a little more weight makes up for it.
+        log_count = min(1.3 * math.log(stands_for), math.log(1.6 * stands_for))
+        log_counts_E = torch.full((len(rows_E),), log_count, device=self._device)
         return Candidates(rows_E, log_counts_E.index_fill_(0, places_H, 0))
