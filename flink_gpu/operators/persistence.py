@@ -10,7 +10,15 @@ from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.flow import BlockSource, Flow, FlowTable, Placement, flow_of, manifest_of, persisted_source
+from flink_gpu.operators.flow import (
+    BlockSource,
+    Flow,
+    FlowTable,
+    Placement,
+    flow_of,
+    manifest_of,
+    persisted_source,
+)
 from flink_gpu.runtime.leases import Lease
 from flink_gpu.runtime.store import Manifest, Store, check_level, check_name
 from flink_gpu.runtime.types import schema_to_json

@@ -7,7 +7,9 @@ from flink_gpu.runtime.options import Options, reference_table
 
 
 def test_values_are_parsed_in_flinks_units():
-    options = Options({"gpu.memory.limit": "2GB", "gpu.batch.max-delay": "2 s", "gpu.fusion.enabled": "False"})
+    options = Options(
+        {"gpu.memory.limit": "2GB", "gpu.batch.max-delay": "2 s", "gpu.fusion.enabled": "False"}
+    )
     assert options["gpu.memory.limit"] == 2 << 30
     assert options["gpu.batch.max-delay"] == 2
     assert options["gpu.fusion.enabled"] is False

@@ -41,7 +41,8 @@ def run(source, options, stages=(SUMS,), device="auto"):
 
 
 @pytest.mark.parametrize(
-    ("level", "reads_files", "copies"), [("device", False, False), ("host", False, True), ("disk", True, True)]
+    ("level", "reads_files", "copies"),
+    [("device", False, False), ("host", False, True), ("disk", True, True)],
 )
 def test_a_second_pass_starts_from_the_tables_level(tmp_path, accelerator, level, reads_files, copies):
     table = stored(tmp_path, level)
@@ -104,7 +105,10 @@ def test_when_one_row_does_not_fit_auto_falls_back_and_cuda_fails():
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_seeded_failures_never_change_the_answer(tmp_path, accelerator, seed):
     faults = accelerator | {"gpu.testing.oom-probability": "0.4", "gpu.testing.oom-seed": str(seed)}
-    stages = [stage(lambda v: v * 2, ["v"], {"w": "ARRAY<FLOAT>"}), stage(lambda w: w.sum(axis=1) / 2, ["w"], {"sum": "FLOAT"})]
+    stages = [
+        stage(lambda v: v * 2, ["v"], {"w": "ARRAY<FLOAT>"}),
+        stage(lambda w: w.sum(axis=1) / 2, ["w"], {"sum": "FLOAT"}),
+    ]
     assert run(stored(tmp_path), faults, stages)["retries"] > 0
 
 
@@ -121,7 +125,12 @@ def test_a_batch_is_not_retried_after_it_has_produced_rows():
 def test_a_real_limit_is_met_by_halving(device):
     if device == "cpu":
         pytest.skip("the limit is on device memory")
-    greedy = stage(lambda v: v.repeat(1, 2**13).reshape(len(v), -1, 16)[:, 0].sum(1), ["v"], {"sum": "FLOAT"}, library="torch")
+    greedy = stage(
+        lambda v: v.repeat(1, 2**13).reshape(len(v), -1, 16)[:, 0].sum(1),
+        ["v"],
+        {"sum": "FLOAT"},
+        library="torch",
+    )
     counters = run(ROWS.schema, {"gpu.memory.limit": "200 mb"}, [greedy], "cuda")
     assert counters["retries"] > 0 and counters["device"].startswith("cuda")
 
