@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import psutil
-import pyarrow as pa
 from pyflink.table import Table, TableEnvironment
 from pyflink.table.udf import udf
 
 import flink_gpu as gpu
 from benchmarks.figures import Report, parser
 from benchmarks.plane_support import (
-    DISTINCT_VECTORS,
     VECTOR,
     discard,
     generated_rows,
     rows_per_second,
-    seconds,
 )
-from benchmarks.spark import Spark
 from flink_gpu.operators.bridge import Bridge
 
 # For each width: our rows, the baseline's rows, and the target ratio.
-SIZES = {128: (12_000_000, 500_000, 40), 768: (3_000_000, 120_000, 60)}
+SIZES = {128: (12_000_000, 1_200_000, 40), 768: (3_000_000, 240_000, 60)}
 PANDAS_TUNING = {"python.fn-execution.arrow.batch.size": 10_000, "python.fn-execution.bundle.size": 100_000}
 
 
@@ -53,42 +51,28 @@ def stock(table: Table) -> Table:
     return table.select(table.n, table.id, through_pandas(table.vector).alias("vector"))
 
 
-def spark_rows_per_second(spark: Spark, rows: int, width: int) -> float:
-    """The same cross join and function through `mapInArrow`, in one task, into a sink that discards."""
-
-    def through_arrow(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in batches:
-            vectors = batch["vector"].flatten().to_numpy().reshape(batch.num_rows, -1)
-            unit = vectors * (1 / np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))[:, None]
-            offsets = np.arange(batch.num_rows + 1, dtype=np.int32) * unit.shape[1]
-            columns = [batch["n"], batch["id"], pa.ListArray.from_arrays(offsets, unit.ravel())]
-            yield pa.record_batch(columns, names=batch.schema.names)
-
-    session = spark.session()
-    values = np.random.default_rng(0).random((DISTINCT_VECTORS, width), np.float32)
-    vectors = session.createDataFrame(pa.table({"id": np.arange(len(values)), "vector": list(values)}))
-
-    def run(count: int) -> None:
-        repeats = session.range(0, count // DISTINCT_VECTORS, 1, 1).withColumnRenamed("id", "n")
-        joined = repeats.crossJoin(vectors.hint("broadcast"))
-        joined.mapInArrow(through_arrow, joined.schema).write.format("noop").mode("append").save()
-
-    run(rows // 4)
-    start_up = seconds(partial(run, DISTINCT_VECTORS))
-    return (rows - DISTINCT_VECTORS) / (seconds(partial(run, rows)) - start_up)
+def spark_rates(sizes: list[str]) -> list[float]:
+    """Nothing where pyspark is not installed. `make bench` puts the PyArrow that it needs beside it."""
+    if (pyspark := importlib.util.find_spec("pyspark")) is None:
+        return []
+    newer_arrow = Path(str(pyspark.origin)).parents[1] / "arrow-for-spark"
+    variables = {
+        "PYTHONPATH": f"{newer_arrow}:{os.environ.get('PYTHONPATH', '')}",
+        "PYSPARK_PYTHON": sys.executable,
+    }
+    command = [sys.executable, "-m", "benchmarks.spark_arrow", *sizes]
+    return [float(rate) for rate in subprocess.check_output(command, env=os.environ | variables).split()]
 
 
 def throughput(report: Report, t_env: TableEnvironment, device: str, shrink: int) -> None:
-    spark, rates = Spark(wanted=True), {}
+    rates = {}
     for width, (rows, stock_rows, target) in SIZES.items():
         rates[width] = rows_per_second(t_env, partial(ours, device=device), rows // shrink, width, runs=3)
         slow = rows_per_second(t_env, stock, stock_rows // shrink, width, runs=1)
         report.rate(f"map_batches, {width} floats", rates[width], "rows/s", "pandas UDF", slow, target)
-    if spark.available():
-        for width, (_, stock_rows, _) in SIZES.items():
-            theirs = spark_rows_per_second(spark, 3 * stock_rows // shrink, width)
-            report.rate(f"map_batches, {width} floats", rates[width], "rows/s", "Spark mapInArrow", theirs)
-    spark.stop()
+    sizes = [f"{2 * stock_rows // shrink}x{width}" for width, (_, stock_rows, _) in SIZES.items()]
+    for width, theirs in zip(SIZES, spark_rates(sizes), strict=False):
+        report.rate(f"map_batches, {width} floats", rates[width], "rows/s", "Spark mapInArrow", theirs)
 
 
 def second_job(report: Report, t_env: TableEnvironment, device: str) -> None:

@@ -9,6 +9,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define CHUNK_ROWS 1024
+// Less work is done before a second thread has been given a core, which the JVM may hold.
+#define SHARED_VALUES (1 << 22)
 // With a constant number of groups, the compiler keeps the sums in registers.
 #define WITH_GROUPS(function, ...)              \
   switch (groups) {                             \
@@ -53,7 +55,7 @@ INLINE void NAMED(dense_rows)(const real *tall, const lanes *thin, lanes *produc
 
 int NAMED(dense)(const real *tall, const lanes *thin, lanes *product, int64_t rows, int64_t inner,
                  int64_t groups, int64_t threads) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (rows * inner >= SHARED_VALUES)
   for (int64_t row = 0; row < rows; row += CHUNK_ROWS) {
     int64_t count = rows - row < CHUNK_ROWS ? rows - row : CHUNK_ROWS;
     WITH_GROUPS(NAMED(dense_rows), tall + row * inner, thin, product + row * groups, count, inner)

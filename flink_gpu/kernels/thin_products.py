@@ -11,7 +11,7 @@ from flink_gpu.kernels import host
 
 _VECTOR_BYTES = 32
 # Below these sizes the time saved is not worth a compiler's run.
-FEWEST_DENSE_VALUES = 1 << 22
+FEWEST_DENSE_VALUES = 1 << 19
 FEWEST_ENTRIES = 1 << 18
 # Beyond this the thin matrix leaves the cache, and one running sum loses too many digits.
 _LONGEST_ROW = 2048
