@@ -6,9 +6,12 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 import flink_gpu as gpu
+from flink_gpu.compute.embeddings import storage, trainer
+from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.runtime.store import Store
 from flink_gpu.runtime.stored import StoredRows
 from tests.training.gangs import alone, samples
@@ -48,6 +51,22 @@ def test_a_training_checkpoint_of_format_1():
     assert (model.weight.tolist(), model.bias.tolist()) == ([[1, 2]], [3])
     assert (first["own"], second["own"]) == ({"rank": 0, 1: (b"x", None)}, {"rank": 1, 1: (b"x", None)})
     np.testing.assert_array_equal(first["array"], np.arange(3))
+
+
+def test_embeddings_and_their_checkpoint_of_format_1(tmp_path):
+    folder = shutil.copytree(SAMPLES / "embeddings-v1", tmp_path / "model")
+    stored = storage.load(folder)
+    assert stored.entity_names.names.to_pylist() == ["a", "b", "c"]
+    np.testing.assert_allclose(stored.entities_ED[0], [0.00054, 0.19964], atol=1e-5)
+    resumed = train_embeddings(3, output=folder, resume=True)
+    assert resumed.history[:2] == stored.history
+    torch.testing.assert_close(resumed.entities_ED, train_embeddings(3).entities_ED, rtol=0, atol=1e-3)
+
+
+def train_embeddings(epochs, **arguments):
+    edges = pa.table({"head": list("abc"), "relation": list("rrs"), "tail": list("bca")})
+    config = TrainingConfig(dim=2, epochs=epochs, fused=False)
+    return trainer.train(edges, config, torch.device("cpu"), **arguments)
 
 
 def remaining_ids(ctx):

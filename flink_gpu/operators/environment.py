@@ -17,7 +17,7 @@ from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvi
 
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.java import check_java
+from flink_gpu.operators.java import check_java, collector_flags
 from flink_gpu.operators.rest import ask_cluster
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import Options
@@ -31,8 +31,6 @@ _EMBEDDED = {
     "taskmanager.host": _LOOPBACK,
     "python.executable": sys.executable,
 }
-# Unbounded, the young generation grows with the number of rows, though each dies at once.
-_JVM_ARGS = "-XX:MaxNewSize=192m"
 # Both are read from the job's configuration, but describe the cluster.
 _FROM_THE_CLUSTER = ("python.executable", "gpu.persist.dir")
 
@@ -67,7 +65,7 @@ def environment(
     if "PYFLINK_GATEWAY_PORT" not in os.environ:
         check_java()
 
-    with _variable_default("JVM_ARGS", _JVM_ARGS):
+    with _variable_default("JVM_ARGS", collector_flags()):
         jvm = get_gateway().jvm
     # Under `flink run` this holds the command's target; otherwise the files' settings.
     environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment

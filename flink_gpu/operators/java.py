@@ -36,3 +36,17 @@ def check_java() -> tuple[str, int]:
     if found is None or int(found[1]) < JAVA_VERSION:
         raise SetupError(f"{java} is Java {found[1] if found else 'of no known version'}. {_ADVICE}")
     return java, int(found[1])
+
+
+def collector_flags() -> str:
+    """Flags for a JVM that moves rows, unless the user has chosen how it collects garbage.
+
+    The default collector's heap grows with the number of rows, though each dies at once.
+    """
+    from pyflink.pyflink_gateway_server import get_jvm_opts, prepare_environment_variables
+
+    variables = dict(os.environ)
+    prepare_environment_variables(variables)
+    chosen = get_jvm_opts(variables)
+    chosen += [variables.get(name, "") for name in ("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")]
+    return "" if re.search(r"Use\w+GC|-Xmn|NewSize", " ".join(chosen)) else "-XX:+UseParallelGC -Xmn192m"

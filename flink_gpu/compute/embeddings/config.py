@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 import numbers
 import os
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flink_gpu.compute.embeddings.sizes import parse_size
+from flink_gpu.compute.settings import refuse_unknown
 from flink_gpu.errors import UsageError
 
 MODELS = ("complex", "distmult", "dot", "transe", "rotate")
@@ -100,11 +100,7 @@ class TrainingConfig:
     @classmethod
     def create(cls, preset: str | None = None, **settings: Any) -> TrainingConfig:
         """Build a configuration from a preset and settings that override it. None means the default."""
-        names = [setting.name for setting in dataclasses.fields(cls)]
-        for name in settings.keys() - set(names):
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
-            raise UsageError(f"Unknown setting {name!r}. {hint}")
+        refuse_unknown(settings, cls)
         if preset is not None and preset not in PRESETS:
             raise UsageError(f"Unknown preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
         given = {name: value for name, value in settings.items() if value is not None}

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import difflib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -54,7 +55,7 @@ class Extras(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
+class Trained(ABC):
     """A model, wherever its entities are.
 
     Row r of `relations_RD` is a relation, and row R + r is its inverse, which predicts heads.
@@ -78,25 +79,26 @@ class Trained:
         return self.relations_RD.device
 
     @property
-    def entity_count(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def entity_count(self) -> int: ...
 
+    @abstractmethod
     def shards(self) -> Iterator[tuple[pa.Array, Tensor]]:
         """All entities' names and vectors, some at a time."""
-        raise NotImplementedError
 
+    @abstractmethod
     def vectors(self, names: Sequence[Any]) -> Tensor:
         """Each name's vector, or NaN where training never saw the name."""
-        raise NotImplementedError
 
+    @abstractmethod
     def sample(self, count: int) -> tuple[list[str], Tensor]:
         """The names and vectors of up to `count` entities, the same each time."""
-        raise NotImplementedError
 
+    @abstractmethod
     def score(self, heads: Sequence[str], relations: Sequence[str], tails: Sequence[str]) -> Tensor:
         """Each triple's score, or NaN where training never saw one of its names."""
-        raise NotImplementedError
 
+    @abstractmethod
     def predict(
         self,
         head: str | None,
@@ -106,8 +108,8 @@ class Trained:
         known: Iterable[EdgeSource] = (),
     ) -> list[Prediction]:
         """The `k` best names for the part that is None, leaving out those that complete a known edge."""
-        raise NotImplementedError
 
+    @abstractmethod
     def evaluate(
         self,
         test: EdgeSource,
@@ -115,8 +117,7 @@ class Trained:
         *,
         candidates: int | None = None,
         seed: int = 0,
-    ) -> Metrics:
-        raise NotImplementedError
+    ) -> Metrics: ...
 
     def to(self, device: torch.device) -> Self:
         if self.device == device:

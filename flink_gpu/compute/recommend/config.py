@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from flink_gpu.compute.recommend import checks
+from flink_gpu.compute.settings import refuse_unknown
 from flink_gpu.errors import UsageError
 
 MODELS = ("wide_deep", "deepfm", "dlrm", "dcn_v2")
@@ -62,11 +62,7 @@ class TrainingConfig:
     @classmethod
     def create(cls, **settings: Any) -> TrainingConfig:
         """A configuration from keywords. None means the default."""
-        names = [setting.name for setting in dataclasses.fields(cls)]
-        for name in settings.keys() - set(names):
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
-            raise UsageError(f"Unknown setting {name!r}. {hint}")
+        refuse_unknown(settings, cls)
         given = {name: value for name, value in settings.items() if value is not None}
         if given.get("model") == CUSTOM_MODEL and (unused := given.keys() & {"hidden", "dropout"}):
             raise UsageError(f"{min(unused)} shapes the built-in networks, not your module. Leave it out.")

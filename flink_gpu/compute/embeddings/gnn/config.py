@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 import numbers
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any, Self
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.config import _checked as checked
 from flink_gpu.compute.embeddings.config import _setting as setting
+from flink_gpu.compute.settings import refuse_unknown
 from flink_gpu.errors import UsageError
 
 ENCODERS = ("graphsage", "gcn", "gat")
@@ -181,9 +181,7 @@ def check_names(settings: Mapping[str, Any], *configs: type) -> None:
     for name in settings.keys() - set(names):
         if name in TrainingConfig.__dataclass_fields__:
             raise UsageError(f"{name} is a setting of link prediction, not of a classifier. Leave it out.")
-        close = difflib.get_close_matches(name, names, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
-        raise UsageError(f"Unknown setting {name!r}. {hint}")
+    refuse_unknown(settings, *configs)
 
 
 def _fanouts(value: Any) -> tuple[int, ...]:
