@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from tokenize import TokenError
 
 import numpy as np
 import pyarrow as pa
@@ -112,7 +111,7 @@ def _open_npy(file: File, stream: pa.NativeFile) -> BinaryVectors:
             npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
         )
         shape, by_column, dtype = read_header(head)
-    except (ValueError, SyntaxError, TokenError) as error:
+    except Exception as error:  # The header is Python source, whose parser fails in many ways.
         raise DataError(f"{file.path} is not a readable .npy file: {error}") from None
     if dtype.kind not in "fiub" or len(shape) != 2 or shape[0] < 0:
         raise DataError(

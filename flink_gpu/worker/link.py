@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import queue
 import threading
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +39,14 @@ class Link:
         geometry = {"slots": ring.slots, "slot_bytes": ring.slot_bytes, "batch_bytes": ring.batch_bytes}
         self.send({"type": "ready", "ring": ring.path, **geometry, **description})
         self.receive("mapped")
+
+    def release_ring(self) -> None:
+        """Give the ring's memory back now, since an idle worker may never collect its garbage."""
+        if self.ring is not None:
+            memory, self.ring = weakref.ref(self.ring.memory), None
+            # A failure's traceback is often in a reference cycle, with the session's arrays.
+            if memory() is not None:
+                gc.collect()
 
     def receive(self, inbox: str = "work") -> Frame:
         frame = None if self._context.cancelled.is_set() else self._inboxes[inbox].get()

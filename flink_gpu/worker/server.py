@@ -94,7 +94,7 @@ class Worker:
             pass
         except BaseException as failure:
             last_word = error_header(_explained(failure))
-        link.ring = None
+        link.release_ring()
         # A failed kernel leaves the CUDA context unusable for good.
         healthy = context.device.kind != "cuda" or _survives(context)
         report = {"files": user_code.loaded_files(), "holds": self._holdings(), "healthy": healthy}

@@ -1,5 +1,6 @@
 """Workers are shared, leased, replaced and stopped as they should be."""
 
+import gc
 import os
 import signal
 import stat
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -69,9 +71,29 @@ def test_a_worker_that_dies_is_explained_and_replaced(fn, message):
 
 
 def test_a_suspended_worker_does_not_hang_its_session():
-    frozen = stage(lambda n: os.kill(os.getpid(), signal.SIGSTOP), ["n"], {"n": "BIGINT"})
+    def freeze(n):
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)  # The signal stops this thread a little later.
+
+    frozen = stage(freeze, ["n"], {"n": "BIGINT"})
     with pytest.raises(gpu.WorkerError, match=r"was suspended \(SIGSTOP\) for 0.3 s"):
         apply({"n": [1]}, frozen, options={"gpu.worker.suspend-timeout": "300 ms"}, paths=["/doomed"])
+
+
+def test_a_failed_session_gives_its_ring_back(tmp_path):
+    def fail_in_a_cycle(n):
+        gc.collect()  # Now none is due.
+        error = ValueError("this frame refers to me")
+        raise error
+
+    with session(
+        stage(fail_in_a_cycle, ["n"], {"n": "BIGINT"}), options={"gpu.ring.dir": str(tmp_path)}
+    ) as opened:
+        mappings = Path(f"/proc/{pid_of(opened)}/maps")
+        assert str(tmp_path) in mappings.read_text()
+        with pytest.raises(gpu.FunctionError):
+            opened.call(ONE)
+    assert str(tmp_path) not in mappings.read_text()
 
 
 def test_sys_exit_is_only_the_functions_error():
