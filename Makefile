@@ -11,7 +11,7 @@ BIN := .venv/bin
 JAR := flink_gpu/jars/flink-gpu.jar
 COMMA := ,
 
-.PHONY: demo test test-manual test-install chaos bench lint java-test format docs jar check-tools clean
+.PHONY: demo test test-manual test-pretend-gpu test-install chaos bench lint java-test format docs jar check-tools clean
 
 demo: .venv/installed $(JAR)
 	$(BIN)/flink-gpu demo
@@ -23,6 +23,11 @@ test: .venv/installed-dev $(JAR)
 # The manual's code blocks and the examples.
 test-manual: .venv/installed-examples $(JAR)
 	$(BIN)/pytest -q -m manual
+
+# The `cuda` tests, where there is no card.
+test-pretend-gpu: .venv/installed-dev $(JAR)
+	PYTHONPATH=$(CURDIR)/tests/pretend_gpu/path:$(CURDIR) $(BIN)/pytest -q --numprocesses 2 --dist loadgroup \
+		--timeout 600 -k "cuda and not cpu" -m "not real_card"
 
 test-install: check-tools
 	.ci/check-install $(PYTHON)

@@ -145,6 +145,7 @@ def test_the_library_graph_resolves_names(tmp_path):
 
 
 @pytest.mark.flink
+@pytest.mark.real_card
 def test_the_demo(device):
     shown = run("demo", "--device", device).output
     assert f"Device: {device}" in shown and float(re.search(r"\nMRR (\S+)", shown)[1]) > 0.25
@@ -154,6 +155,7 @@ def test_the_demo(device):
 
 
 @pytest.mark.flink
+@pytest.mark.real_card
 def test_the_demo_takes_a_file_and_does_without_beam(home, monkeypatch):
     monkeypatch.setattr(demo, "_has_udfs", lambda: False)
     shown = run("demo", "--edges", home / "pairs.txt").output

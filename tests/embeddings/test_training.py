@@ -50,6 +50,7 @@ def assert_same(model, other):
     assert [(epoch.loss, epoch.mrr) for epoch in model.history] == [(e.loss, e.mrr) for e in other.history]
 
 
+@pytest.mark.real_card
 def test_defaults_suit_umls(data, device):
     train_edges, valid, test = (
         pyarrow.csv.read_csv(

@@ -1,8 +1,4 @@
-import ctypes
-import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,25 +6,7 @@ import torch
 from flink_gpu.errors import SetupError, UsageError
 from flink_gpu.kernels import nvrtc, sparse_update
 from flink_gpu.kernels.sparse_update import RULES, SparseOptimizer
-
-SOURCE = nvrtc.source_path("sparse_update.cu")
-KERNELS = re.findall(r"__global__ void (\w+)", SOURCE.read_text())
-
-
-class HostBuild:
-    """The CUDA source compiled for the CPU, with the interface of `nvrtc.NativeModule`."""
-
-    def __init__(self, folder):
-        includes = [f'#include "{path}"' for path in (Path(__file__).with_name("cuda_on_host.h"), SOURCE)]
-        (folder / "host.cc").write_text("\n".join(includes + [f"EXPORT({name})" for name in KERNELS]))
-        command = ["g++", "-std=c++20", "-shared", "-fPIC", "-pthread", "host.cc", "-o", "host.so"]
-        subprocess.run(command, cwd=folder, check=True)
-        self.library = ctypes.CDLL(str(folder / "host.so"))
-
-    def launch(self, kernel, threads, *arguments):
-        values = nvrtc.c_arguments(arguments)
-        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        getattr(self.library, f"launch_{kernel}")(ctypes.c_longlong(threads), addresses)
+from tests.support.host_cuda import KERNELS, SOURCE, HostBuild
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,3 @@
-import ctypes
 import logging
 import os
 import subprocess
@@ -16,6 +15,7 @@ from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.kernels import knn_select
 from flink_gpu.kernels.matmul import matmul, sgemm
+from tests.support.host_cuda import column_major_sgemm
 
 
 def test_precision_holds_while_another_thread_flips_the_tf32_switch(device):
@@ -38,23 +38,6 @@ def test_precision_holds_while_another_thread_flips_the_tf32_switch(device):
         flipper.join()
         torch.set_float32_matmul_precision("highest")
     assert all(torch.equal(product, left) for product in products)
-
-
-def column_major_sgemm(flip_a, flip_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
-    """What cublasSgemm is documented to do, on host memory."""
-
-    def view(pointer, rows, columns, leading):
-        assert leading >= rows
-        memory = np.ctypeslib.as_array(
-            ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float)), (columns, leading)
-        )
-        return memory.T[:rows]
-
-    left = view(a, k, m, lda).T if flip_a else view(a, m, k, lda)
-    right = view(b, n, k, ldb).T if flip_b else view(b, k, n, ldb)
-    assert beta[0] == 0
-    view(c, m, n, ldc)[:] = alpha[0] * left @ right
-    return 0
 
 
 @pytest.mark.parametrize("shape", [(5, 3, 4), (1, 3, 4), (5, 1, 4), (5, 3, 1), (1, 1, 1)])

@@ -51,7 +51,7 @@ def test_order_timestamps_and_types_survive_between_python_operators(env, t_env)
     )
     priced = gpu.map_batches(
         points,
-        lambda ids: ([Decimal(int(n)) / 4 for n in ids], [date(2020, 1, n + 1) for n in ids]),
+        lambda ids: ([Decimal(n) / 4 for n in ids.tolist()], [date(2020, 1, n + 1) for n in ids.tolist()]),
         inputs=["id"],
         outputs={"price": "DECIMAL(6, 2)", "day": "DATE"},
     )

@@ -40,6 +40,7 @@ def plus_one(table, library="array"):
 
 def test_upstream_runs_once_over_three_queries(own_env, tmp_path):
     t_env, log = own_env(), tmp_path / "seen"
+    t_env.get_config().set("gpu.device", "cpu")  # Beside a GPU, SQL reads through another worker.
 
     def logged(ids):
         with log.open("a") as file:

@@ -121,6 +121,7 @@ def test_overwriting_a_saved_tensor_is_still_an_error(length):
         alone(loop, stream=[])
 
 
+@pytest.mark.real_card
 def test_parameters_go_to_the_host_when_they_exceed_the_budget(processes, device):
     def loop(ctx):
         model, plain = Language().double(), Language().to(device, torch.float64)

@@ -54,6 +54,7 @@ def test_a_gang_listens_on_loopback_only_and_leaves_nothing_behind(processes, de
             assert [each for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"] == []
 
 
+@pytest.mark.real_card
 def test_one_rank_has_a_default_group(processes, device):
     def body(group):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(device))

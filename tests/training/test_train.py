@@ -248,7 +248,9 @@ def test_a_dead_rank_is_resumed_and_each_row_counts_once(t_env, tmp_path):
 
     records = []
     table = gpu.from_arrow(t_env, samples(101))
-    results = gpu.train(table, loop, workers=2, restarts=1, output=tmp_path, on_log=records.append)
+    results = gpu.train(
+        table, loop, workers=2, device="cpu", restarts=1, output=tmp_path, on_log=records.append
+    )
     steps = global_steps(ids for ids, _ in results)
     assert Counter(row for step in steps for row in step) == dict.fromkeys(range(101), 2)
     torch.testing.assert_close(results[1][1].state_dict(), train_alone(steps))

@@ -122,6 +122,7 @@ def test_a_batch_is_not_retried_after_it_has_produced_rows():
         run(ROWS.schema, SIMULATED, [flat])
 
 
+@pytest.mark.real_card
 def test_a_real_limit_is_met_by_halving(device):
     if device == "cpu":
         pytest.skip("the limit is on device memory")
@@ -135,6 +136,7 @@ def test_a_real_limit_is_met_by_halving(device):
     assert counters["retries"] > 0 and counters["device"].startswith("cuda")
 
 
+@pytest.mark.real_card
 def test_a_device_side_assert_costs_only_that_worker(device):
     if device == "cpu":
         pytest.skip("only a GPU has such asserts")
