@@ -98,7 +98,9 @@ class Report:
         self._versus(name, f"{ours:.3g} s", f"{theirs:.3g} s, {rival}", theirs / ours, least)
 
     def _versus(self, name: str, ours: str, baseline: str, ratio: float, least: float | None) -> None:
-        target, met = ("", None) if least is None else (f"{least:.3g} times", ratio >= least)
+        target, met = "", None
+        if least is not None:
+            target, met = "as fast" if least == 1 else f"{least:.3g} times", ratio >= least
         self.add(name, ours, baseline, times_better=ratio, target=target, met=met)
 
     def _record(self) -> None:

@@ -48,6 +48,7 @@ def matmul(
         pickled=pickle.dumps((None, {"weights": weights})),
         constants={"column": column},
         trusted=True,
+        shrinks=max(1, len(weights) // weights[0].size),
     )
     reason = too_small_for_a_gpu([table])
     if manifest_of(table) is None and weights[0].size < _FEWEST_GPU_COLUMNS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,14 +45,22 @@ def _torch_dtype(tensor: Any, type_: SqlType) -> Any:
 
     if not tensor.is_floating_point():
         return tensor.dtype
-    declared = {"float32": torch.float32, "float64": torch.float64}.get(str(type_.dtype))
-    return declared or (torch.float64 if tensor.dtype == torch.float64 else torch.float32)
+    if type_.dtype is not None and type_.dtype.kind == "f":
+        return _torch_dtype_named(type_.dtype)
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+@cache
+def _torch_dtype_named(dtype: np.dtype) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)
 
 
 def _convert_numbers(values: Array, type_: SqlType, name: str) -> Array:
     dtype = type_.dtype
     assert dtype is not None
-    if str(values.dtype).removeprefix("torch.") == dtype.name:
+    if (values.dtype is _torch_dtype_named(dtype)) if is_tensor(values) else values.dtype == dtype:
         return values
     source = to_host(values)
     if source.dtype.kind == "c":

@@ -80,7 +80,7 @@ class ClientSession:
         batches = []
         while (frame := self._receive())[0]["type"] == "batch":
             layout, inline = frame
-            batch = codec.decode(self._received, layout, inline or self._ring.output(layout["slot"]))
+            batch = codec.decode(self._received, layout, inline or self._ring.memory)
             batches.append(batch.copy_to_arrow())
             self._send({"type": "free", "slot": layout["slot"]})
         self._slot += frame[0].get("kept", False)

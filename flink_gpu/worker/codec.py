@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from flink_gpu.errors import WorkerError
 from flink_gpu.runtime.batches import ArrowColumn, Batch, Column, DenseColumn, offsets_of
-from flink_gpu.runtime.devices import Array, copy_to_host
+from flink_gpu.runtime.devices import Array, copy_to_host, is_tensor, to_host
 from flink_gpu.runtime.types import Schema
 
 _ALIGNMENT = 64
@@ -96,11 +96,18 @@ class Encoding:
     def size(self) -> int:
         return sum(_aligned(buffer.nbytes) for buffer in self.buffers)
 
-    def write(self, memory: np.ndarray) -> dict[str, Any]:
-        """Copy the buffers into the bytes of `memory`, and return their layout."""
-        places, offset = [], 0
+    def write(self, memory: np.ndarray, offset: int = 0, settled: range | None = None) -> dict[str, Any]:
+        """Copy the buffers into the bytes of `memory` from `offset` on, and return their layout.
+
+        A buffer that already lies in the `settled` part of `memory` stays where it is.
+        """
+        places = []
         for buffer in self.buffers:
-            if size := buffer.nbytes:
+            size = buffer.nbytes
+            if size and settled and (place := _place_in(memory, buffer)) in settled:
+                places += [place, size]
+                continue
+            if size:
                 copy_to_host(buffer, memory[offset : offset + size])
             places += [offset, size]
             offset += _aligned(size)
@@ -139,6 +146,14 @@ class Encoding:
         elif not kinds.is_null(type_):
             width = type_.bit_width // 8
             self.buffers.append(_bytes(array.buffers()[1], array.offset * width, len(array) * width))
+
+
+def _place_in(memory: np.ndarray, buffer: Array) -> int:
+    """How far behind the start of `memory` the buffer begins; -1 unless it is one run on the host."""
+    if is_tensor(buffer) and buffer.is_cuda:
+        return -1
+    values = to_host(buffer)
+    return values.ctypes.data - memory.ctypes.data if values.flags.c_contiguous else -1
 
 
 def _aligned(size: int) -> int:

@@ -19,9 +19,6 @@ from flink_gpu.runtime.store import Manifest, Store
 from flink_gpu.runtime.stored import StoredRows
 from flink_gpu.worker.protocol import Header
 
-CPU_BATCH_BYTES = 4 << 20
-GPU_BATCH_BYTES = 6 << 20
-
 logger = logging.getLogger("flink_gpu")
 
 
@@ -47,8 +44,7 @@ class Context:
 
     @property
     def batch_bytes(self) -> int:
-        default = GPU_BATCH_BYTES if self.device.is_accelerator else CPU_BATCH_BYTES
-        return self.options["gpu.batch.size"] or default
+        return self.options["gpu.batch.size"]
 
     def apply_limits(self) -> None:
         """A worker's limits are those of its latest session."""

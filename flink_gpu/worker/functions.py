@@ -11,7 +11,7 @@ import threading
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
@@ -44,13 +44,13 @@ class Function:
     lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
     is_module: bool = False
 
+    def running(self) -> AbstractContextManager[Any]:
+        return self._running_with_torch() if self.is_module or self.device.kind == "cuda" else self.lock
+
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(self.lock)
-            stack.enter_context(_library_context(self.library, self.device))
-            if self.is_module:
-                stack.enter_context(sys.modules["torch"].no_grad())
+    def _running_with_torch(self) -> Iterator[None]:
+        gradients = sys.modules["torch"].no_grad() if self.is_module else nullcontext()
+        with self.lock, _library_context(self.library, self.device), gradients:
             yield
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import queue
 import threading
+import time
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,8 @@ from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.protocol import Channel, Frame, Header
 from flink_gpu.worker.ring import Ring
 
+_METRICS_SECONDS = 0.1
+
 
 class Link:
     """A thread always drains the socket, so neither side can block the other's writes."""
@@ -29,6 +32,9 @@ class Link:
             name: queue.SimpleQueue() for name in ("work", "free", "mapped", "peers")
         }
         self.ring: Ring | None = None
+        self.settled: range | None = None
+        """Bytes of the ring that will not change until the subtask has read the next batch."""
+        self._metrics_due = 0.0
         threading.Thread(target=self._listen, daemon=True).start()
 
     def offer(self, ring: Ring, description: Header) -> None:
@@ -59,8 +65,12 @@ class Link:
         self._inboxes["work"].put(({"type": "end"}, b""))
 
     def send(self, header: Header, payload: Any = b"") -> None:
+        # Another message follows every batch, and brings the final counts.
+        if header["type"] != "batch" or time.monotonic() > self._metrics_due:
+            header = {**header, "metrics": self._context.metrics()}
+            self._metrics_due = time.monotonic() + _METRICS_SECONDS
         try:
-            self._channel.send({**header, "metrics": self._context.metrics()}, payload)
+            self._channel.send(header, payload)
         except OSError:
             raise CancelledError from None
 
@@ -76,9 +86,18 @@ class Link:
         slot = self.receive("free")[0]["slot"]
         payload = np.empty(size if size > room else 0, np.uint8)
         with metrics.timed("transferMillis"):
-            layout = encoding.write(payload if len(payload) else self.ring.output(slot))
+            if len(payload):
+                layout = encoding.write(payload)
+            else:
+                layout = encoding.write(self.ring.memory, self.ring.output_start(slot), self.settled)
         metrics.count("bytesOut", size)
         self.send({"type": "batch", "slot": slot, **layout}, payload)
+
+    def await_delivery(self) -> None:
+        """Wait until the subtask has read every batch."""
+        assert self.ring is not None
+        for free in [self.receive("free") for _ in range(self.ring.slots)]:
+            self._inboxes["free"].put(free)
 
     def _listen(self) -> None:
         with suppress(EOFError, WorkerError):

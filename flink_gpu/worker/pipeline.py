@@ -24,8 +24,10 @@ class Pipeline:
         self._sink, self._context, self._link = sink, context, link
         self._schema = schema_from_json(plan["source"].get("columns", ()))
         self._lends = True
-        self.source = open_source(plan["source"], context)
         stages = [Stage.from_json(spec, context.blobs) for spec in plan.get("stages", ())]
+        self.source = open_source(plan["source"], context, stages[0].shrinks if stages else 1)
+        # A generator may change its input between two results.
+        self._answers_in_place = all(stage.shape == "map" for stage in stages)
         keeps = needed_columns(stages, list(sink.schema))[1:]
         self._runners = [StageRunner(*pair, context) for pair in zip(stages, keeps, strict=True)]
 
@@ -69,11 +71,15 @@ class Pipeline:
         batch = codec.decode(self._schema, header, payload or slot)
         metrics.count("bytesIn", sum(header["buffers"][1::2]))
         loans: list[Any] = []
+        # The subtask reads a result before it learns that the slot is free.
+        self._link.settled = ring.input_range(header["slot"]) if self._answers_in_place else None
         self._take(codec.lendable(batch, slot, loans) if self._lends and ring.slots > 1 else batch)
         # A copy from the slot may still be under way.
         self._context.device.synchronize()
         kept = any(loan() is not None for loan in loans)
-        self._lends &= not kept
+        if kept:
+            self._lends = False
+            self._link.await_delivery()  # The function's next call may change what it kept.
         return kept
 
     def _take(self, batch: Batch) -> None:

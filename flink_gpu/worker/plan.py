@@ -45,6 +45,8 @@ class Stage:
     """A built-in that neither writes to nor keeps its inputs, and so needs no copies."""
     literals: Sequence[str] = ()
     """Numeric inputs that hold one value for all rows, and arrive as arrays of length one."""
+    shrinks: int = 1
+    """How many times smaller the outputs are than the inputs. Batches from blocks grow by as much."""
 
     def result_schema(self, schema: Schema) -> Schema:
         return dict(self.outputs) if self.shape == "flat" else schema | self.outputs
@@ -63,6 +65,7 @@ class Stage:
             "tables": dict(self.tables),
             "trusted": self.trusted,
             "literals": list(self.literals),
+            "shrinks": self.shrinks,
         }
 
     @staticmethod

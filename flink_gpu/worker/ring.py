@@ -39,8 +39,11 @@ class Ring:
     def input(self, slot: int) -> np.ndarray:
         return self.memory[slot * self.slot_bytes :][: self.slot_bytes]
 
-    def output(self, slot: int) -> np.ndarray:
-        return self.input(self.slots + slot)
+    def input_range(self, slot: int) -> range:
+        return range(slot * self.slot_bytes, (slot + 1) * self.slot_bytes)
+
+    def output_start(self, slot: int) -> int:
+        return (self.slots + slot) * self.slot_bytes
 
 
 def _slot_bytes(batch_bytes: int) -> int:

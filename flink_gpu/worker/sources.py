@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -26,10 +27,10 @@ class Source(Protocol):
         """How much of each share is cached in this worker."""
 
 
-def open_source(spec: Spec, context: Context) -> Source | None:
-    """The source, or None where rows come through the ring or not at all."""
+def open_source(spec: Spec, context: Context, shrinks: int = 1) -> Source | None:
+    """The source, or None where rows come through the ring or not at all. `shrinks` is the first stage's."""
     kinds: dict[str, Callable[[Spec, Context], Source]] = {
-        "blocks": BlockSource,
+        "blocks": partial(BlockSource, shrinks=shrinks),
         "files": FileSource,
         "named": NamedSource,
     }
@@ -44,14 +45,14 @@ def _rows_per_batch(context: Context, rows: int, size: int) -> int:
 class BlockSource:
     """`columns` of the persisted `table`, which a ticket may name instead of the plan."""
 
-    def __init__(self, spec: Spec, context: Context) -> None:
-        self._spec, self._context = spec, context
+    def __init__(self, spec: Spec, context: Context, shrinks: int) -> None:
+        self._spec, self._context, self._shrinks = spec, context, shrinks
         self._columns = [column["name"] for column in spec["columns"]]
 
     def read(self, ticket: Spec) -> Iterator[Batch]:
         table = self._context.open_table(ticket.get("table") or self._spec["table"])
         for batch, block in table.share(ticket["share"], ticket["shares"]).batches(self._columns):
-            yield from batch.pieces(_rows_per_batch(self._context, block.rows, block.bytes))
+            yield from batch.pieces(_rows_per_batch(self._context, block.rows, block.bytes // self._shrinks))
 
     def held(self) -> list[float]:
         if "table" not in self._spec:

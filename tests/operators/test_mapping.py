@@ -212,3 +212,25 @@ def test_injected_memory_errors_are_retried_and_counted(make_env):
     )
     np.testing.assert_array_equal(gpu.to_numpy(in_jvm(out), "out", order_by="id"), X + 1)
     assert report(t_env)["retries"] > 0
+
+
+def test_a_result_that_views_its_input_is_read_before_the_function_changes_it(make_env):
+    seen = []
+
+    def spoil_the_last(v):
+        for earlier in seen:
+            earlier[:] = -1
+        seen[:] = [v]
+        return v
+
+    def twice(v):
+        for _ in range(2):
+            v += 1
+            yield v
+
+    t_env = make_env(1, config={"gpu.batch.max-rows": 5, "gpu.device": "cpu"})
+    rows, replaced = in_jvm(gpu.from_numpy(t_env, X)), {"vector": "ARRAY<FLOAT>"}
+    same = gpu.map_batches(rows, spoil_the_last, inputs=["vector"], outputs=replaced)
+    np.testing.assert_array_equal(gpu.to_numpy(in_jvm(same), order_by="id"), X)
+    both = gpu.to_numpy(in_jvm(gpu.flat_map_batches(rows, twice, inputs=["vector"], outputs=replaced)))
+    np.testing.assert_array_equal(np.sort(both, axis=0), np.sort(np.vstack([X + 1, X + 1 + 1]), axis=0))

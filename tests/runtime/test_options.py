@@ -13,7 +13,7 @@ def test_values_are_parsed_in_flinks_units():
     assert options["gpu.memory.limit"] == 2 << 30
     assert options["gpu.batch.max-delay"] == 2
     assert options["gpu.fusion.enabled"] is False
-    assert options["gpu.batch.size"] is None
+    assert options["gpu.cache.host-limit"] is None
 
 
 @pytest.mark.parametrize(

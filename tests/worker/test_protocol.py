@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from flink_gpu.runtime.batches import Batch
-from flink_gpu.runtime.types import schema_of
+from flink_gpu.runtime.batches import Batch, DenseColumn
+from flink_gpu.runtime.types import parse_type, schema_of
 from flink_gpu.worker import codec, pool, protocol
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
 from tests.support.sessions import VECTORS, open_session, stage
@@ -80,3 +80,16 @@ def test_a_damaged_message_ends_its_own_session_and_no_other(kind, monkeypatch):
                 with success_or_a_clear_error(sent), open_session(ONE.schema, plus_one) as session:
                     session.call(ONE)
         assert bystander.call(ONE)["n"].to_pylist() == [2]
+
+
+def test_a_buffer_in_the_settled_part_stays_and_the_others_are_copied():
+    memory = np.zeros(4096, np.uint8)
+    values = memory[1024:1072].view(np.float32).reshape(3, 4)
+    values[:] = np.arange(12).reshape(3, 4)
+    vector = parse_type("ARRAY<FLOAT>")
+    columns = {"stays": DenseColumn(vector, values), "strided": DenseColumn(vector, values[:, ::2])}
+    layout = codec.Encoding.of(Batch(columns, 3)).write(memory, 2048, range(1024, 2048))
+    assert [place for place in layout["buffers"][::2] if place < 2048] == [1024]
+    decoded = codec.decode(dict.fromkeys(columns, vector), layout, memory)
+    for name, column in columns.items():
+        assert decoded.columns[name].arrow().to_pylist() == column.values.tolist()

@@ -92,6 +92,7 @@ public final class BatchReader {
   /** Takes its node and buffers from the layout as it is built, so the order of building counts. */
   private final class Column {
     private final LogicalType type;
+    private final int width;
     private final boolean hasNulls = layout.nodes()[2 * nextNode++ + 1] > 0;
     private final int validity = takeBuffer();
     private final IntFunction<Object> decode;
@@ -102,6 +103,7 @@ public final class BatchReader {
 
     Column(LogicalType type) {
       this.type = type;
+      this.width = Layouts.primitiveWidth(type);
       this.decode = decoder();
     }
 
@@ -202,7 +204,6 @@ public final class BatchReader {
 
     private ArrayData array(int start, int end) {
       int count = end - start;
-      int width = Layouts.primitiveWidth(type);
       if (width == 0 || hasNulls) {
         Class<?> elementClass = LogicalTypeUtils.toInternalConversionClass(type);
         Object[] boxed = (Object[]) Array.newInstance(elementClass, count);

@@ -69,7 +69,7 @@ final class MapOperator extends FeedOperator {
       heldBytes = 0;
       waiting.add(new ArrayDeque<>());
     }
-    GenericRowData result = new GenericRowData(resultType.getFieldCount());
+    GenericRowData result = new GenericRowData(held.length + receivedPositions.length);
     for (Held column : held) {
       Object value = column.getter().getFieldOrNull(element.getValue());
       if (value != null) {

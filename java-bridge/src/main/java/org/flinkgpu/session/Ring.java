@@ -14,36 +14,40 @@ import org.apache.flink.core.memory.MemorySegmentFactory;
 final class Ring implements AutoCloseable {
   private final MappedByteBuffer mapping;
   private final MemorySegment[] segments;
+  private final MemorySegment whole;
 
   Ring(Path path, int slots, int slotBytes) throws IOException {
     try (FileChannel file =
         FileChannel.open(path, StandardOpenOption.READ, StandardOpenOption.WRITE)) {
       mapping = file.map(FileChannel.MapMode.READ_WRITE, 0, 2L * slots * slotBytes);
     }
-    segments = new MemorySegment[2 * slots];
-    for (int index = 0; index < segments.length; index++) {
+    segments = new MemorySegment[slots];
+    for (int index = 0; index < slots; index++) {
       segments[index] =
           MemorySegmentFactory.wrapOffHeapMemory(mapping.slice(index * slotBytes, slotBytes));
     }
+    whole = MemorySegmentFactory.wrapOffHeapMemory(mapping);
   }
 
   int slots() {
-    return segments.length / 2;
+    return segments.length;
   }
 
   MemorySegment input(int slot) {
     return segments[slot];
   }
 
-  MemorySegment output(int slot) {
-    return segments[slots() + slot];
+  /** What results count their offsets from: part of one may still lie in its input slot. */
+  MemorySegment whole() {
+    return whole;
   }
 
   /** Unmaps now: a collector with heap to spare would hold the shared memory for hours. */
   @Override
   public void close() {
+    whole.free(); // A late access then throws instead of faulting.
     for (MemorySegment segment : segments) {
-      segment.free(); // A late access then throws instead of faulting.
+      segment.free();
     }
     try {
       Class<?> unsafe = Class.forName("sun.misc.Unsafe");

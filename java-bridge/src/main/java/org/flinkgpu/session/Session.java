@@ -332,8 +332,7 @@ public final class Session implements AutoCloseable {
 
   private void deliver(JsonNode header, byte[] payload) throws Exception {
     int slot = header.get("slot").asInt();
-    MemorySegment memory =
-        payload.length > 0 ? MemorySegmentFactory.wrap(payload) : ring.output(slot);
+    MemorySegment memory = payload.length > 0 ? MemorySegmentFactory.wrap(payload) : ring.whole();
     BatchLayout layout =
         new BatchLayout(
             header.get("rows").asInt(),
