@@ -22,7 +22,8 @@ def bars(page: str) -> list[Bar]:
         for line in re.findall(r"^\| (.*) \|$", table, re.MULTILINE)[2:]:
             name, _, baseline, ratio, target = (cell.strip() for cell in line.split("|"))
             if ratio:
-                label = f"{name}{' (GPU)' * (device == 'cuda')}  vs  {baseline.partition(', ')[2]}"
+                rival = re.sub(r"^([\d.,]+( \S+)?, )+", "", baseline)
+                label = f"{name}{' (GPU)' * (device == 'cuda')}  vs  {rival}"
                 colour = MISSED if "missed" in target else MET if target else NO_TARGET
                 found.append(Bar(label, float(ratio), colour))
     return found
