@@ -20,7 +20,7 @@ from benchmarks.figures import Report, parser
 from flink_gpu.compute.embeddings import trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Graph
-from flink_gpu.compute.embeddings.precision import float32_products
+from flink_gpu.kernels.precision import float32_products
 
 MARIUS_README = TrainingConfig(
     model="distmult",

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ os.environ["_python_worker_execution_mode"] = "process"  # noqa: SIM112
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 ROOT = Path(__file__).parent.parent
+IS_PRETEND = "tests.pretend_gpu.runtime" in sys.modules
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,14 +37,21 @@ def pytest_collection_modifyitems(items):
         )
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
-def device(request):
-    """Each device's name. The `cuda` case skips where there is no GPU."""
-    if request.param == "cuda":
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("no usable GPU")
+    if item.get_closest_marker("pretend_gpu") and not IS_PRETEND:
+        pytest.skip("it looks inside the pretend GPU")
+    if item.get_closest_marker("real_card") and IS_PRETEND:
+        pytest.skip("the pretend GPU lacks what it needs")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each device's name."""
     return request.param
 
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
+import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 
 import typer
 from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 from rich.text import Text
 
 from flink_gpu.errors import FlinkGpuError, SetupError
 from flink_gpu.operators.java import check_java, jar_path
-from flink_gpu.runtime.discovery import DeviceInfo, devices
+from flink_gpu.runtime import discovery
+from flink_gpu.runtime.discovery import DeviceInfo
 
 _LIBRARIES = ("numpy", "pyarrow", "scipy", "torch")
 _STYLES = {"ok": "green", "note": "yellow", "error": "red"}
@@ -38,12 +41,14 @@ def doctor() -> None:
             findings.append((name, "ok", check()))
         except FlinkGpuError as failure:
             findings.append((name, "error", str(failure)))
-    findings += map(_device_finding, devices())
+    for device in discovery.devices():
+        findings += _device_findings(device)
 
-    report = Table(box=None, show_header=False)
+    console, width = Console(), max(len(name) for name, _, _ in findings)
     for name, verdict, detail in findings:
-        report.add_row(name, Text(verdict, _STYLES[verdict]), Text(detail, overflow="fold"))
-    Console().print(report)
+        # Not wrapped, so that a command can be copied.
+        line = Text.assemble(f"{name:<{width}}  ", (f"{verdict:<5}", _STYLES[verdict]), f"  {detail}")
+        console.print(line, soft_wrap=True)
     raise typer.Exit(any(verdict == "error" for _, verdict, _ in findings))
 
 
@@ -92,9 +97,30 @@ def _worker() -> str:
     return f"ran torch on {worker.grant['device']}"
 
 
-def _device_finding(device: DeviceInfo) -> tuple[str, str, str]:
+def _device_findings(device: DeviceInfo) -> Iterator[tuple[str, str, str]]:
+    """Having no GPU is a note. A driver that cannot be used is an error."""
     summary = (
         f"{device.description}, {decimal(device.memory_bytes)}" if device.memory_bytes else device.description
     )
-    problem = device.problem or device.cupy_problem
-    return (device.name, "note", f"{summary}: {problem}") if problem else (device.name, "ok", summary)
+    if device.problem:
+        yield device.name, "error" if device.repair else "note", f"{summary}: {device.problem}"
+        return
+    yield device.name, "ok", summary
+    if device.name == "cpu":
+        return
+    try:
+        trial = discovery.run_module("flink_gpu.kernels.selftest", os.environ, device.name)
+    except subprocess.TimeoutExpired:
+        yield device.name, "error", "Its kernels did not end. Run `nvidia-smi` to see what holds the card."
+        return
+    reported = [json.loads(line) for line in trial.stdout.splitlines() if line.startswith('{"')]
+    problems = {title: problem for line in reported for title, problem in line.items()}
+    repairs = {
+        "Triton": "it compiles with gcc, so run `apt-get install gcc libc6-dev python3-dev`",
+        "CuPy": discovery.cupy_repair(problems.get("cuda", "13")),
+        "page-locked copy": "run `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`",
+    }
+    for title, repair in repairs.items():
+        problem = problems.get(title, f"its process ended: {discovery.last_words(trial)}")
+        name = f"{device.name} {title}"
+        yield (name, "error", f"{problem}; {repair}") if problem else (name, "ok", "ran")

@@ -103,6 +103,7 @@ class Request:
             t_env=graph.t_env,
             workers=1,
             device=self.device,
+            clears_card=True,
             # Bad data or a diverging loss would only fail again.
             restarts=0,
             on_event=lambda _, event: display.show(event),

@@ -114,7 +114,13 @@ def encode(
             path = request.output or scratch.folder()
             body = partial(ranks.apply, source=source, graph=graph.folder, output=path, config=config)
             run_gang(
-                body, name="embeddings.encode", t_env=t_env, workers=1, device=request.device, restarts=0
+                body,
+                name="embeddings.encode",
+                t_env=t_env,
+                workers=1,
+                device=request.device,
+                clears_card=True,
+                restarts=0,
             )
         if isinstance(model, Classifier):
             return load_classifier(path)

@@ -205,7 +205,13 @@ class Model:
             **keywords,
         )
         (metrics,) = run_gang(
-            body, name="embeddings.evaluate", inputs=inputs, t_env=bridge.t_env, workers=1, device=device
+            body,
+            name="embeddings.evaluate",
+            inputs=inputs,
+            t_env=bridge.t_env,
+            workers=1,
+            device=device,
+            clears_card=True,
         ).values
         return dataclasses.replace(metrics, unseen=metrics.unseen + (graph.unseen["test"] if graph else 0))
 

@@ -178,6 +178,7 @@ class _Request:
             name="embeddings.train",
             workers=self.workers,
             device=self.device,
+            clears_card=True,
             # Bad data or a diverging loss would only fail again.
             restarts=0,
             on_event=lambda _, event: display.show(event),

@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from flink_gpu.kernels.precision import product_error
+
 _TILE_ELEMENTS = 1024
 _LOWEST = tl.constexpr(-1e37)
 _MIN_SQUARED_DISTANCE = tl.constexpr(1e-12)
@@ -87,7 +89,7 @@ def _query(
     return query
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "queries"])
 def gather_queries(
     entities: tl.tensor,
     relations: tl.tensor,
@@ -131,7 +133,7 @@ def gather_queries(
     tl.store(out_positives + rows, positives, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
 def gather_negatives(
     entities: tl.tensor,
     ids: tl.tensor,
@@ -170,6 +172,7 @@ def _score_tile(
     columns: tl.tensor,
     mask: tl.tensor,
     temperature: tl.tensor,
+    product_error: tl.tensor,
     DISTANCE: tl.constexpr,
     NEGATIVES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -179,7 +182,9 @@ def _score_tile(
     if DISTANCE:
         norms = tl.load(query_norms + rows[:, None] + 0 * columns, mask, other=1.0)
         norms += tl.load(negative_norms + in_chunk, mask, other=0.0)
-        scores = -tl.sqrt(tl.maximum(norms - 2 * scores, _MIN_SQUARED_DISTANCE))
+        # A smaller distance is lost in the product's rounding, and its gradient would be noise over it.
+        least = tl.maximum(product_error * norms, _MIN_SQUARED_DISTANCE)
+        scores = -tl.sqrt(tl.maximum(norms - 2 * scores, least))
     counted = mask & (columns != own_columns[:, None])
     return scores, temperature * scores + tl.load(log_weights + in_chunk, counted, other=float("-inf"))
 
@@ -189,7 +194,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "queries"])
 def score_gradients(
     products: tl.tensor,
     positives: tl.tensor,
@@ -206,6 +211,7 @@ def score_gradients(
     queries: tl.tensor,
     margin: tl.tensor,
     temperature: tl.tensor,
+    product_error: tl.tensor,
     LOSS: tl.constexpr,
     DISTANCE: tl.constexpr,
     NEGATIVES: tl.constexpr,
@@ -233,7 +239,7 @@ def score_gradients(
         mask = live[:, None] & (columns < NEGATIVES)
         scores, logits = _score_tile(
             products, log_weights, negative_norms, query_norms, rows, chunks, own_columns, columns, mask,
-            temperature, DISTANCE, NEGATIVES,
+            temperature, product_error, DISTANCE, NEGATIVES,
         )  # fmt: skip
         higher = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher[:, None]), 1)
@@ -248,7 +254,7 @@ def score_gradients(
         mask = live[:, None] & (columns < NEGATIVES)
         scores, logits = _score_tile(
             products, log_weights, negative_norms, query_norms, rows, chunks, own_columns, columns, mask,
-            temperature, DISTANCE, NEGATIVES,
+            temperature, product_error, DISTANCE, NEGATIVES,
         )  # fmt: skip
         shares = tl.exp(logits - peak[:, None]) * (weight / total)[:, None]
         if LOSS == "margin":
@@ -277,7 +283,7 @@ def score_gradients(
     tl.store(out_losses + rows, loss, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count", "queries"])
 def decoder_gradients(
     entities: tl.tensor,
     relations: tl.tensor,
@@ -404,6 +410,7 @@ class FusedStep:
             queries,
             self.margin,
             1.0 if self.loss == "softmax" else self.temperature,
+            product_error(query_CQD),
             LOSS="logistic" if self.loss == "self_adversarial" else self.loss,
             **score_tile,
         )

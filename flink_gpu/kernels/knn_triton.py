@@ -1,80 +1,99 @@
-"""The fused score-and-select kernel: tensor-core scores go straight into one bit each."""
+"""The fused kernel of knn_bounds.py: tensor-core scores go straight into their groups' maxima."""
 
 import torch
 import triton
 import triton.language as tl
 
-WORD_BITS = 32
-TILES = {"QUERY_TILE": 128, "CORPUS_TILE": 128, "WIDTH_TILE": 32}
+from flink_gpu.kernels.knn_bounds import GROUP, Terms
+
+ROW_TILE = 128
+WIDTH_TILE = 32
+# A few queries are bound by memory, and a wide tile of them would only multiply zeros.
+FEW_QUERIES, MANY_QUERIES = 16, 128
 
 
-@triton.jit
-def mark_kernel(
+# Triton would otherwise compile again whenever a count, or the place of a slice, changes its divisors.
+@triton.jit(
+    do_not_specialize=["query_count", "row_count", "out_stride"],
+    do_not_specialize_on_alignment=["slacks", "out"],
+)
+def bounds_kernel(
     queries: tl.tensor,
-    corpus: tl.tensor,
-    floors: tl.tensor,
     slacks: tl.tensor,
+    rows: tl.tensor,
+    norms: tl.tensor,
     scales: tl.tensor,
     biases: tl.tensor,
-    norms: tl.tensor,
-    words: tl.tensor,
+    center: tl.tensor,
+    out: tl.tensor,
     query_count: tl.tensor,
-    corpus_count: tl.tensor,
-    word_count: tl.tensor,
+    row_count: tl.tensor,
+    out_stride: tl.tensor,
     WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
     QUERY_TILE: tl.constexpr,
-    CORPUS_TILE: tl.constexpr,
+    ROW_TILE: tl.constexpr,
     WIDTH_TILE: tl.constexpr,
 ) -> None:
-    query = tl.program_id(0).to(tl.int64) * QUERY_TILE + tl.arange(0, QUERY_TILE)
-    row = tl.program_id(1).to(tl.int64) * CORPUS_TILE + tl.arange(0, CORPUS_TILE)
+    # Neighbouring programs share their rows, which then come from memory once.
+    query_tiles = tl.cdiv(query_count, QUERY_TILE)
+    row_tile = (tl.program_id(0) // query_tiles).to(tl.int64)
+    query = (tl.program_id(0) % query_tiles).to(tl.int64) * QUERY_TILE + tl.arange(0, QUERY_TILE)
+    row = row_tile * ROW_TILE + tl.arange(0, ROW_TILE)
     is_query = query < query_count
-    is_row = row < corpus_count
+    is_row = row < row_count
 
-    dots = tl.zeros((QUERY_TILE, CORPUS_TILE), tl.float32)
+    dots = tl.zeros((ROW_TILE, QUERY_TILE), tl.float32)
     for start in range(0, WIDTH, WIDTH_TILE):
         column = start + tl.arange(0, WIDTH_TILE)
         is_column = column < WIDTH
         left = tl.load(
-            queries + query[:, None] * WIDTH + column[None, :], is_query[:, None] & is_column[None, :], 0.0
+            rows + row[:, None] * WIDTH + column[None, :], is_row[:, None] & is_column[None, :], 0.0
         )
+        if center is not None:
+            left -= tl.load(center + column, is_column, 0.0)[None, :]
         right = tl.load(
-            corpus + row[None, :] * WIDTH + column[:, None], is_row[None, :] & is_column[:, None], 0.0
+            queries + query[None, :] * WIDTH + column[:, None], is_query[None, :] & is_column[:, None], 0.0
         )
-        dots = tl.dot(left, right, dots, input_precision="tf32")
+        # One TF32 product cannot tell apart the rows of a cluster that lies far from the others.
+        dots = tl.dot(left, right, dots, input_precision="tf32x3")
 
-    scores = dots * tl.load(scales + row, is_row, 0.0)[None, :] + tl.load(biases + row, is_row, 0.0)[None, :]
-    scores += tl.load(slacks + query, is_query, 0.0)[:, None] * tl.load(norms + row, is_row, 0.0)[None, :]
-    passes = (scores > tl.load(floors + query, is_query, 0.0)[:, None]) & is_row[None, :]
+    if scales is not None:
+        dots *= tl.load(scales + row, is_row, 0.0)[:, None]
+    dots += tl.load(norms + row, is_row, 0.0)[:, None] * tl.load(slacks + query, is_query, 0.0)[None, :]
+    if biases is not None:
+        bias = tl.load(biases + row, is_row, 0.0)
+        dots += bias[:, None]
+        is_row &= bias > float("-inf")
+    dots = tl.where(is_row[:, None], dots, float("-inf"))
 
-    bits = passes.to(tl.int32) << (tl.arange(0, CORPUS_TILE) % 32)[None, :]
-    packed = tl.sum(tl.reshape(bits, (QUERY_TILE, CORPUS_TILE // 32, 32)), axis=2)
-    word = tl.program_id(1) * (CORPUS_TILE // 32) + tl.arange(0, CORPUS_TILE // 32)
-    is_word = word < word_count
+    highest = tl.max(tl.reshape(dots, (ROW_TILE // GROUP, GROUP, QUERY_TILE)), axis=1)
+    group = row_tile * (ROW_TILE // GROUP) + tl.arange(0, ROW_TILE // GROUP)
+    is_group = group * GROUP < row_count
     tl.store(
-        words + query[:, None] * word_count + word[None, :], packed, is_query[:, None] & is_word[None, :]
+        out + query[None, :] * out_stride + group[:, None], highest, is_group[:, None] & is_query[None, :]
     )
 
 
-def mark(queries: torch.Tensor, corpus: torch.Tensor, *vectors: torch.Tensor) -> torch.Tensor:
-    """Return int32 words, a row per query, whose bit j says that corpus row j may beat the query's floor.
-
-    `vectors` are the floors and slacks of the queries, then the scales, biases and norms of the corpus.
-    """
-    word_count = triton.cdiv(len(corpus), WORD_BITS)
-    words = torch.empty((len(queries), word_count), dtype=torch.int32, device=queries.device)
-    grid = (triton.cdiv(len(queries), TILES["QUERY_TILE"]), triton.cdiv(len(corpus), TILES["CORPUS_TILE"]))
-    operands = [tensor.contiguous() for tensor in (queries, corpus, *vectors)]
-    with torch.cuda.device_of(queries):
-        mark_kernel[grid](
-            *operands,
-            words,
-            len(queries),
-            len(corpus),
-            word_count,
-            WIDTH=queries.shape[1],
-            num_warps=8,
+def write_bounds(
+    queries_QD: torch.Tensor,
+    slacks_Q: torch.Tensor,
+    rows_ND: torch.Tensor,
+    terms: Terms,
+    out_QG: torch.Tensor,
+) -> None:
+    (queries, width), rows = queries_QD.shape, len(rows_ND)
+    query_tile = FEW_QUERIES if queries <= 2 * FEW_QUERIES else MANY_QUERIES
+    with torch.cuda.device_of(queries_QD):
+        bounds_kernel[(triton.cdiv(queries, query_tile) * triton.cdiv(rows, ROW_TILE),)](
+            *(queries_QD.contiguous(), slacks_Q.contiguous(), rows_ND.contiguous()),
+            *(terms.norms_N, terms.scales_N, terms.biases_N, terms.center_D),
+            *(out_QG, queries, rows, out_QG.stride(0)),
+            WIDTH=width,
+            GROUP=GROUP,
+            QUERY_TILE=query_tile,
+            ROW_TILE=ROW_TILE,
+            WIDTH_TILE=WIDTH_TILE,
+            num_warps=4 if query_tile == FEW_QUERIES else 8,
             num_stages=2,
-            **TILES,
         )
-    return words

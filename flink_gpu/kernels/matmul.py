@@ -16,9 +16,11 @@ import numpy as np
 import torch
 
 from flink_gpu.kernels import thin_products
+from flink_gpu.runtime import memory
 
 _LOG = logging.getLogger(__name__)
 _CUBLAS_DEFAULT_MATH = 0
+_CUBLAS_ALLOC_FAILED = 3
 
 
 def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -31,6 +33,8 @@ def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
             return product
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.matmul(left.numpy(), right.numpy()))
+    if left.shape[-1] == 1:  # For stacks, torch would compile a kernel, and need a C compiler for that.
+        return left * right
     if left.dtype == torch.float64 or left.numel() == 0 or right.numel() == 0:
         return left @ right
     library = _checked_cublas(left.device) if left.dim() == right.dim() == 2 else None
@@ -73,6 +77,8 @@ def _as_blas_operand(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int]:
 
 
 def _check(status: int) -> None:
+    if status == _CUBLAS_ALLOC_FAILED:
+        raise torch.OutOfMemoryError("cuBLAS ran out of memory (CUBLAS_STATUS_ALLOC_FAILED)")
     if status != 0:
         raise RuntimeError(f"cuBLAS returned status {status}")
 
@@ -87,9 +93,9 @@ def _checked_cublas(device: torch.device) -> Any:
         if torch.equal(_cublas_matmul(library, sample, identity), sample):
             return library
         reason = "it rounded a sample product"
-    except torch.OutOfMemoryError:
-        raise
     except (OSError, AttributeError, RuntimeError) as error:
+        if memory.is_out_of_memory(error):
+            raise
         reason = str(error)
     _LOG.warning("cuBLAS cannot be called directly on %s (%s); float32 products use float64.", device, reason)
     return None

@@ -103,6 +103,8 @@ def load(name: str, device: torch.device) -> NativeModule:
 
 def _checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
+    if status.name.endswith("OUT_OF_MEMORY"):
+        raise torch.OutOfMemoryError(f"A CUDA call failed with {status.name}.")
     if int(status):
         raise DeviceError(f"A CUDA call failed with {status.name}.")
     return values[0] if values else None

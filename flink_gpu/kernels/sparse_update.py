@@ -18,6 +18,7 @@ import torch
 
 from flink_gpu.errors import UsageError
 from flink_gpu.kernels import host, nvrtc
+from flink_gpu.runtime import memory
 
 RULES = ("adagrad", "rowwise_adagrad", "adam", "sgd")
 _BETAS = (0.9, 0.999)
@@ -239,9 +240,9 @@ def _checked_kernels(device: torch.device) -> tuple[Launcher | None, str | None]
         reason = disagreement(kernels, device)
         if reason is None:
             return kernels, None
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # A missing or mismatched NVRTC fails in many ways.
+        if memory.is_out_of_memory(error):
+            raise
         reason = f"the native update cannot be built ({error})"
     _log.warning("Sparse updates on %s run in torch: %s", device, reason)
     return None, reason

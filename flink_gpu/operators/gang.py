@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.errors import GangError, JobError, UsageError
+from flink_gpu.errors import DeviceError, GangError, JobError, UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import Flow, Placement, RowSource, bridge_of, flow_of
+from flink_gpu.operators.gang_size import default_workers
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
 from flink_gpu.operators.rest import ask_cluster
@@ -24,6 +25,7 @@ from flink_gpu.runtime.folders import Folder
 from flink_gpu.runtime.store import Manifest
 from flink_gpu.runtime.stored import StoredRows
 from flink_gpu.runtime.types import schema_from_json, schema_to_json, select_columns
+from flink_gpu.worker.plan import CROWDED, NO_GRAPHS
 
 if TYPE_CHECKING:
     from flink_gpu.worker.gang import Gang
@@ -55,6 +57,7 @@ def run_gang(
     device: str | None = None,
     stay_on_cpu: str | None = None,
     default_group: bool = False,
+    clears_card: bool = False,
     timeout: float | None = None,
     restarts: int | None = None,
     on_event: Callable[[int, Event], None] | None = None,
@@ -65,8 +68,10 @@ def run_gang(
         inputs: Tables of which each rank gets a share. Those that are not persisted are, for the run.
         stream: A table whose rows flow to the ranks as they are made.
         outputs: The names that the body may `write`.
-        workers: The number of ranks. Unset, the environment's parallelism.
+        workers: The number of ranks. Unset, `default_workers`.
         default_group: Also initialise torch.distributed's default process group.
+        clears_card: Have caches and unused models leave the ranks' GPUs first. Otherwise they only do when a
+            rank runs out of memory, and the body must then bear being run again.
         timeout: Overrides `gpu.gang.stall-timeout`, in seconds.
         restarts: How often the whole gang starts again after a failure. Unset, Flink's own setting.
         on_event: Called with the rank and each event that it emits.
@@ -75,39 +80,32 @@ def run_gang(
     bridge = Bridge.of(t_env) if t_env is not None else bridge_of(tables[0])
     if any(bridge_of(table) is not bridge for table in tables):
         raise UsageError("The tables belong to different environments. Make them all from one.")
-    ranks = bridge.parallelism() if workers is None else check_count(workers, "workers")
     placement = Placement(device, isolated=True, stay_on_cpu=stay_on_cpu)
-    blobs = [pickle_function(name, body)]
+    ranks = default_workers(bridge, placement) if workers is None else check_count(workers, "workers")
+    pickled = pickle_function(name, body)
     store = bridge.store()
 
-    with ExitStack() as stack:
-        manifests = {
-            key: stack.enter_context(blocks_of(table, action=name)) for key, table in (inputs or {}).items()
-        }
-        run = store.begin()
-        stack.callback(discard, store, run)
+    def attempt(stack: ExitStack, files: Folder, generation: str, hints: Mapping[str, str]) -> GangResult:
         leases = {output: stack.enter_context(new_generation(store)) for output in outputs}
         sink = {
             "kind": "gang",
             "columns": [],
             "body": 0,
             "root": store.root,
-            "generation": run.generation,
+            "generation": generation,
             "inputs": {key: manifest.reference for key, manifest in manifests.items()},
             "outputs": {output: lease.generation for output, lease in leases.items()},
             "default_group": default_group,
             "timeout": timeout,
+            "graph_refusal": hints.get(NO_GRAPHS),
         }
+        blobs = [pickled]
         session, rows = _session(bridge, sink, blobs, name, placement, stream, stream_columns, ranks)
         session["worker"] |= {"gang": True, "blocks": _blocks_by_rank(manifests, ranks)}
-        watcher = _Watcher(store.folder(run.generation), ranks, on_event)
-        _run(
-            bridge,
-            bridge.jvm.operators.Sessions.gang(rows, bridge.spec(session, blobs), ranks),
-            name,
-            restarts,
-            watcher,
-        )
+        session["worker"]["clears_card"] = clears_card or CROWDED in hints
+        watcher = _Watcher(files, ranks, on_event)
+        ranked = bridge.jvm.operators.Sessions.gang(rows, bridge.spec(session, blobs), ranks)
+        _run(bridge, ranked, name, restarts, watcher)
 
         results = watcher.results()
         made = {}
@@ -117,6 +115,24 @@ def run_gang(
             manifest = store.commit(lease.generation, schema_from_json(parts[0][0]), "device", blocks)
             made[output] = keep(bridge, manifest, lease)
         return GangResult([value for value, _ in results], made)
+
+    with ExitStack() as reading:
+        manifests = {
+            key: reading.enter_context(blocks_of(table, action=name)) for key, table in (inputs or {}).items()
+        }
+        hints: dict[str, str] = {}
+        while True:
+            run = store.begin()
+            reading.callback(discard, store, run)
+            files = store.folder(run.generation)
+            try:
+                with ExitStack() as writing:
+                    return attempt(writing, files, run.generation, hints)
+            except (DeviceError, GangError):
+                new = ({CROWDED, NO_GRAPHS} & files.entries().keys()) - hints.keys()
+                if not new:
+                    raise
+                hints |= {hint: files.read(hint).to_pybytes().decode() for hint in new}
 
 
 def cluster_slots(bridge: Bridge) -> tuple[int, int] | None:

@@ -20,6 +20,7 @@ from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import FlowTable, Placement, bridge_of, flow_of, manifest_of
 from flink_gpu.operators.gang import cluster_slots
+from flink_gpu.operators.gang_size import default_workers
 from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.operators.mapping import name_of, pickle_function
 from flink_gpu.operators.progress import LogRecord, Progress, logger
@@ -59,7 +60,7 @@ def sweep(
         table: The input, or a function from a trial's parameters to its input.
         loop: As for `train`. It finds the parameters in `ctx.trial`, or takes them as a second argument.
         trials: A dict of parameters for each trial, or one dict of lists for all their combinations.
-        workers: The number of ranks that run at once, over all trials. Unset, the environment's parallelism.
+        workers: The number of ranks that run at once, over all trials. Unset, as for `train`.
         output: Each trial gets a folder in it. The other arguments are those of `train`.
     """
     settings = Settings(device=Placement(device).device, seed=seed, restarts=restarts, timeout=timeout)
@@ -93,7 +94,9 @@ def sweep(
         trial.seconds = time.monotonic() - started
 
     runnable = [trial for trial in planned if trial.failure is None]
-    at_once = _trials_at_once(bridge, runnable, workers, workers_per_trial)
+    at_once = _trials_at_once(
+        bridge, runnable, workers or default_workers(bridge, Placement(device)), workers_per_trial
+    )
     with Progress(progress, on_log) as display, ThreadPoolExecutor(at_once, "sweep") as pool:
         try:
             list(pool.map(run, runnable, itertools.repeat(display)))
@@ -169,8 +172,8 @@ def _plan_inputs(source: Any, trials: list[_Trial]) -> Bridge:
     return bridge_of(next(trial.table for trial in trials if trial.table is not None))
 
 
-def _trials_at_once(bridge: Bridge, trials: list[_Trial], workers: int | None, workers_per_trial: int) -> int:
-    at_once = (workers or bridge.parallelism()) // workers_per_trial
+def _trials_at_once(bridge: Bridge, trials: list[_Trial], workers: int, workers_per_trial: int) -> int:
+    at_once = workers // workers_per_trial
     if slots := cluster_slots(bridge):
         # A trial that found no slots would fail. A pipeline takes slots for its own parallelism.
         has_pipelines = any(manifest_of(trial.table) is None for trial in trials)

@@ -40,7 +40,8 @@ def train(
     train, passes once, and is stored nowhere.
 
     Args:
-        workers: The number of ranks, each a process. Unset, the environment's parallelism.
+        workers: The number of ranks, each a process. Unset, one for each GPU, up to the environment's
+            parallelism; on the CPU, the parallelism.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
         seed: Seeds the random generators on every rank, and the shuffling.
         output: A folder for checkpoints and TensorBoard files, which the TaskManagers must also see.
@@ -96,6 +97,7 @@ def run_training(
         workers=workers,
         device=settings.device,
         default_group=True,
+        clears_card=True,
         timeout=settings.timeout,
         restarts=int(settings.restarts),
         on_event=lambda _, event: on_event(event),

@@ -67,7 +67,7 @@ def train(
         validation: Rows that are scored after each epoch. The epoch of the lowest log loss is kept.
         output: A folder for the model, checkpoints and TensorBoard files. The TaskManagers must see it too.
         resume: Go on from the checkpoint in `output`, if there is one, on any number of workers.
-        workers: The number of ranks. Unset, the environment's parallelism.
+        workers: The number of ranks. Unset, as for `gpu.train`.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
         restarts: How often all ranks start again from their checkpoint after a failure.
         progress: Whether to show progress. Unset, only in a terminal or notebook.
@@ -119,6 +119,7 @@ def train(
             workers=workers,
             device=device,
             stay_on_cpu=None if in_place or module is not None else too_small_for_a_gpu(inputs.values()),
+            clears_card=True,
             restarts=restarts,
             on_event=lambda _, event: on_event(event),
         ).values

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import DataError
-from flink_gpu.runtime.devices import Array, Device, to_host
+from flink_gpu.runtime.devices import Array, Device, copy_of, is_tensor, to_host
 from flink_gpu.runtime.types import Schema, SqlType
 
 
@@ -61,9 +61,17 @@ class Column(ABC):
         """A column without NULLs as a 1-D array, or its vectors, all of `width`, as a 2-D one."""
         return device.put(dense_view(self.arrow(), width))
 
-    def give_away(self, values: np.ndarray) -> np.ndarray | None:
-        """What `dense` gave on the CPU, for a function to change or keep; None where it needs a copy."""
+    def on_device(self) -> Array | None:
+        """The values on the session's accelerator, where they are there already."""
         return None
+
+    def give_away(self, values: Array) -> Array | None:
+        """What `dense` gave, for a function to change or keep; None where it needs a copy."""
+        return None
+
+    def copy(self) -> Column:
+        """The same values in memory of their own."""
+        return ArrowColumn(self.type, pa.concat_arrays([self.arrow()]))
 
 
 @dataclass
@@ -109,8 +117,38 @@ class DenseColumn(Column):
     def dense(self, device: Device, width: int | None = None) -> Array:
         return device.put(check_width(self.values, width))
 
-    def give_away(self, values: np.ndarray) -> np.ndarray | None:
+    def give_away(self, values: Array) -> Array | None:
         return values if self.unshared and values.flags.writeable else None
+
+    def copy(self) -> Column:
+        return DenseColumn(self.type, copy_of(self.values))
+
+
+@dataclass
+class UploadedColumn(Column):
+    """A column of the host whose values have gone ahead to the device."""
+
+    type: SqlType
+    host: Column
+    device: Device
+    values: Array | None
+
+    def arrow(self) -> pa.Array:
+        return self.host.arrow()
+
+    def slice(self, start: int, stop: int) -> Column:
+        return self.host.slice(start, stop)
+
+    def dense(self, device: Device, width: int | None = None) -> Array:
+        if self.values is None or device != self.device:
+            return self.host.dense(device, width)
+        device.will_read(self.values)
+        return check_width(self.values, width)
+
+    def give_away(self, values: Array) -> Array | None:
+        """Whoever reads the column next uploads it again."""
+        self.values = None
+        return values if is_tensor(values) else None
 
 
 @dataclass

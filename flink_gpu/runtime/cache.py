@@ -5,65 +5,156 @@ The files are the truth, so dropping an entry loses nothing: the next read goes 
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections import OrderedDict
-from typing import Any, NamedTuple
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Key(NamedTuple):
     root: str
     generation: str
     file: str
-    column: str = ""
+    part: Hashable = ""
+    """A column's name, or what else was made of the block."""
+
+
+@dataclass(eq=False)
+class _Entry:
+    keys: Sequence[Key]
+    value: Any
+    size: int
+    used_at: int
 
 
 class Tier:
-    """Values under a budget in bytes. The least recently used leave first."""
+    """Values under a budget in bytes. The least recently used leave first.
+
+    That alone would give no hit at all when a scan is longer than the budget. So a value that was wanted
+    before only displaces entries that nobody has read since the last time but one that it was wanted.
+    """
 
     def __init__(self, budget: int = 0) -> None:
         self.budget = budget
         self.used = 0
-        self._entries: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self.claim: Callable[[int], int] = lambda wanted: wanted
+        """How many bytes the tier may hold in all, given how many it would like to."""
+        self._entries: dict[Key, _Entry] = {}
+        self._by_age: OrderedDict[_Entry, None] = OrderedDict()
+        self._wanted_at: defaultdict[Key, deque[int]] = defaultdict(lambda: deque(maxlen=2))
+        self._loading: set[Key] = set()
+        self._clock = itertools.count()
+        self._changed = threading.Condition()
+        self._claiming = threading.Lock()
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
 
     def get(self, key: Key) -> Any:
-        with self._lock:
-            if key not in self._entries:
+        with self._changed:
+            entry = self._entries.get(key)
+            if entry is None:
                 return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+            self._by_age.move_to_end(entry)
+            entry.used_at = next(self._clock)
+            self._wanted_at[entry.keys[0]].append(entry.used_at)
+            return entry.value
 
     def put(self, key: Key, value: Any, size: int) -> None:
-        with self._lock:
-            if size <= self.budget and key not in self._entries:
-                self._shrink(self.budget - size)
-                self._entries[key] = (value, size)
-                self.used += size
+        self.load([key], size, lambda: value)
+
+    def load(self, keys: Sequence[Key], size: int, build: Callable[[], T]) -> T | None:
+        """Keep what `build` makes under all `keys`, and return it. Without room, nothing is built."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._loading.isdisjoint(keys))
+            if any(key in self._entries for key in keys):
+                return self.get(keys[0])
+            self._loading.update(keys)
+        entry, has_room = None, False
+        try:
+            if has_room := self._reserve(keys[0], size):
+                entry = _Entry(keys, build(), size, next(self._clock))
+            return None if entry is None else entry.value
+        finally:
+            with self._changed:
+                if entry is not None:
+                    self._entries |= dict.fromkeys(keys, entry)
+                    self._by_age[entry] = None
+                elif has_room:
+                    self.used -= size
+                self._loading.difference_update(keys)
+                self._changed.notify_all()
 
     def keys(self) -> list[Key]:
-        with self._lock:
+        with self._changed:
             return list(self._entries)
 
-    def set_budget(self, budget: int) -> None:
-        with self._lock:
-            self.budget = budget
-            self._shrink(budget)
+    def generations(self) -> set[tuple[str, str]]:
+        """The root and generation of each table that the tier holds or remembers."""
+        with self._changed:
+            return {key[:2] for key in self._wanted_at}
 
-    def evict(self) -> bool:
-        """Drop the older half, and say whether there was anything to drop."""
-        with self._lock:
+    def set_budget(self, budget: int) -> None:
+        self.budget = budget
+        self.shrink(budget)
+
+    def shrink(self, target: int, spared: Collection[str] = ()) -> bool:
+        """Drop entries until at most `target` bytes are left, the `spared` generations' last of all."""
+        with self._changed:
             before = self.used
-            self._shrink(before // 2)
+            for entry in sorted(self._by_age, key=lambda entry: entry.keys[0].generation in spared):
+                if self.used > target:
+                    self._drop(entry)
             return self.used < before
 
-    def drop_generation(self, generation: str) -> None:
-        with self._lock:
-            for key in [key for key in self._entries if key.generation == generation]:
-                self.used -= self._entries.pop(key)[1]
+    def bytes_of(self, generations: Collection[str]) -> int:
+        with self._changed:
+            return sum(entry.size for entry in self._by_age if entry.keys[0].generation in generations)
 
-    def _shrink(self, target: int) -> None:
-        while self.used > target:
-            self.used -= self._entries.popitem(last=False)[1][1]
+    def drop(self, key: Key) -> None:
+        with self._changed:
+            if key in self._entries:
+                self._drop(self._entries[key])
+
+    def drop_generation(self, generation: str) -> None:
+        with self._changed:
+            for entry in [entry for entry in self._by_age if entry.keys[0].generation == generation]:
+                self._drop(entry)
+            for key in [key for key in self._wanted_at if key.generation == generation]:
+                del self._wanted_at[key]
+
+    def _reserve(self, key: Key, size: int) -> bool:
+        if size > self.budget:
+            return False
+        # A claim may wait for other workers, which may in turn ask this tier to shrink.
+        with self._claiming:
+            limit = min(self.budget, self.claim(min(self.used + size, self.budget)))
+            with self._changed:
+                now, history = next(self._clock), self._wanted_at[key]
+                idle_since = history[0] if history else now
+                history.append(now)
+                victims, excess = [], self.used + size - limit
+                for entry in self._by_age:
+                    if excess <= 0 or entry.used_at > idle_since:
+                        break
+                    victims.append(entry)
+                    excess -= entry.size
+                if excess > 0:
+                    return False
+                for entry in victims:
+                    self._drop(entry)
+                self.used += size
+                return True
+
+    def _drop(self, entry: _Entry) -> None:
+        del self._by_age[entry]
+        for key in entry.keys:
+            del self._entries[key]
+        self.used -= entry.size
 
 
 class BlockCache:
@@ -73,6 +164,9 @@ class BlockCache:
 
     def keys(self) -> list[Key]:
         return self.device.keys() + self.host.keys()
+
+    def generations(self) -> set[tuple[str, str]]:
+        return self.device.generations() | self.host.generations()
 
     def drop_generation(self, generation: str) -> None:
         self.device.drop_generation(generation)

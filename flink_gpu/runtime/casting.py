@@ -19,10 +19,7 @@ _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 def to_column(value: Any, type_: SqlType, name: str) -> Column:
     """Convert an array, tensor, Arrow array or list. Floats are rounded; nothing else may be lost."""
     if not is_tensor(value) and hasattr(value, "__cuda_array_interface__"):
-        import torch
-
-        # Unlike CuPy, torch has no negative strides.
-        value = torch.from_dlpack(value.copy() if any(stride < 0 for stride in value.strides) else value)
+        value = _as_tensor(value)
     if is_tensor(value):
         value = value.detach()
         value = value.to(_torch_dtype(value, type_))
@@ -37,6 +34,17 @@ def to_column(value: Any, type_: SqlType, name: str) -> Column:
             f"but got shape {tuple(value.shape)}. Reshape the result, or declare another type."
         )
     return DenseColumn(type_, _convert_numbers(value, type_, name))
+
+
+def _as_tensor(array: Any) -> Any:
+    """Another library's device array. Both hand-offs put torch's stream behind the work that makes it."""
+    import torch
+
+    if not hasattr(array, "__dlpack__"):
+        return torch.as_tensor(array)
+    # Unlike CuPy, torch has no negative strides.
+    is_reversed = any(stride < 0 for stride in getattr(array, "strides", ()))
+    return torch.from_dlpack(array.copy() if is_reversed else array)
 
 
 def _torch_dtype(tensor: Any, type_: SqlType) -> Any:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
 Array = Any  # A NumPy array or a tensor.
+Role = Literal["compute", "upload", "download"]
 
 # Blocks and ring slots are viewed read-only, and only code that does not write gets the views.
 warnings.filterwarnings("ignore", message="The given NumPy array is not writable", module=__name__)
@@ -51,33 +51,58 @@ class Device:
 
         return torch.device("cuda", self.index) if self.kind == "cuda" else torch.device("cpu")
 
-    @contextmanager
-    def own_stream(self) -> Iterator[None]:
-        """Give this thread a CUDA stream of its own."""
+    def adopt_thread(self, role: Role = "compute") -> None:
+        """Make this the thread's device. runtime/streams.py says which work goes on which stream."""
+        if self.kind == "cuda":
+            from flink_gpu.runtime import streams
+
+            if role == "compute":
+                streams.compute_on(self.torch)
+            else:
+                streams.copy_for(self.torch, "down" if role == "download" else None)
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits, on any thread, for the work that this one has started so far."""
         if self.kind != "cuda":
-            yield
-            return
+            return lambda: None
         import torch
 
-        with torch.cuda.device(self.index), torch.cuda.stream(torch.cuda.Stream(self.index)):
-            yield
+        return torch.cuda.current_stream(self.index).record_event().synchronize
 
     def synchronize(self) -> None:
-        """Wait for this thread's stream."""
+        """Wait for this thread's work, and not for what other sessions add to the stream meanwhile."""
         if self.kind == "cuda":
-            import torch
-
-            torch.cuda.current_stream(self.index).synchronize()
+            self.mark()()
 
     def put(self, array: Array) -> Array:
         """`array` in this device's form, copied only where it is elsewhere."""
         if not self.is_accelerator:
             return to_host(array)
-        if is_tensor(array) and array.device == self.torch:
-            return array
-        metrics.count("bytesToDevice", array.nbytes)
+        if is_tensor(array) and (array.is_cuda or self.kind != "cuda"):
+            return array.to(self.torch)
+        return self.put_together([array])
+
+    def put_together(self, parts: Sequence[Array]) -> Array:
+        """Arrays of the host, end to end in a new one on this accelerator."""
+        import torch
+
+        from flink_gpu.runtime import streams
+
+        tensors = [to_tensor(part) for part in parts]
         with metrics.timed("transferMillis"):
-            return to_tensor(array).to(self.torch, copy=True, non_blocking=self.kind == "cuda")
+            if self.kind == "cuda":
+                whole = streams.upload(tensors, self.torch)
+            else:
+                whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0].clone()
+        metrics.count("bytesToDevice", whole.nbytes)
+        return whole
+
+    def will_read(self, array: Array) -> None:
+        """Say that this thread's kernels read an array that another thread may free."""
+        if self.kind == "cuda":
+            from flink_gpu.runtime import streams
+
+            streams.in_use(array)
 
 
 CPU = Device("cpu")
@@ -96,6 +121,10 @@ def to_tensor(array: Array) -> torch.Tensor:
     if is_tensor(array):
         return array
     return torch.from_numpy(array.copy() if any(stride < 0 for stride in array.strides) else array)
+
+
+def copy_of(array: Array) -> Array:
+    return array.clone() if is_tensor(array) else array.copy()
 
 
 def to_host(array: Array) -> np.ndarray:

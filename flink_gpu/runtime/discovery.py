@@ -9,10 +9,13 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from flink_gpu.runtime import builds
+
 PROBE_SECONDS = 120
+_DRIVER = "libcuda.so.1"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
@@ -26,6 +29,11 @@ class DeviceInfo:
     problem: str | None = None
     cupy_problem: str | None = None
     """Why functions with `library="array"` cannot run here, though torch can."""
+    repair: str | None = None
+    """What mends either problem, where a driver is present."""
+    may_recover: bool = False
+    """Whether another look may find it usable, with nothing installed meanwhile."""
+    uuid: str = ""
 
     @property
     def usable(self) -> bool:
@@ -47,83 +55,121 @@ def host_memory() -> int:
     return total
 
 
+def has_driver() -> bool:
+    """Loading the driver's library opens no context."""
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return False
+    return True
+
+
 def find_gpus(environment: Mapping[str, str]) -> list[DeviceInfo]:
     """The GPUs that a process with these environment variables sees."""
-    package_path = str(Path(__file__).parents[2])
-    program = f"import sys; sys.path.append({package_path!r}); import {__name__} as found; found._report()"
     try:
-        probe = subprocess.run(
-            [sys.executable, "-c", program],
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=PROBE_SECONDS,
-        )
+        probe = run_module(__name__, environment)
     except subprocess.TimeoutExpired:
-        return _none(f"the NVIDIA driver did not answer within {PROBE_SECONDS} s; check nvidia-smi")
+        return _driver_failed(f"the NVIDIA driver did not answer within {PROBE_SECONDS} s")
     if probe.returncode:
-        last_words = probe.stderr.strip().splitlines()[-1:] or [f"exit code {probe.returncode}"]
-        return _none(f"looking for GPUs failed ({last_words[0]})")
+        return _driver_failed(f"looking for GPUs failed ({last_words(probe)})")
     return [DeviceInfo(**found) for found in json.loads(probe.stdout.splitlines()[-1])]
 
 
+def run_module(
+    name: str, environment: Mapping[str, str], *arguments: str
+) -> subprocess.CompletedProcess[str]:
+    """Call a module's `main` in a process of its own, which finds this package where this one did."""
+    package_path = str(Path(__file__).parents[2])
+    program = f"import sys; sys.path.append({package_path!r}); import {name} as it; it.main(*sys.argv[1:])"
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=PROBE_SECONDS)
+
+
+def last_words(process: subprocess.CompletedProcess[str]) -> str:
+    return (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
+
+
 def simulated_gpus(count: int) -> list[DeviceInfo]:
-    return [DeviceInfo(f"simulated:{index}", "simulated GPU") for index in range(count)]
+    machine = os.uname().nodename
+    return [DeviceInfo(f"simulated:{at}", "simulated GPU", uuid=f"{machine}/{at}") for at in range(count)]
 
 
-def _none(problem: str) -> list[DeviceInfo]:
-    return [DeviceInfo("cuda", "no GPU", problem=problem)]
+def no_gpu(problem: str, repair: str | None = None, *, may_recover: bool = False) -> list[DeviceInfo]:
+    problem = f"{problem}; {repair}" if repair else problem
+    return [DeviceInfo("cuda", "no GPU", problem=problem, repair=repair, may_recover=may_recover)]
 
 
-def _report() -> None:
+def _driver_failed(problem: str) -> list[DeviceInfo]:
+    return no_gpu(
+        problem, "run `nvidia-smi`, and reboot or reinstall the driver if it fails", may_recover=True
+    )
+
+
+def main() -> None:
     print(json.dumps([asdict(found) for found in _probe()]))
 
 
 def _probe() -> list[DeviceInfo]:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return _none("no NVIDIA driver is installed (libcuda.so.1 was not found)")
+    if not has_driver():
+        return no_gpu(f"no NVIDIA driver is installed ({_DRIVER} was not found)")
+    driver = ctypes.CDLL(_DRIVER)
     if status := driver.cuInit(0):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         if status != _NO_DEVICE:
-            return _none(f"the NVIDIA driver failed to start (CUDA error {status}); check nvidia-smi")
-        return _none(
-            "the NVIDIA driver sees no GPU"
-            + ("" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}")
-        )
+            return _driver_failed(f"the NVIDIA driver failed to start (CUDA error {status})")
+        if visible is None:
+            return _driver_failed("the NVIDIA driver sees no GPU")
+        return no_gpu(f"the NVIDIA driver sees no GPU with CUDA_VISIBLE_DEVICES={visible!r}")
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    driver_major = version.value // 1000
 
     import torch
 
     if torch.version.cuda is None:
-        return _none(f"torch {torch.__version__} has no CUDA support; install a CUDA build of torch")
+        return no_gpu(f"torch {torch.__version__} has no CUDA support", _torch_repair())
     if not torch.cuda.is_available():
-        return _none(
-            f"torch is built for CUDA {torch.version.cuda}, and the driver supports CUDA {driver_major}; "
-            f"update the driver, or install a torch built for CUDA {driver_major}"
-        )
-    extra = f"cuda{torch.version.cuda.split('.')[0]}"
-    return [_probe_gpu(index, extra) for index in range(torch.cuda.device_count())]
+        supported = f"{version.value // 1000}.{version.value % 1000 // 10}"
+        problem = f"torch is built for CUDA {torch.version.cuda}, and the driver supports CUDA {supported}"
+        return no_gpu(problem, _torch_repair())
+    return [_probe_gpu(index) for index in range(torch.cuda.device_count())]
 
 
-def _probe_gpu(index: int, extra: str) -> DeviceInfo:
+def _torch_repair() -> str:
+    build = builds.for_this_machine()
+    return (
+        "install an NVIDIA driver for CUDA 12 or later" if build is None else f"run `{build.torch_command()}`"
+    )
+
+
+def cupy_repair(torchs_cuda: str) -> str:
+    return f"run `{builds.cupy_command(int(torchs_cuda.partition('.')[0]))}`"
+
+
+def _probe_gpu(index: int) -> DeviceInfo:
     import torch
 
+    from flink_gpu.runtime.memory import is_out_of_memory
+
     card = torch.cuda.get_device_properties(index)
-    problem = cupy_problem = None
+    found = DeviceInfo(f"cuda:{index}", card.name, card.total_memory, uuid=str(card.uuid))
     try:
         torch.ones(1, device=f"cuda:{index}").add(1).item()
     except RuntimeError as failure:
-        problem = f"torch cannot run on it ({str(failure).strip().splitlines()[0]})"
+        is_wrong_build = "no kernel image" in str(failure)
+        repair = _torch_repair() if is_wrong_build else "run `nvidia-smi` to see what holds the card"
+        problem = f"torch cannot run on it ({_first_line(failure)}); {repair}"
+        return replace(found, problem=problem, repair=repair, may_recover=not is_wrong_build)
     try:
         import cupy
 
         with cupy.cuda.Device(index):
             (cupy.ones(1) + 1).get()
     except Exception as failure:
-        reason = (str(failure).strip() or repr(failure)).splitlines()[0]
-        cupy_problem = f"CuPy cannot run on it ({reason}); install flink-gpu's extra {extra!r}"
-    return DeviceInfo(f"cuda:{index}", card.name, card.total_memory, problem, cupy_problem)
+        repair = cupy_repair(str(torch.version.cuda))
+        problem = f"CuPy cannot run on it ({_first_line(failure)}); {repair}"
+        return replace(found, cupy_problem=problem, repair=repair, may_recover=is_out_of_memory(failure))
+    return found
+
+
+def _first_line(failure: BaseException) -> str:
+    return (str(failure).strip() or repr(failure)).splitlines()[0]

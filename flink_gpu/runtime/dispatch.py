@@ -37,17 +37,24 @@ def choose_device(
         return Decision(CPU, stay_on_cpu)
 
     gpus = find_gpus()
-    problems = {gpu: gpu.problem or (gpu.cupy_problem if needs_cupy else None) for gpu in gpus}
-    _, _, index = request.partition(":")
-    wanted = [gpu for gpu in gpus if not index or gpu.name.partition(":")[2] in (index, "")]
-    usable = [gpu for gpu in wanted if problems[gpu] is None]
+    usable = usable_gpus(request, gpus, needs_cupy=needs_cupy)
     if usable:
         start = subtask % len(usable)
         chosen = min(usable[start:] + usable[:start], key=lambda gpu: (load or {}).get(gpu.name, 0))
         return Decision(Device.parse(chosen.name), f"{chosen.description} is usable")
 
-    reasons = [f"{gpu.name}: {problems[gpu]}".removeprefix("cuda: ") for gpu in wanted]
+    reasons = [f"{gpu.name}: {gpu.problem or gpu.cupy_problem}" for gpu in _named(request, gpus)]
+    reasons = [reason.removeprefix("cuda: ") for reason in reasons]
     reason = "; ".join(reasons) or f"the GPUs here are {', '.join(gpu.name for gpu in gpus)}"
     if request == "auto":
         return Decision(CPU, reason, is_fallback=True)
     raise DeviceError(f"Device {request!r} is not available: {reason}. Use device='auto' to allow the CPU.")
+
+
+def usable_gpus(request: str, gpus: Sequence[DeviceInfo], *, needs_cupy: bool = False) -> list[DeviceInfo]:
+    return [gpu for gpu in _named(request, gpus) if gpu.usable and not (needs_cupy and gpu.cupy_problem)]
+
+
+def _named(request: str, gpus: Sequence[DeviceInfo]) -> list[DeviceInfo]:
+    _, _, index = request.partition(":")
+    return [gpu for gpu in gpus if not index or gpu.name.partition(":")[2] in (index, "")]

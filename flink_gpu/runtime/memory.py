@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import wrapt
+
+from flink_gpu.errors import OutOfMemoryError
 from flink_gpu.runtime.devices import Device
 from flink_gpu.runtime.options import Options
 
+if TYPE_CHECKING:
+    import torch
+
 SIMULATED_MEMORY = 1 << 30
-_EXHAUSTED = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
+# cuBLAS, cuSOLVER, cuSPARSE and cuFFT say the first, and cuDNN and cuRAND the second.
+_EXHAUSTED = ("ALLOC_FAILED", "ALLOCATION_FAILED", "out of memory", "OUT_OF_MEMORY", "can't allocate memory")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -22,19 +29,42 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def apply_limit(device: Device, limit: int | None) -> int:
-    """Cap this process's use of the device, and return how much it may use."""
-    if device.kind != "cuda":
-        return limit or SIMULATED_MEMORY
+@contextmanager
+def on_device(device: torch.device, explained: Callable[[], OutOfMemoryError]) -> Iterator[None]:
+    """Make a GPU current for the block, and raise `explained()` if any library runs out of memory in it."""
     import torch
 
-    total = torch.cuda.get_device_properties(device.index).total_memory
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
+    except RuntimeError as error:
+        if device.type == "cuda" and is_out_of_memory(error):
+            raise explained() from error
+        raise
+
+
+def total_bytes(device: Device) -> int:
+    if device.kind != "cuda":
+        return SIMULATED_MEMORY
+    import torch
+
+    return torch.cuda.get_device_properties(device.index).total_memory
+
+
+def apply_limit(device: Device, limit: int | None) -> int:
+    """Cap this process's use of the device, and return how much it may use."""
+    total = total_bytes(device)
+    if device.kind != "cuda":
+        return limit or total
+    import torch
+
     allowed = min(limit or total, total)
     torch.cuda.set_per_process_memory_fraction(allowed / total, device.index)
+    share_pool_with_cupy()
     return allowed
 
 
-def allocated_bytes(device: Device) -> int:
+def reserved_bytes(device: Device) -> int:
     if device.kind != "cuda":
         return 0
     import torch
@@ -42,38 +72,56 @@ def allocated_bytes(device: Device) -> int:
     return torch.cuda.memory_reserved(device.index)
 
 
-def release_unused(device: Device) -> None:
-    """Return the pool's free memory to the driver, for the device's other workers."""
+def room(device: Device) -> int:
+    """How much more this process's pool may take of the device."""
+    if device.kind != "cuda":
+        return SIMULATED_MEMORY
+    return capacity(device.torch) - reserved_bytes(device)
+
+
+def allowed_bytes(gpu: torch.device) -> int:
+    """This process's limit."""
+    import torch
+
+    total = torch.cuda.get_device_properties(gpu).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(gpu))
+
+
+def capacity(gpu: torch.device) -> int:
+    """The most that this process's tensors can take together, beside other processes and within its limit."""
+    import torch
+
+    return min(allowed_bytes(gpu), torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu))
+
+
+def release_unused(device: Device, *, with_scratch: bool = False) -> None:
+    """Give back what torch's pools hold and no tensor uses, and `with_scratch` cuBLAS's workspaces too."""
     if device.kind == "cuda":
         import torch
 
+        if with_scratch:
+            torch._C._cuda_clearCublasWorkspaces()
+        torch._C._host_emptyCache()
         torch.cuda.empty_cache()
 
 
 @cache
-def _cupy() -> Any:
-    """CuPy, drawing on torch's pool."""
-    import cupy
+def share_pool_with_cupy() -> None:
+    """Have CuPy draw on torch's pool, as soon as anything imports it."""
+    wrapt.register_post_import_hook(_use_torchs_pool, "cupy")
+
+
+def _use_torchs_pool(cupy: Any) -> None:
     import torch
 
-    def allocate(size: int) -> Any:
-        index = cupy.cuda.get_device_id()
-        owner = torch.empty(max(size, 1), dtype=torch.uint8, device=f"cuda:{index}")
-        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(owner.data_ptr(), size, owner, index), 0)
+    def allocate(size: int, index: int) -> int:
+        # The pool gives freed memory only to the stream that it was taken for.
+        return torch.cuda.caching_allocator_alloc(size, index, cupy.cuda.get_current_stream(index).ptr)
 
-    cupy.cuda.set_allocator(allocate)
-    return cupy
+    def free(address: int, _index: int) -> None:
+        torch.cuda.caching_allocator_delete(address)
 
-
-@contextmanager
-def cupy_on_torch_stream(device: Device) -> Iterator[None]:
-    """Order CuPy's kernels with this thread's torch work."""
-    import torch
-
-    cuda = _cupy().cuda
-    stream = torch.cuda.current_stream(device.index).cuda_stream
-    with cuda.Device(device.index), cuda.ExternalStream(stream, device.index):
-        yield
+    cupy.cuda.set_allocator(cupy.cuda.PythonFunctionAllocator(allocate, free).malloc)
 
 
 class MemoryFaults:

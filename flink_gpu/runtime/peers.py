@@ -164,6 +164,12 @@ class Peers:
     def collectives_at_return(self, peer: int) -> int:
         return self._gone[peer].collectives
 
+    def is_deserted(self) -> bool:
+        """Whether a peer has gone without joining a collective that this rank has begun."""
+        with self._changed:
+            gone = list(self._gone.values())
+        return any(status.collectives < self.count_collectives() for status in gone)
+
     def diagnose(self, suspect: int | None = None) -> GangError:
         """Ask every rank what it is doing, and return an error that names the one at fault."""
         self._waiting = True

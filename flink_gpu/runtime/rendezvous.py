@@ -9,6 +9,7 @@ import os
 import secrets
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -20,12 +21,19 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from flink_gpu.errors import GangError
+from flink_gpu.runtime import streams
 from flink_gpu.runtime.collectives import Group
 from flink_gpu.runtime.peers import Peers, listen
 
 Backend = Literal["nccl", "gloo"]
 
 _CONNECT_SECONDS = 30.0
+_WATCH_SECONDS, _STUCK_SECONDS = 0.2, 5.0
+# Gloo raises plain RuntimeErrors, and so does NCCL from torch 2.15.
+_BACKEND_FAILURES = (
+    *("gloo/transport", "pair closure"),
+    *("NCCL operation", "NCCL communicator was aborted", "NCCL Async Error"),
+)
 
 
 def choose_backend(members: Sequence[Mapping[str, Any]]) -> Backend:
@@ -59,8 +67,7 @@ def is_collective_failure(error: BaseException | None) -> bool:
         return False
     if isinstance(error, dist.DistError):
         return True
-    # Gloo raises plain RuntimeErrors.
-    if type(error) is RuntimeError and any(mark in str(error) for mark in ("gloo/transport", "pair closure")):
+    if type(error) is RuntimeError and any(mark in str(error) for mark in _BACKEND_FAILURES):
         return True
     return is_collective_failure(error.__cause__)
 
@@ -121,9 +128,12 @@ def join_group(
             peers.count_collectives = group.count_collectives
             # Rank 0 takes the store with it, so it must not leave before everyone has connected.
             group.barrier()
-            yield group
             if name == "nccl" and size > 1:
-                _check_nccl(device)
+                with aborting_when_deserted(peers, device, dist.distributed_c10d._abort_process_group):
+                    yield group
+                    _check_nccl(device)
+            else:
+                yield group
         except BaseException as error:
             if size > 1 and is_collective_failure(error):
                 verdict = peers.diagnose()
@@ -139,6 +149,37 @@ def join_group(
         finally:
             group.close()
             del store
+
+
+@contextmanager
+def aborting_when_deserted(peers: Peers, device: torch.device, abort: Callable[[], None]) -> Iterator[None]:
+    """End a collective that a rank has left without joining. Gloo sees that by itself, and NCCL does not."""
+    done, deserted = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        streams.copy_for(device)
+        while not done.wait(_WATCH_SECONDS):
+            if not peers.is_deserted():
+                continue
+            # Sends and receives count too, so the counts alone may differ in a sound gang.
+            progress = torch.cuda.default_stream(device).record_event()
+            if not done.wait(_STUCK_SECONDS) and not progress.query():
+                deserted.set()
+                return abort()
+
+    watcher = threading.Thread(target=watch, name="nccl-watch", daemon=True)
+    watcher.start()
+    try:
+        yield
+    except Exception:
+        if not deserted.is_set():
+            raise
+    finally:
+        done.set()
+        watcher.join()
+    # An aborted collective leaves garbage, so neither a result nor an error that follows it counts.
+    if deserted.is_set():
+        raise dist.DistBackendError("A rank left while this one was in a collective.")
 
 
 def _listen(host: str) -> socket.socket:
@@ -208,6 +249,8 @@ def _default_group(
             rank=rank,
             world_size=size,
             timeout=timedelta(seconds=timeout),
+            # Without it, NCCL takes the GPU whose index is the rank's.
+            device_id=device if name == "nccl" else None,
         )
         yield
     except BaseException:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.runtime import memory, metrics
-from flink_gpu.runtime.batches import Batch, Column, IrregularVectorError, check_width, dense_view
+from flink_gpu.runtime.batches import IrregularVectorError
 from flink_gpu.runtime.cache import BlockCache, Key
 from flink_gpu.runtime.devices import CPU, Array, Device, to_tensor
+from flink_gpu.runtime.runs import OpenBlock, Run, next_runs
 from flink_gpu.runtime.store import Block, Manifest, Store
 from flink_gpu.runtime.types import Schema, SqlType, arrow_schema, select_columns
 
@@ -46,6 +43,10 @@ class StoredRows:
     def rows(self) -> int:
         return self.stop - self.start
 
+    @property
+    def may_stay_on_device(self) -> bool:
+        return self.device.is_accelerator and self.manifest.level == "device"
+
     def slice(self, start: int, stop: int) -> StoredRows:
         """Another range, in the whole table's row numbers."""
         assert 0 <= start <= stop <= self.total_rows
@@ -65,59 +66,77 @@ class StoredRows:
         rows = sum(stop - start for block, start, stop in self._parts() if block.file in held)
         return rows / max(self.rows, 1)
 
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[tuple[Batch, Block]]:
-        """A batch for each block. A column is only loaded when it is used."""
+    def batches(
+        self, columns: Sequence[str] | None = None, on_device: Callable[[], Iterable[str]] = tuple
+    ) -> Iterator[Run]:
+        """The rows in order. A block is only read when it is used.
+
+        `on_device()` names the columns that the reader will next want on its device. Where the table's level
+        allows, they are cached there, and a batch may then span several blocks.
+        """
         schema = self._selected(columns)
-        for block, start, stop in self._parts():
-            opened = _OpenBlock(self.manifest, block, self._cache, self.device)
-            parts = {name: _BlockColumn(type_, opened, name, start, stop) for name, type_ in schema.items()}
-            yield Batch(dict(parts), stop - start), block
+        row = self.start
+        while row < self.stop:
+            wanted = [name for name in on_device() if self.may_stay_on_device and is_dense(schema[name])]
+            for run in next_runs(self._blocks_from(row), range(row, self.stop), schema, wanted, self.device):
+                yield run
+                row += run.rows
 
     def arrow(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """A record batch for each block."""
-        for batch, _ in self.batches(columns):
+        for batch in self.batches(columns):
             arrays = [column.arrow() for column in batch.columns.values()]
             yield pa.RecordBatch.from_arrays(arrays, list(batch.columns))
 
     def to_arrow(self, columns: Sequence[str] | None = None) -> pa.Table:
         return pa.Table.from_batches(list(self.arrow(columns)), arrow_schema(self._selected(columns)))
 
-    def arrays(self, columns: Sequence[str]) -> Iterator[tuple[Array, ...]]:
-        """For each block, the columns as 1-D or 2-D arrays in the device's form. NULLs are errors."""
-        return (arrays for _, arrays in self.batches_with_arrays(columns))
+    def tensors(
+        self, columns: Sequence[str], *, whole_runs: bool = False
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        """For each block, the columns as 1-D or 2-D tensors on the device. NULLs are errors.
+
+        With `whole_runs`, blocks that lie together on the device come as one. Cuts then depend on the cache.
+        """
+        for _, arrays in self.batches_with_arrays(columns, whole_runs=whole_runs):
+            yield tuple(map(to_tensor, arrays))
 
     def batches_with_arrays(
-        self, columns: Sequence[str], also: Sequence[str] = ()
-    ) -> Iterator[tuple[Batch, tuple[Array, ...]]]:
-        """`arrays`, each with a batch of the same rows that has the columns `also` too."""
+        self, columns: Sequence[str], also: Sequence[str] = (), *, whole_runs: bool = False
+    ) -> Iterator[tuple[Run, tuple[Array, ...]]]:
+        """The columns in the device's form, each time with a batch of the same rows that has `also` too."""
+        self.require_dense(columns)
+        widths: dict[str, int] = {}
+        runs = self.batches([*columns, *also], lambda: columns)
+        for run in runs if whole_runs else chain.from_iterable(map(Run.by_block, runs)):
+            arrays = {name: self.dense(run, name, widths.get(name)) for name in columns}
+            widths = {name: values.shape[-1] for name, values in arrays.items()}
+            yield run, tuple(arrays[name] for name in columns)
+
+    def require_dense(self, columns: Sequence[str]) -> None:
         for name, type_ in self._selected(columns).items():
             if not is_dense(type_):
                 raise UsageError(f"Column {name!r} is {type_.text}, but numbers or vectors are needed.")
-        widths: dict[str, int] = {}
-        first_row = self.start
-        for batch, _ in self.batches([*columns, *also]):
-            yield batch, tuple(self._dense(batch.columns[name], name, first_row, widths) for name in columns)
-            first_row += batch.rows
 
-    def tensors(self, columns: Sequence[str]) -> Iterator[tuple[torch.Tensor, ...]]:
-        """`arrays`, as tensors on the device."""
-        return (tuple(map(to_tensor, arrays)) for arrays in self.arrays(columns))
-
-    def _dense(self, column: Column, name: str, first_row: int, widths: dict[str, int]) -> Array:
+    def dense(self, run: Run, name: str, width: int | None) -> Array:
+        """A batch's column in the device's form. A NULL, or a vector that is not of `width`, is an error."""
+        column = run.columns[name]
         if (valid := column.valid()) is not None:
             raise DataError(
-                f"Column {name!r} is NULL in row {first_row + int(valid.argmin()):,}, where a value is "
+                f"Column {name!r} is NULL in row {run.first_row + int(valid.argmin()):,}, where a value is "
                 f"needed.\nFilter on {name} IS NOT NULL first."
             )
         try:
-            values = column.dense(self.device, widths.get(name))
+            return column.dense(self.device, width)
         except IrregularVectorError as irregular:
-            raise irregular.explain(name, f"row {first_row + irregular.row:,}") from None
-        widths[name] = values.shape[-1]
-        return values
+            raise irregular.explain(name, f"row {run.first_row + irregular.row:,}") from None
 
     def _selected(self, columns: Sequence[str] | None) -> Schema:
         return self.schema if columns is None else select_columns(self.schema, columns)
+
+    def _blocks_from(self, row: int) -> Iterator[OpenBlock]:
+        for index in range(bisect_right(self._starts, row) - 1, len(self.manifest.blocks)):
+            yield OpenBlock(self.manifest, self._cache, index, self._starts[index])
 
     def _parts(self) -> Iterator[tuple[Block, int, int]]:
         row = self.start
@@ -132,85 +151,6 @@ def is_dense(type_: SqlType) -> bool:
     """Whether the column can be a 1-D or 2-D array. Decimals become float64."""
     leaf = type_.arrow.value_type if pa.types.is_list(type_.arrow) else type_.arrow
     return type_.dtype is not None or pa.types.is_decimal(leaf)
-
-
-class _OpenBlock:
-    """One reader's use of a block, which reads its file at most once."""
-
-    def __init__(self, manifest: Manifest, block: Block, cache: BlockCache, device: Device) -> None:
-        self._manifest, self.block, self._cache, self._device = manifest, block, cache, device
-        self._key = Key(manifest.root, manifest.generation, block.file)
-        self._stays_on_device = device.is_accelerator and manifest.level == "device"
-        self._counted: set[str] = set()
-
-    @cached_property
-    def host(self) -> pa.RecordBatch:
-        batch = self._cache.host.get(self._key)
-        metrics.count("cacheMisses" if batch is None else "cacheHits")
-        if batch is None:
-            batch = Store(self._manifest.root).read_block(self._manifest, self.block)
-            if self._manifest.level != "disk":
-                self._cache.host.put(self._key, batch, self.block.bytes)
-        return batch
-
-    def resident(self, column: str) -> Array | None:
-        tensor = self._cache.device.get(self._key._replace(column=column))
-        if tensor is not None and column not in self._counted:
-            self._counted.add(column)
-            metrics.count("cacheHits")
-        if tensor is not None and tensor.is_cuda:
-            import torch
-
-            # Should it be evicted, its memory must outlast this stream's kernels.
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
-        return tensor
-
-    def make_resident(self, column: str, device: Device) -> Array | None:
-        """The whole column on the device, or None where it cannot be cached there."""
-        if not self._stays_on_device or device != self._device:
-            return None
-        if (tensor := self.resident(column)) is not None:
-            return tensor
-        array = self.host.column(column)
-        if array.null_count or array.nbytes > self._cache.device.budget:
-            return None
-        try:
-            tensor = device.put(dense_view(array))
-        except Exception as failure:
-            if isinstance(failure, IrregularVectorError) or memory.is_out_of_memory(failure):
-                return None
-            raise
-        device.synchronize()  # Other sessions read it from their own streams.
-        self._counted.add(column)
-        self._cache.device.put(self._key._replace(column=column), tensor, tensor.nbytes)
-        return tensor
-
-
-@dataclass
-class _BlockColumn(Column):
-    type: SqlType
-    source: _OpenBlock
-    name: str
-    start: int
-    stop: int
-
-    def arrow(self) -> pa.Array:
-        return self.source.host.column(self.name).slice(self.start, self.stop - self.start)
-
-    def slice(self, start: int, stop: int) -> Column:
-        return _BlockColumn(self.type, self.source, self.name, self.start + start, self.start + stop)
-
-    def __len__(self) -> int:
-        return self.stop - self.start
-
-    def valid(self) -> np.ndarray | None:
-        return None if self.source.resident(self.name) is not None else super().valid()
-
-    def dense(self, device: Device, width: int | None = None) -> Array:
-        whole = self.source.make_resident(self.name, device)
-        if whole is None:
-            return super().dense(device, width)
-        return check_width(whole[self.start : self.stop], width)
 
 
 class BlockWriter:

@@ -9,16 +9,20 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 from flink_gpu.runtime import processes
 from flink_gpu.worker import protocol
 from flink_gpu.worker.protocol import Header
 
 _STDERR_TAIL_BYTES = 2000
+# A worker that is stuck holding its GIL must not hold up the one that asks.
+_SHRINK_SECONDS = 10.0
 
 
 async def receive(reader: asyncio.StreamReader) -> Header:
@@ -34,6 +38,9 @@ class Lease:
     exclusive: bool
     claimant: asyncio.StreamWriter
     rank: int | None
+    job: str
+    clears_card: bool
+    """Whether the card's other workers may cache nothing meanwhile."""
     granted: float = field(default_factory=time.time)
     running: bool = False
     abandoned: bool = False
@@ -41,8 +48,20 @@ class Lease:
 
 
 class Child:
-    def __init__(self, key: str, device: str, folder: Path, changed: Callable[[], None]) -> None:
-        self.key, self.device, self.folder = key, device, folder
+    """`card` is the same for workers of one GPU. `settle` answers a worker's questions about memory."""
+
+    def __init__(
+        self,
+        key: str,
+        card: tuple[str, str | None],
+        folder: Path,
+        changed: Callable[[], None],
+        settle: Callable[[Child, Header], Awaitable[Any]],
+    ) -> None:
+        self.key, self.card, self.device, self.folder = key, card, card[0], folder
+        self.cached = 0
+        """The most bytes that its cache holds of the card."""
+        self.has_changed_flags = False
         self.leases: dict[int, Lease] = {}
         self.holds: set[str] = set()
         self.listening = False
@@ -52,7 +71,11 @@ class Child:
         self.idle_timeout = self.suspend_timeout = 0.0
         self.pid = 0
         self._last_seen_running = time.monotonic()
-        self._changed = changed
+        self._changed, self._settle = changed, settle
+        self._control: asyncio.StreamWriter | None = None
+        self._numbers = count()
+        self._answers: dict[int, asyncio.Future[bool]] = {}
+        self._settling: set[asyncio.Task[None]] = set()
         self._imported: dict[str, float] = {}
         self._stderr_tail = b""
         self._cause: str | None = None
@@ -72,6 +95,19 @@ class Child:
             if self.listening and not lease.abandoned:
                 lease.claimant.write(protocol.encode(self.death_notice(lease.rank)))
         self._changed()
+
+    @property
+    def clears_card(self) -> bool:
+        return any(lease.clears_card for lease in self.leases.values())
+
+    async def shrink(self, cached: int, *, is_urgent: bool) -> bool:
+        """Have it cut its cache to `cached` bytes and, if urgent, drop unused models. True if that helped."""
+        number = next(self._numbers)
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        self._tell({"type": "shrink", "number": number, "bytes": cached, "is_urgent": is_urgent})
+        await asyncio.wait([answer], timeout=_SHRINK_SECONDS)
+        del self._answers[number]
+        return answer.done() and answer.result()
 
     def death_notice(self, rank: int | None) -> Header:
         if rank is None:
@@ -126,6 +162,7 @@ class Child:
         os.set_blocking(errors, False)
         loop.add_reader(errors, self._forward_stderr, errors, stderr)
         reader, writer = await asyncio.open_unix_connection(sock=ours)
+        self._control = writer
         reports = asyncio.create_task(self._follow(reader))
         status = await process.wait()
         self._forward_stderr(errors, stderr)
@@ -156,6 +193,17 @@ class Child:
             self._stderr_tail = b""
             if lease := self.leases.get(report["lease"]):
                 lease.running = True
+        elif report["type"] == "cached":
+            self.cached = report["bytes"]
+        elif report["type"] == "flags":
+            self.has_changed_flags = report["changed"]
+        elif report["type"] == "answer":
+            if answer := self._answers.get(report["number"]):
+                answer.set_result(report["value"])
+        elif report["type"] in ("claim", "reclaim"):
+            task = asyncio.create_task(self._answer(report))
+            self._settling.add(task)
+            task.add_done_callback(self._settling.discard)
         else:
             since = min((lease.granted for lease in self.leases.values()), default=time.time())
             for file in report["files"]:
@@ -164,6 +212,15 @@ class Child:
             self.holds = set(report["holds"])
             self.retired |= not report["healthy"]
             self.release(report["lease"])
+
+    async def _answer(self, request: Header) -> None:
+        self._tell(
+            {"type": "answer", "number": request["number"], "value": await self._settle(self, request)}
+        )
+
+    def _tell(self, message: Header) -> None:
+        if self._control is not None and not self._control.is_closing():
+            self._control.write(protocol.encode(message))
 
     def release(self, number: int) -> None:
         self.leases.pop(number, None)

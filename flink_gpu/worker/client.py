@@ -31,6 +31,7 @@ class ClientSession:
         *,
         owner: int | None = None,
         subtask: int = 0,
+        job: str = "",
         code: tuple[str, bytes] = ("", b""),
     ) -> None:
         self._sent = schema_from_json(plan["source"]["columns"])
@@ -39,7 +40,7 @@ class ClientSession:
         self._slot = 0
         self._worker: Channel | None = None
         checked = Options(options)
-        task = {"job": "", "index": subtask, "parallelism": subtask + 1, "attempt": 0, "host": "127.0.0.1"}
+        task = {"job": job, "index": subtask, "parallelism": subtask + 1, "attempt": 0, "host": "127.0.0.1"}
         common = {"options": checked.given, "task": task}
         self._lease = pool.connect(owner or os.getpid(), checked["gpu.worker.start-timeout"])
         try:

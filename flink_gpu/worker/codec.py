@@ -19,8 +19,16 @@ _ALIGNMENT = 64
 _EMPTY = np.empty(0, np.uint8)
 
 
-def decode(schema: Schema, layout: dict[str, Any], memory: Any) -> Batch:
-    """A batch that views `memory`."""
+Loans = list[weakref.ref[np.ndarray]]
+
+
+def decode(
+    schema: Schema, layout: dict[str, Any], memory: Any, lending: tuple[np.ndarray, Loans] | None = None
+) -> Batch:
+    """A batch that views `memory`.
+
+    With `lending`, functions may work in that slot, and its loans tell afterwards if one kept a part.
+    """
     whole = pa.py_buffer(memory)
     try:
         nodes = zip(layout["nodes"][::2], layout["nodes"][1::2], strict=True)
@@ -29,7 +37,8 @@ def decode(schema: Schema, layout: dict[str, Any], memory: Any) -> Batch:
         arrays = {name: _decode_array(type_.arrow, nodes, buffers) for name, type_ in schema.items()}
         if not 0 <= layout["rows"] < 2**31 or any(len(array) != layout["rows"] for array in arrays.values()):
             raise ValueError("its columns differ in length")
-        return Batch({name: ArrowColumn(schema[name], arrays[name]) for name in schema}, layout["rows"])
+        column = _LendableColumn if lending else ArrowColumn
+        return Batch({n: column(schema[n], arrays[n], *lending or ()) for n in schema}, layout["rows"])
     except (pa.ArrowException, LookupError, OverflowError, StopIteration, TypeError, ValueError) as failure:
         raise WorkerError(f"A batch does not match its layout: {failure}") from None
 
@@ -43,7 +52,7 @@ def _part(whole: pa.Buffer, offset: int, size: int) -> pa.Buffer:
 @dataclass
 class _LendableColumn(ArrowColumn):
     slot: np.ndarray
-    loans: list[weakref.ref[np.ndarray]]
+    loans: Loans
 
     def give_away(self, values: np.ndarray) -> np.ndarray | None:
         start = values.ctypes.data - self.slot.ctypes.data
@@ -53,12 +62,6 @@ class _LendableColumn(ArrowColumn):
         loan = np.frombuffer(self.slot[start : start + values.nbytes].data, values.dtype)
         self.loans.append(weakref.ref(loan))
         return loan.reshape(values.shape)
-
-
-def lendable(batch: Batch, slot: np.ndarray, loans: list[weakref.ref[np.ndarray]]) -> Batch:
-    """Let functions work in the slot that `batch` views. `loans` tells afterwards if one kept a part."""
-    columns = batch.columns.items()
-    return Batch({name: _LendableColumn(c.type, c.arrow(), slot, loans) for name, c in columns}, batch.rows)
 
 
 def _decode_array(type_: pa.DataType, nodes: Iterator[Any], buffers: Iterator[pa.Buffer]) -> pa.Array:

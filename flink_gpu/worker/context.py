@@ -5,20 +5,26 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flink_gpu.runtime import memory, metrics
 from flink_gpu.runtime.cache import BlockCache
-from flink_gpu.runtime.devices import Device
-from flink_gpu.runtime.discovery import host_memory
+from flink_gpu.runtime.devices import Device, Role
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.store import Manifest, Store
 from flink_gpu.runtime.stored import StoredRows
 from flink_gpu.worker.protocol import Header
 
+if TYPE_CHECKING:
+    from flink_gpu.worker.account import Account
+    from flink_gpu.worker.leftovers import Leftovers
+
+# Asking torch for the pool's size takes as long as a small batch.
+_MEMORY_GAUGE_SECONDS = 0.25
 logger = logging.getLogger("flink_gpu")
 
 
@@ -27,8 +33,15 @@ class CancelledError(BaseException):
 
 
 class Context:
-    def __init__(self, opening: Header, blobs: Sequence[bytes], cache: BlockCache) -> None:
-        self.blobs, self.cache = blobs, cache
+    def __init__(
+        self,
+        opening: Header,
+        blobs: Sequence[bytes],
+        cache: BlockCache,
+        account: Account,
+        leftovers: Leftovers,
+    ) -> None:
+        self.blobs, self.cache, self.account, self.leftovers = blobs, cache, account, leftovers
         self.options = Options(opening["options"])
         self.task: Mapping[str, Any] = opening["task"]
         self.subtask: int = self.task["index"]
@@ -41,25 +54,19 @@ class Context:
         self._counters: metrics.Counters = defaultdict(float, fallbacks=bool(grant["is_fallback"]))
         self._labels = {"device": grant["device"], "deviceReason": grant["reason"]}
         self._manifests: dict[str, Manifest] = {}
+        self._opening_table = threading.Lock()
+        self._gauges = {"deviceMemoryBytes": 0, "workerPid": os.getpid()}
+        self._gauges_due = 0.0
 
     @property
     def batch_bytes(self) -> int:
         return self.options["gpu.batch.size"]
 
-    def apply_limits(self) -> None:
-        """A worker's limits are those of its latest session."""
-        options = self.options
-        host_limit = options["gpu.cache.host-limit"]
-        self.cache.host.set_budget(host_memory() // 8 if host_limit is None else host_limit)
-        if self.device.is_accelerator:
-            allowed = memory.apply_limit(self.device, options["gpu.memory.limit"])
-            device_limit = options["gpu.cache.device-limit"]
-            self.cache.device.set_budget(allowed // 2 if device_limit is None else min(device_limit, allowed))
-
     @contextmanager
-    def in_thread(self) -> Iterator[None]:
-        """Make this thread one of the session's: with a CUDA stream, and counted."""
-        with metrics.counting(self._counters), self.device.own_stream():
+    def in_thread(self, role: Role = "compute") -> Iterator[None]:
+        """Make this thread one of the session's: on its device, and counted."""
+        self.device.adopt_thread(role)
+        with metrics.counting(self._counters):
             yield
 
     def check_cancelled(self) -> None:
@@ -69,10 +76,11 @@ class Context:
     def open_table(self, reference: Mapping[str, str], device: Device | None = None) -> StoredRows:
         """A persisted table, which stays leased until the session ends."""
         generation = reference["generation"]
-        if generation not in self._manifests:
-            store = Store(reference["root"])
-            self._manifests[generation] = store.manifest(generation)
-            self.resources.enter_context(store.lease(generation))
+        with self._opening_table:
+            if generation not in self._manifests:
+                store = Store(reference["root"])
+                self._manifests[generation] = store.manifest(generation)
+                self.resources.enter_context(store.lease(generation))
         return StoredRows(self._manifests[generation], self.cache, device or self.device)
 
     def note_fallback(self, reason: str) -> None:
@@ -80,7 +88,9 @@ class Context:
         self._labels = {"device": "cpu", "deviceReason": reason}
         logger.warning("flink-gpu: %s, and continues on the CPU.", reason)
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self, *, is_final: bool = False) -> dict[str, Any]:
+        if is_final or time.monotonic() > self._gauges_due:
+            self._gauges["deviceMemoryBytes"] = memory.reserved_bytes(self.device)
+            self._gauges_due = time.monotonic() + _MEMORY_GAUGE_SECONDS
         counts = {name: round(value) for name, value in list(self._counters.items())}
-        gauges = {"deviceMemoryBytes": memory.allocated_bytes(self.device), "workerPid": os.getpid()}
-        return counts | gauges | self._labels
+        return counts | self._gauges | self._labels

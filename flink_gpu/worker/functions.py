@@ -30,6 +30,8 @@ _PACKAGE = str(Path(__file__).parents[1])
 
 _instances: OrderedDict[tuple[str, Device], Function] = OrderedDict()
 _building = threading.Lock()
+# Apart from building, which may take minutes while another worker waits for memory.
+_keeping = threading.Lock()
 
 
 @dataclass
@@ -43,20 +45,15 @@ class Function:
     # Subtasks share an instance, whose class need not expect threads.
     lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
     is_module: bool = False
+    sessions: int = 0
+    """How many sessions use it now."""
 
     def running(self) -> AbstractContextManager[Any]:
-        return self._running_with_torch() if self.is_module or self.device.kind == "cuda" else self.lock
+        return sys.modules["torch"].no_grad() if self.is_module else self.lock
 
-    @contextmanager
-    def _running_with_torch(self) -> Iterator[None]:
-        gradients = sys.modules["torch"].no_grad() if self.is_module else nullcontext()
-        with self.lock, _library_context(self.library, self.device), gradients:
-            yield
-
-
-def _library_context(library: str, device: Device) -> AbstractContextManager[None]:
-    uses_cupy = library == "array" and device.kind == "cuda"
-    return memory.cupy_on_torch_stream(device) if uses_cupy else nullcontext()
+    def release(self) -> None:
+        with _keeping:
+            self.sessions -= 1
 
 
 def in_library(array: Array, library: str, device: Device) -> Any:
@@ -75,21 +72,37 @@ def is_module(value: object) -> bool:
 
 
 def load_function(stage: Stage, device: Device, tables: Mapping[str, Any]) -> Function:
-    """The stage's function on `device`. A class or a torch module is built once for each worker."""
+    """The stage's function on `device`, until its `release`. A class or a module is built once a worker."""
     key = (_identity(stage), device)
     with _building:
-        if key in _instances:
-            _instances.move_to_end(key)
-            return _instances[key]
-        with blaming(f"Loading {stage.name}"), _library_context(stage.library, device):
+        with _keeping:
+            if (function := _instances.get(key)) is not None:
+                _instances.move_to_end(key)
+                function.sessions += 1
+                return function
+        with blaming(f"Loading {stage.name}"):
             function, is_instance = _build(stage, device, tables)
-        device.synchronize()
+        function.sessions = 1
         # A table is only leased while a session reads it.
         if is_instance and not tables:
-            _instances[key] = function
-            while len(_instances) > _KEPT_INSTANCES:
-                _instances.popitem(last=False)
+            with _keeping:
+                _instances[key] = function
+                while len(_instances) > _KEPT_INSTANCES:
+                    _instances.popitem(last=False)
         return function
+
+
+def keeps_any() -> bool:
+    return bool(_instances)
+
+
+def forget_unused(device: Device | None = None) -> bool:
+    """Drop the instances that no session uses, on one device or all. Say whether there were any."""
+    with _keeping:
+        unused = [key for key, kept in _instances.items() if not kept.sessions and device in (None, key[1])]
+        for key in unused:
+            del _instances[key]
+    return bool(unused)
 
 
 def _identity(stage: Stage) -> str:
@@ -165,11 +178,14 @@ def blaming(who: str) -> Iterator[None]:
     """Report what user code raises as a FunctionError with the user's own traceback."""
     try:
         yield
-    except (FlinkGpuError, CancelledError):
-        raise
     except BaseException as failure:
-        if memory.is_out_of_memory(failure):
-            raise
+        blame(who, failure)
+        raise
+
+
+def blame(who: str, failure: BaseException) -> None:
+    """Raise a FunctionError, unless `failure` is one that the worker handles as it is."""
+    if not (isinstance(failure, (FlinkGpuError, CancelledError)) or memory.is_out_of_memory(failure)):
         raise function_error(who, failure) from failure
 
 

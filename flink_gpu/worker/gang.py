@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import pyarrow as pa
 
-from flink_gpu.errors import FlinkGpuError, GangError, OutOfMemoryError, UsageError
+from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, UsageError
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_batch
@@ -28,6 +28,7 @@ from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.functions import blaming, function_error, unpickle
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
+from flink_gpu.worker.plan import CROWDED, NO_GRAPHS
 from flink_gpu.worker.sinks import Sink, Spec
 
 if TYPE_CHECKING:
@@ -115,7 +116,7 @@ class Gang:
         self.placement = context.device
         self.device: torch.device = context.device.torch
         self.device_reason: str = context.metrics()["deviceReason"]
-        self.note_fallback = context.note_fallback
+        self.may_fall_back, self.note_fallback = context.may_fall_back, context.note_fallback
         self.stream = stream
         self.inputs: dict[str, StoredRows] = {
             name: context.open_table(reference).share(self.rank, self.size)
@@ -147,10 +148,6 @@ class Gang:
         schema, writer = self._outputs[name]
         for batch in rows.to_batches() if isinstance(rows, pa.Table) else [rows]:
             writer.write(Batch.from_arrow(schema, to_arrow_batch(batch, schema)).copy_to_arrow())
-
-    def evict(self) -> bool:
-        """Free device memory that cached blocks hold, and say whether there was any."""
-        return self._context.cache.device.evict()
 
     def _leave_result(self, value: Any) -> None:
         outputs = {
@@ -188,12 +185,17 @@ class Gang:
 
 
 def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
+    from flink_gpu.kernels import replay
     from flink_gpu.runtime.rendezvous import join_group
 
     spec, rank, size = plan["sink"], context.subtask, context.task["parallelism"]
     Store(spec["root"]).require_open(spec["generation"])
+    files = Store(spec["root"]).folder(spec["generation"])
     with blaming(f"Loading {plan['name']}"):
         body = unpickle(context.blobs[spec["body"]])
+    context.leftovers.inspect()
+    if plan["worker"].get("clears_card"):
+        context.account.clear_card([reference["generation"] for reference in spec["inputs"].values()])
 
     def exchange(mine: dict[str, Any]) -> list[dict[str, Any]]:
         link.send({"type": "announce", "value": {"member": mine, "machine": os.uname().nodename}})
@@ -216,7 +218,7 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
                 )
             )
             gang = Gang(spec, context, group, _open_stream(plan, context, link, stack))
-            with gang._sending_events():
+            with gang._sending_events(), replay.refused(spec["graph_refusal"]):
                 value = body(gang)
             context.device.synchronize()
     except GangError:
@@ -224,8 +226,14 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
         raise
     except (FlinkGpuError, CancelledError):
         raise
+    except replay.CaptureError as failure:
+        context.leftovers.spoil()
+        files.write(NO_GRAPHS, str(failure).encode())
+        raise DeviceError(f"On {context.device}, {failure}.") from None
     except BaseException as failure:
         if memory.is_out_of_memory(failure):
+            if not plan["worker"].get("clears_card") and context.account.clear_card():
+                files.write(CROWDED, b"")
             raise OutOfMemoryError(
                 f"Rank {rank} ran out of memory on {context.device}: {failure}\nUse smaller batches, more "
                 "workers, or device='cpu'."

@@ -35,6 +35,7 @@ class Link:
         self.settled: range | None = None
         """Bytes of the ring that will not change until the subtask has read the next batch."""
         self._metrics_due = 0.0
+        self._slots_received = self._slots_answered = 0
         threading.Thread(target=self._listen, daemon=True).start()
 
     def offer(self, ring: Ring, description: Header) -> None:
@@ -65,9 +66,12 @@ class Link:
         self._inboxes["work"].put(({"type": "end"}, b""))
 
     def send(self, header: Header, payload: Any = b"") -> None:
-        # Another message follows every batch, and brings the final counts.
-        if header["type"] != "batch" or time.monotonic() > self._metrics_due:
-            header = {**header, "metrics": self._context.metrics()}
+        kind = header["type"]
+        self._slots_answered += kind == "consumed"
+        # While more messages are sure to follow, the counts can wait for one of those.
+        is_last = kind != "batch" and (kind != "consumed" or self._slots_answered == self._slots_received)
+        if is_last or time.monotonic() > self._metrics_due:
+            header = {**header, "metrics": self._context.metrics(is_final=kind in ("answered", "finished"))}
             self._metrics_due = time.monotonic() + _METRICS_SECONDS
         try:
             self._channel.send(header, payload)
@@ -103,6 +107,7 @@ class Link:
         with suppress(EOFError, WorkerError):
             while True:
                 frame = self._channel.receive()
+                self._slots_received += frame[0]["type"] == "batch"
                 self._inboxes.get(frame[0]["type"], self._inboxes["work"]).put(frame)
         self._context.cancelled.set()
         for inbox in self._inboxes.values():

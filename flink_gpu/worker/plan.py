@@ -15,6 +15,8 @@ from flink_gpu.runtime.types import Schema, parse_type, schema_from_json, schema
 Shape = Literal["map", "flat", "expand"]
 LIBRARIES = ("array", "torch", "arrow")
 RECEIPT: Schema = {"receipt": parse_type("STRING")}
+CROWDED, NO_GRAPHS = "crowded", "no-graphs"
+"""Files by which a failed rank says that its gang could succeed on a cleared card, or without CUDA graphs."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import os
 import tempfile
@@ -12,9 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from flink_gpu.errors import WorkerError
+from flink_gpu.runtime import metrics
 from flink_gpu.runtime.devices import Device
 
 _SMALLEST_BATCH = 64 << 10
+still_locked: list[Ring] = []
+"""Rings that CUDA would not let go of. A worker that has one is replaced."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,10 @@ def reserve_ring(folders: Sequence[str], batch_bytes: int, slots: int) -> Iterat
 
 @contextmanager
 def page_locked(ring: Ring, device: Device) -> Iterator[None]:
-    """Let a GPU copy to and from the ring directly. A ring that cannot be locked is only slower."""
+    """Let a GPU copy to and from the ring directly. A ring that cannot be locked is only slower.
+
+    The thread's current device must be `device`, or this would open a context on another.
+    """
     if device.kind != "cuda":
         yield
         return
@@ -94,14 +101,24 @@ def page_locked(ring: Ring, device: Device) -> Iterator[None]:
 
     runtime = torch.cuda.cudart()
     address = ring.memory.ctypes.data
-    locked = int(runtime.cudaHostRegister(address, ring.memory.nbytes, 0)) == 0
-    if not locked:
+    if status := int(runtime.cudaHostRegister(address, ring.memory.nbytes, 0)):
         _clear_cuda_error(device)
+        metrics.count("unlockedRings")
+        logging.getLogger("flink_gpu").warning(
+            "flink-gpu: the ring could not be page-locked (CUDA error %d), so copies to %s are slower. "
+            "Keep gpu.ring.dir on a tmpfs, such as /dev/shm, with room to spare.",
+            status,
+            device,
+        )
+        yield
+        return
     try:
         yield
     finally:
-        if locked:
-            runtime.cudaHostUnregister(address)
+        if int(runtime.cudaHostUnregister(address)):
+            _clear_cuda_error(device)
+            # CUDA would take whatever is mapped at this address next for the ring.
+            still_locked.append(ring)
 
 
 def _clear_cuda_error(device: Device) -> None:

@@ -17,15 +17,16 @@ from functools import partial
 from pathlib import Path
 
 from flink_gpu.errors import FlinkGpuError, StorageError, WorkerError
-from flink_gpu.runtime import memory
 from flink_gpu.runtime.cache import BlockCache
 from flink_gpu.runtime.store import Store
 from flink_gpu.worker import user_code
+from flink_gpu.worker.account import Account
 from flink_gpu.worker.context import CancelledError, Context
+from flink_gpu.worker.leftovers import Leftovers
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
 from flink_gpu.worker.protocol import Channel, Header, error_header, is_same_user
-from flink_gpu.worker.ring import page_locked, reserve_ring
+from flink_gpu.worker.ring import page_locked, reserve_ring, still_locked
 from flink_gpu.worker.sinks import SINKS
 
 _SWEEP_SECONDS = 5
@@ -38,6 +39,8 @@ class Worker:
     def __init__(self, folder: Path, supervisor: Channel) -> None:
         self._folder, self._supervisor = folder, supervisor
         self._cache = BlockCache()
+        self._account = Account(supervisor, self._cache)
+        self._leftovers = Leftovers(lambda changed: supervisor.send({"type": "flags", "changed": changed}))
         self._for_main_thread: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def run(self) -> None:
@@ -62,7 +65,7 @@ class Worker:
         try:
             opening, archive = channel.receive()
             blobs = [channel.receive()[1] for _ in range(opening["blobs"])]
-            context = Context(opening, blobs, self._cache)
+            context = Context(opening, blobs, self._cache, self._account, self._leftovers)
             exclusive, lease = (
                 opening["plan"].get("worker", {}).get("exclusive"),
                 int(opening["grant"]["lease"]),
@@ -85,26 +88,27 @@ class Worker:
     def _serve(self, lease: int, opening: Header, archive: bytes, context: Context, link: Link) -> None:
         self._supervisor.send({"type": "began", "lease": lease})
         last_word: Header = {"type": "finished"}
+        self._leftovers.begin_session()
         try:
             paths = opening["plan"].get("worker", {}).get("paths", ())
             user_code.install(archive, paths, self._folder / "code")
-            with context.resources, context.in_thread():
+            with context.in_thread(), context.resources:
                 self._run(opening, context, link)
         except CancelledError:
             pass
         except BaseException as failure:
             last_word = error_header(_explained(failure))
         link.release_ring()
-        # A failed kernel leaves the CUDA context unusable for good.
-        healthy = context.device.kind != "cuda" or _survives(context)
+        healthy = self._leftovers.end_session(context.device) and not still_locked
         report = {"files": user_code.loaded_files(), "holds": self._holdings(), "healthy": healthy}
+        self._supervisor.send({"type": "cached", "bytes": self._cache.device.used})
         self._supervisor.send({"type": "ended", "lease": lease, **report})
         with suppress(CancelledError):
             link.send(last_word)
 
     def _run(self, opening: Header, context: Context, link: Link) -> None:
         plan, options = opening["plan"], context.options
-        context.apply_limits()
+        self._account.apply_limits(context.device, options)
         kinds = plan["source"]["kind"], plan["sink"]["kind"]
         carries_rows = "ring" in kinds and not kinds[1].startswith("commit-")
         batch_bytes = context.batch_bytes if carries_rows else _RECEIPT_BATCH_BYTES
@@ -112,6 +116,8 @@ class Worker:
         ring = context.resources.enter_context(reserve_ring(folders, batch_bytes, options["gpu.ring.slots"]))
         context.resources.enter_context(page_locked(ring, context.device))
         description = {"batch_rows": options["gpu.batch.max-rows"], "cold": int(opening["grant"]["cold"])}
+        if kinds[0] == "empty":
+            description["cards"] = opening["grant"]["cards"]
         if plan["sink"]["kind"] == "gang":
             from flink_gpu.worker.gang import run_rank
 
@@ -128,19 +134,12 @@ class Worker:
     def _forget_deleted_tables(self) -> None:
         while True:
             time.sleep(_SWEEP_SECONDS)
-            for root, generation in {key[:2] for key in self._cache.keys()}:  # noqa: SIM118
+            gone = []
+            for root, generation in self._cache.generations():
                 with suppress(StorageError):
                     if not Store(root).exists(generation):
-                        self._cache.drop_generation(generation)
-
-
-def _survives(context: Context) -> bool:
-    try:
-        context.device.synchronize()
-        memory.release_unused(context.device)
-    except RuntimeError:
-        return False
-    return True
+                        gone.append(generation)
+            self._account.forget(gone)
 
 
 def _explained(failure: BaseException) -> FlinkGpuError:

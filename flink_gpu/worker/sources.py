@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
@@ -11,12 +11,16 @@ import pyarrow as pa
 
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_batch
+from flink_gpu.runtime.runs import Run
 from flink_gpu.runtime.types import schema_from_json
 from flink_gpu.worker.context import Context
 from flink_gpu.worker.functions import unpickle
 from flink_gpu.worker.naming import NamedSource
+from flink_gpu.worker.stages import StageRunner
 
 Spec = Mapping[str, Any]
+# A run of a narrow column has tens of millions of rows, and a function may make a vector for each.
+_MOST_WHOLE_ROWS = 1 << 20
 
 
 class Source(Protocol):
@@ -27,12 +31,13 @@ class Source(Protocol):
         """How much of each share is cached in this worker."""
 
 
-def open_source(spec: Spec, context: Context, shrinks: int = 1) -> Source | None:
-    """The source, or None where rows come through the ring or not at all. `shrinks` is the first stage's."""
+def open_source(spec: Spec, context: Context, stages: Sequence[StageRunner]) -> Source | None:
+    """The source that feeds `stages`, or None where rows come through the ring or not at all."""
     kinds: dict[str, Callable[[Spec, Context], Source]] = {
-        "blocks": partial(BlockSource, shrinks=shrinks),
+        "blocks": partial(BlockSource, stages=stages),
         "files": FileSource,
         "named": NamedSource,
+        "empty": lambda *_: EmptySource(),
     }
     return kinds[spec["kind"]](spec, context) if spec["kind"] not in ("ring", "none") else None
 
@@ -42,17 +47,46 @@ def _rows_per_batch(context: Context, rows: int, size: int) -> int:
     return max(1, min(fitting, context.options["gpu.batch.max-rows"]))
 
 
+class EmptySource:
+    """For a session that is only opened to learn where it would run."""
+
+    def read(self, ticket: Spec) -> Iterator[Batch]:
+        return iter(())
+
+    def held(self) -> list[float]:
+        return []
+
+
 class BlockSource:
     """`columns` of the persisted `table`, which a ticket may name instead of the plan."""
 
-    def __init__(self, spec: Spec, context: Context, shrinks: int) -> None:
-        self._spec, self._context, self._shrinks = spec, context, shrinks
+    def __init__(self, spec: Spec, context: Context, stages: Sequence[StageRunner]) -> None:
+        self._spec, self._context, self._stages = spec, context, stages
         self._columns = [column["name"] for column in spec["columns"]]
 
     def read(self, ticket: Spec) -> Iterator[Batch]:
         table = self._context.open_table(ticket.get("table") or self._spec["table"])
-        for batch, block in table.share(ticket["share"], ticket["shares"]).batches(self._columns):
-            yield from batch.pieces(_rows_per_batch(self._context, block.rows, block.bytes // self._shrinks))
+        for run in table.share(ticket["share"], ticket["shares"]).batches(self._columns, self._on_device):
+            yield from run.pieces(self._most_rows(run))
+
+    def _on_device(self) -> list[str]:
+        """The table's columns that stages read on the device."""
+        stored, wanted = set(self._columns), []
+        for runner in self._stages:
+            wanted += [name for name in runner.device_inputs if name in stored]
+            stored -= runner.stage.outputs.keys()
+        return list(dict.fromkeys(wanted))
+
+    def _most_rows(self, run: Run) -> int:
+        """What lies on the device goes through whole, but for limits that the user has set."""
+        context, first = self._context, self._stages[0].stage if self._stages else None
+        size = run.stored_bytes // (first.shrinks if first else 1)
+        if first is None or any(run.columns[name].on_device() is None for name in first.inputs):
+            return _rows_per_batch(context, run.rows, size)
+        given = context.options.given
+        if "gpu.batch.size" in given:
+            return _rows_per_batch(context, run.rows, size)
+        return context.options["gpu.batch.max-rows"] if "gpu.batch.max-rows" in given else _MOST_WHOLE_ROWS
 
     def held(self) -> list[float]:
         if "table" not in self._spec:

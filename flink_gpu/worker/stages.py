@@ -1,39 +1,72 @@
-"""Applying a stage to batches: NULLs, the checks on values, and running out of memory."""
+"""Applying a stage to batches: NULLs, the checks on values, and what to do when the device will not do."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.errors import DataError, OutOfMemoryError
+from flink_gpu.errors import DataError, FlinkGpuError, FunctionError, OutOfMemoryError
 from flink_gpu.runtime import memory, metrics
-from flink_gpu.runtime.batches import ArrowColumn, Batch, Column, DenseColumn, IrregularVectorError
+from flink_gpu.runtime.batches import (
+    ArrowColumn,
+    Batch,
+    Column,
+    DenseColumn,
+    IrregularVectorError,
+    UploadedColumn,
+)
 from flink_gpu.runtime.casting import to_column
-from flink_gpu.runtime.devices import CPU, Array, is_tensor, to_host
+from flink_gpu.runtime.devices import CPU, Array, copy_of, to_host
 from flink_gpu.runtime.stored import is_dense
 from flink_gpu.worker.context import Context
-from flink_gpu.worker.functions import Function, blaming, in_library, load_function
+from flink_gpu.worker.functions import Function, blame, in_library, load_function
 from flink_gpu.worker.plan import Stage
 
 _EXHAUSTED: Any = object()
+_UNLIMITED = 2**31
 
 
 class StageRunner:
     """One stage of one session. `keeps` are the columns that later stages or the sink need."""
 
     def __init__(self, stage: Stage, keeps: list[str], context: Context) -> None:
-        self._stage, self._keeps, self._context = stage, keeps, context
+        self.stage, self._keeps, self._context = stage, keeps, context
         self._device = context.device
         self._function: Function | None = None
         self._widths: dict[str, int] = {}
         self._rows_done = 0
-        self._gave_input_away = self._result_is_unshared = False
-        self._most_rows = 2**31
+        self._gave_input_away = self._result_is_unshared = self._in_users_hands = False
+        self._most_rows = _UNLIMITED
+        context.resources.callback(self._unload)
+
+    @property
+    def device_inputs(self) -> Sequence[str]:
+        """The inputs that the function takes on an accelerator, if they are numbers or vectors."""
+        stage = self.stage
+        if stage.library == "arrow" or not self._device.is_accelerator:
+            return ()
+        return [name for name in stage.inputs if name not in stage.literals]
+
+    def uploaded(self, batch: Batch) -> Batch:
+        """The batch with its inputs on the device. What needs more than a copy is left to `run`."""
+        device, columns = self._context.device, dict(batch.columns)
+        if batch.rows > self._most_rows or _complete_rows(batch, self.device_inputs) is not None:
+            return batch
+        for name in dict.fromkeys(self.device_inputs):
+            column = columns[name]
+            if is_dense(column.type) and column.on_device() is None:
+                try:
+                    columns[name] = UploadedColumn(column.type, column, device, column.dense(device))
+                except Exception as failure:
+                    if not (isinstance(failure, IrregularVectorError) or memory.is_out_of_memory(failure)):
+                        raise
+        return Batch(columns, batch.rows)
 
     def run(self, batch: Batch) -> Iterator[Batch]:
         """The batch's results. Out of memory, it evicts, then halves, then moves to the CPU."""
@@ -43,46 +76,93 @@ class StageRunner:
             if piece.rows > self._most_rows:
                 pending += reversed(list(piece.pieces(self._most_rows)))
                 continue
-            produced = self._gave_input_away = False
+            produced = self._gave_input_away = self._in_users_hands = False
             try:
                 for result in self._apply(piece):
                     produced = True
                     yield result
+                if not self._rows_done:
+                    self._context.leftovers.inspect()
                 self._rows_done += piece.rows
                 continue
             except Exception as failure:
-                if not memory.is_out_of_memory(failure):
+                is_out_of_memory = memory.is_out_of_memory(failure)
+                if not is_out_of_memory and (produced or not self._may_run_on_cpu_only(failure)):
                     raise
                 cause = (str(failure).strip() or "allocation failed").splitlines()[0]
             # Outside the handler, the traceback no longer holds the failed attempt's arrays.
-            self._recover(piece, cause, produced)
+            if is_out_of_memory:
+                self._recover(piece, cause, produced)
+            else:
+                self._fall_back(f"{cause.rstrip('.')}, when it ran on {self._device}", piece)
             pending.append(piece)
+
+    def _may_run_on_cpu_only(self, failure: Exception) -> bool:
+        """Whether to try on the CPU a function that failed, as NumPy's and scikit-learn's do on a GPU."""
+        if self.stage.trusted or self._device.kind != "cuda" or not self._in_users_hands:
+            return False
+        if not isinstance(failure, (FunctionError, DataError)):
+            return False
+        try:
+            self._device.synchronize()
+        except RuntimeError:  # A kernel failed, and took the context with it.
+            return False
+        if not self._context.may_fall_back and self.stage.library == "array":
+            _add_advice(
+                failure, "On a GPU it gets CuPy arrays. If it needs NumPy's, use device='auto' or 'cpu'."
+            )
+        return self._context.may_fall_back
 
     def _recover(self, piece: Batch, cause: str, produced: bool) -> None:
         context, device = self._context, self._device
-        problem = f"{self._stage.name} ran out of memory on {device} ({cause})"
+        problem = f"{self.stage.name} ran out of memory on {device} ({cause})"
         if produced:
             raise OutOfMemoryError(f"{problem} after it had produced rows. Lower gpu.batch.size.")
         if self._gave_input_away:
             raise OutOfMemoryError(f"{problem}. Lower gpu.batch.size, or add memory.")
-        if (context.cache.device if device.is_accelerator else context.cache.host).evict():
-            memory.release_unused(device)
-        elif piece.rows > 1 and self._function is not None:
+        can_halve = piece.rows > 1 and self._function is not None
+        # A run of blocks is only that large because it was cached, which is no reason to evict.
+        is_oversized = can_halve and piece.rows > self._usual_rows(piece)
+        if not is_oversized and context.account.give_way(device):
+            pass
+        elif can_halve:
             self._most_rows = -(-piece.rows // 2)
         elif device.is_accelerator and context.may_fall_back:
-            self._device, self._function, self._most_rows = CPU, None, 2**31
-            context.note_fallback(problem)
+            self._fall_back(problem, piece)
         else:
             advice = "Use device='auto' to allow the CPU" if device.is_accelerator else "Add memory"
             raise OutOfMemoryError(f"{problem}, even for one row. {advice}, or use a smaller model.")
         metrics.count("retries")
 
+    def _usual_rows(self, piece: Batch) -> int:
+        """The most rows like these that a batch from the host would have."""
+        fitting = 2 * self._context.batch_bytes * piece.rows // max(piece.select(self.stage.inputs).nbytes, 1)
+        return max(1, min(fitting, self._context.options["gpu.batch.max-rows"]))
+
+    def _fall_back(self, reason: str, piece: Batch) -> None:
+        self._unload()
+        self._device, self._most_rows = CPU, self._usual_rows(piece)
+        self._context.note_fallback(reason)
+
+    def _load(self) -> Function:
+        stage, context = self.stage, self._context
+        tables = {name: context.open_table(table, self._device) for name, table in stage.tables.items()}
+        self._in_users_hands = True
+        function = load_function(stage, self._device, tables)
+        self._in_users_hands = False
+        context.leftovers.inspect()
+        return function
+
+    def _unload(self) -> None:
+        if self._function is not None:
+            self._function.release()
+            self._function = None
+
     def _apply(self, batch: Batch) -> Iterator[Batch]:
-        stage = self._stage
+        stage = self.stage
         if self._function is None:
-            tables = {name: self._context.open_table(ref, self._device) for name, ref in stage.tables.items()}
-            self._function = load_function(stage, self._device, tables)
-        shown = None if stage.library == "arrow" else _complete_rows(batch.select(stage.inputs))
+            self._function = self._load()
+        shown = None if stage.library == "arrow" else _complete_rows(batch, stage.inputs)
         rows = batch.rows if shown is None else len(shown)
         results = self._call(self._function, batch, shown) if rows else iter(())
 
@@ -112,12 +192,15 @@ class StageRunner:
 
     def _call(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Any]:
         """The function's result, or a generator's results."""
-        stage, context = self._stage, self._context
+        stage, context = self.stage, self._context
         if context.faults.applies_to(self._device):
             needed = batch.select(stage.inputs).nbytes
             context.faults.allocate(self._device, needed + context.cache.device.used)
-        with function.running():
-            arguments = [self._argument(name, batch.columns[name], shown) for name in stage.inputs]
+        arguments = [self._argument(name, batch.columns[name], shown) for name in stage.inputs]
+        if not stage.trusted:
+            # Complete inputs are safe on whatever stream the function's libraries use.
+            self._device.synchronize()
+        self._in_users_hands = True
         result = self._compute(function, lambda: function.target(*arguments, **function.constants))
         probe = object()
         owns_memory = type(result) is np.ndarray and result.base is None
@@ -130,14 +213,20 @@ class StageRunner:
             yield item
 
     def _compute(self, function: Function, step: Callable[[], Any]) -> Any:
-        with metrics.timed("computeMillis"), blaming(self._stage.name), function.running():
-            result = step()
-            # A GPU reports a kernel's failure at the next wait, which should be this function's.
-            self._device.synchronize()
-            return result
+        started = time.perf_counter()
+        try:
+            with function.running():
+                result = step()
+                # A GPU reports a kernel's failure at the next wait, which should be this function's.
+                self._device.synchronize()
+        except BaseException as failure:
+            blame(self.stage.name, failure)
+            raise
+        metrics.count("computeMillis", 1e3 * (time.perf_counter() - started))
+        return result
 
     def _argument(self, name: str, column: Column, shown: np.ndarray | None) -> Any:
-        stage, device = self._stage, self._device
+        stage, device = self.stage, self._device
         if stage.library == "arrow":
             return column.arrow() if stage.trusted else pa.concat_arrays([column.arrow()])
         if shown is not None:
@@ -156,18 +245,19 @@ class StageRunner:
 
     def _own(self, name: str, column: Column, values: Array) -> Array:
         """Values that the function may change or keep: a copy, unless nothing will read them again."""
-        stage = self._stage
+        stage = self.stage
         read_again = stage.inputs.count(name) > 1 or (name in self._keeps and name not in stage.outputs)
-        # On a GPU the copy is cheap, and running out of memory must find the input unchanged.
-        if not (read_again or self._context.device.is_accelerator):
+        # On a GPU, a retry must find the input unchanged. An upload has its original on the host.
+        is_upload = isinstance(column, UploadedColumn)
+        if is_upload or not (read_again or self._context.device.is_accelerator):
             given = column.give_away(values)
             if given is not None:
-                self._gave_input_away = True
+                self._gave_input_away |= not is_upload
                 return given
-        return values.clone() if is_tensor(values) else values.copy()
+        return copy_of(values)
 
     def _outputs(self, result: Any, rows: int | None = None) -> Batch:
-        stage = self._stage
+        stage = self.stage
         columns = {
             name: to_column(value, stage.outputs[name], name)
             for name, value in _by_output(result, stage).items()
@@ -186,15 +276,18 @@ class StageRunner:
                     f"{stage.name} returned {len(column)} rows for column {name!r} where {rows} were "
                     f"expected.\n{advice}"
                 )
+        if self._context.device.is_accelerator and not stage.trusted:
+            # The function may fill the same buffer again while this result is still on its way.
+            columns = {name: column.copy() for name, column in columns.items()}
         return Batch(columns, rows or 0)
 
     def _passed_on(self, name: str, column: Column) -> Column:
         """A built-in's result may view its input, which a later stage must then not be given."""
-        is_exposed = self._stage.trusted and name in self._stage.inputs
+        is_exposed = self.stage.trusted and name in self.stage.inputs
         return column.slice(0, len(column)) if is_exposed else column
 
     def _no_outputs(self) -> Batch:
-        outputs = self._stage.outputs.items()
+        outputs = self.stage.outputs.items()
         return Batch({name: ArrowColumn(type_, pa.nulls(0, type_.arrow)) for name, type_ in outputs}, 0)
 
 
@@ -220,9 +313,13 @@ def _by_output(result: Any, stage: Stage) -> Mapping[str, Any]:
     )
 
 
-def _complete_rows(batch: Batch) -> np.ndarray | None:
-    """The positions of the rows without a NULL; None where that is all of them."""
-    masks = [mask for column in batch.columns.values() if (mask := column.valid()) is not None]
+def _add_advice(failure: FlinkGpuError, advice: str) -> None:
+    failure.args = (f"{failure}\n{advice}",)
+
+
+def _complete_rows(batch: Batch, names: Sequence[str]) -> np.ndarray | None:
+    """The positions of the rows without a NULL in these columns; None where that is all of them."""
+    masks = [mask for name in names if (mask := batch.columns[name].valid()) is not None]
     return np.flatnonzero(np.logical_and.reduce(masks)) if masks else None
 
 

@@ -23,14 +23,16 @@ from pathlib import Path
 from flink_gpu import __version__
 from flink_gpu.errors import FlinkGpuError, SetupError, WorkerError
 from flink_gpu.runtime import discovery, processes
-from flink_gpu.runtime.dispatch import Decision, choose_device
+from flink_gpu.runtime.dispatch import Decision, choose_device, usable_gpus
 from flink_gpu.runtime.options import Options
-from flink_gpu.worker import protocol
+from flink_gpu.worker import cards, protocol
 from flink_gpu.worker.child import Child, Lease, receive
 from flink_gpu.worker.protocol import Header
 
 TICK_SECONDS = 0.1
 CANCEL_GRACE_SECONDS = {"exclusive": 0.5, "shared": 2.0}
+# A card may have been full, or its driver busy, so a failed probe is only believed for this long.
+REPROBE_SECONDS = 5.0
 
 
 class Supervisor:
@@ -41,7 +43,7 @@ class Supervisor:
         self._tasks: set[asyncio.Task[None]] = set()
         self._numbers = count()
         self._change = asyncio.Event()
-        self._gpus: dict[str, list[discovery.DeviceInfo]] = {}
+        self._gpus: dict[str, tuple[list[discovery.DeviceInfo], float]] = {}
         self._probing = asyncio.Lock()
         self._granted_gpus: list[str] | None = None
         self._announced: set[Decision] = set()
@@ -92,7 +94,8 @@ class Supervisor:
         needs, options, index = request["needs"], Options(request["options"]), request["task"]["index"]
         asked = needs.get("device") or options["gpu.device"]
         # A `udf` cannot ask Flink for its GPUs, so it gets those of the operators before it.
-        self._granted_gpus = request.get("gpus") or self._granted_gpus
+        if request.get("gpus") is not None:
+            self._granted_gpus = request["gpus"]
         environment = self._environment()
         on_cpu = asked == "cpu" or (asked == "auto" and needs.get("stay_on_cpu"))
         gpus = [] if on_cpu else await self._find_gpus(options, environment)
@@ -112,15 +115,15 @@ class Supervisor:
         device = str(decision.device)
         if device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        key = json.dumps(
-            [device, environment.get("CUDA_VISIBLE_DEVICES"), request["code"], needs.get("paths")]
-        )
+        card, job = (device, environment.get("CUDA_VISIBLE_DEVICES")), request["task"]["job"]
+        key = json.dumps([card, request["code"], needs.get("paths")])
         wanted = needs["blocks"][index] if "blocks" in needs else ()
-        warm = self._pick(key, exclusive, set(wanted))
-        child = warm or self._start(key, device, environment)
+        warm = self._pick(key, exclusive, job, set(wanted))
+        child = warm or self._start(key, card, environment)
         child.idle_timeout = options["gpu.worker.idle-timeout"]
         child.suspend_timeout = options["gpu.worker.suspend-timeout"]
-        lease = Lease(next(self._numbers), exclusive, writer, index if needs.get("gang") else None)
+        rank = index if needs.get("gang") else None
+        lease = Lease(next(self._numbers), exclusive, writer, rank, job, bool(needs.get("clears_card")))
         child.leases[lease.number] = lease
         try:
             await self._await_start(child, options["gpu.worker.start-timeout"])
@@ -134,6 +137,7 @@ class Supervisor:
                 "reason": decision.reason,
                 "is_fallback": decision.is_fallback,
                 "announce": decision not in self._announced,
+                "cards": [gpu.uuid for gpu in usable_gpus(asked, gpus)],
             }
             self._announced.add(decision)
             writer.write(protocol.encode(grant))
@@ -141,7 +145,7 @@ class Supervisor:
         finally:
             await self._take_back(child, lease)
 
-    def _pick(self, key: str, exclusive: bool, wanted: set[str]) -> Child | None:
+    def _pick(self, key: str, exclusive: bool, job: str, wanted: set[str]) -> Child | None:
         """The worker that ordinary sessions share now, else the idle one with most of the blocks."""
         candidates = [child for child in self._children if child.key == key and not child.retired]
         for child in candidates:
@@ -149,17 +153,22 @@ class Supervisor:
         candidates = [child for child in candidates if not child.retired]
         if not exclusive:
             for child in candidates:
-                if any(not lease.exclusive for lease in child.leases.values()):
+                jobs = {lease.job for lease in child.leases.values() if not lease.exclusive}
+                # Another job must not compute under the torch flags that this one has set.
+                if jobs and (job in jobs or not child.has_changed_flags):
                     return child
         idle = [child for child in candidates if not child.leases]
         # Ties keep each worker in its role, with the imports and cache that go with it.
         idle = idle[::-1] if exclusive else idle
         return max(idle, key=lambda child: len(child.holds & wanted), default=None)
 
-    def _start(self, key: str, device: str, environment: dict[str, str]) -> Child:
+    def _start(self, key: str, card: tuple[str, str | None], environment: dict[str, str]) -> Child:
         if self._stopping:
             raise WorkerError("The workers are shutting down.")
-        child = Child(key, device, self._folder / f"{os.getpid()}-{next(self._numbers)}", self._notify)
+        folder = self._folder / f"{os.getpid()}-{next(self._numbers)}"
+        child = Child(
+            key, card, folder, self._notify, lambda who, asked: cards.answer(who, asked, self._children)
+        )
         self._children.append(child)
         task = asyncio.create_task(child.run(environment, self._stderr))
         self._tasks.add(task)
@@ -189,23 +198,31 @@ class Supervisor:
         self._notify()
 
     def _environment(self) -> dict[str, str]:
-        environment = dict(os.environ)
-        if self._granted_gpus:
+        # Otherwise torch compiles some ordinary operations with Triton, which fails without a C compiler.
+        environment = {"TORCH_DISABLE_NATIVE_JIT": "1", **os.environ}
+        if self._granted_gpus is not None:
             # Flink's discovery scripts count as nvidia-smi does.
             environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._granted_gpus)
         return environment
 
     async def _find_gpus(self, options: Options, environment: dict[str, str]) -> list[discovery.DeviceInfo]:
+        if self._granted_gpus == []:
+            return discovery.no_gpu(
+                "Flink manages the external resource gpu, and gave this TaskManager none; its log says why"
+            )
         if simulated := options["gpu.testing.simulated-gpus"]:
             gpus = discovery.simulated_gpus(simulated)
             granted = self._granted_gpus
             return [gpu for gpu in gpus if not granted or gpu.name.partition(":")[2] in granted]
         async with self._probing:
             visible = repr(environment.get("CUDA_VISIBLE_DEVICES"))
-            if visible not in self._gpus:
-                self._gpus[visible] = await asyncio.to_thread(discovery.find_gpus, environment)
-            return self._gpus[visible]
+            gpus, probed_at = self._gpus.get(visible, ([], 0.0))
+            is_due = time.monotonic() - probed_at > REPROBE_SECONDS
+            if not gpus or (is_due and any(gpu.may_recover for gpu in gpus)):
+                gpus = await asyncio.to_thread(discovery.find_gpus, environment)
+                self._gpus[visible] = gpus, time.monotonic()
+            return gpus
 
     def _notify(self) -> None:
         self._change.set()

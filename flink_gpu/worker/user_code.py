@@ -47,3 +47,10 @@ def loaded_files() -> list[str]:
         if "." not in name if "-packages/" in file else not file.startswith(standard):
             files.append(file)
     return files
+
+
+def is_users(module: str) -> bool:
+    """Whether an imported module is neither Python's, an installed package's nor this package's."""
+    file = str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"))
+    is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return file.startswith("/") and not is_installed and module.partition(".")[0] != "flink_gpu"

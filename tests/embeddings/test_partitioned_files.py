@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings import folder, keys, report, storage
+from flink_gpu.compute.embeddings import evaluation, folder, keys, report, storage
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.export import export
 from flink_gpu.compute.embeddings.partitioned import model as stored_model
@@ -113,7 +113,7 @@ def test_a_graph_and_a_model_cannot_share_a_folder(tmp_path):
 def test_a_stored_model_ranks_as_one_in_memory_does(models, device, monkeypatch):
     monkeypatch.setattr(ranking, "_ANSWERS_IN_MEMORY", 20)
     monkeypatch.setattr(stored_model, "_ELEMENTS_AT_ONCE", 8 * 20)
-    monkeypatch.setitem(ranking.TILES, device, (16, 1))
+    monkeypatch.setitem(evaluation.TILES, device, (16, 1))
     stored, loaded = models
     test, stored = pa.concat_tables([TEST, STRANGERS]), stored.to(torch.device(device))
     found = stored.evaluate(test, [lambda: (TRAIN[:90], TRAIN[90:]), TRAIN])

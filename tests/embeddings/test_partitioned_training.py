@@ -62,7 +62,7 @@ def test_every_edge_is_fed_exactly_once_an_epoch(graph, tmp_path, capacity, rank
     hubs = Hubs(graph, hub_count, {"vectors": torch.empty(hub_count, 1)})
     hub_ids = np.concatenate([graph.starts[p] + hubs.of(p)[0].numpy() for p in range(6)])
     names, fed = pa.concat_arrays([graph.names(p) for p in range(6)]).to_pylist(), Counter()
-    feed = EdgeFeed(graph, at_once, keep=keep, pin=False)
+    feed = EdgeFeed(graph, at_once, keep=keep, device=torch.device("cpu"))
     with feed.with_hubs(hubs, tmp_path):
         for visit in (
             visit for visits in feed.deal(schedule(6, capacity, ranks, at_once)) for visit in visits

@@ -9,14 +9,13 @@ from flink_gpu.compute.embeddings.ranks import _within_memory
 from flink_gpu.runtime.devices import Device
 
 
-def run(fits_after, *, has_cached_blocks=True, may_use_cpu=True, can_retry=True):
+def run(fits_after, *, may_use_cpu=True, can_retry=True):
     """Return the devices that were tried, and the fallbacks that were noted."""
     tried, noted = [], []
     gang = SimpleNamespace(
         device=torch.device("cuda", 0),
         placement=Device("cuda"),
         device_reason="usable",
-        evict=lambda: has_cached_blocks,
         note_fallback=noted.append,
     )
 
@@ -29,11 +28,9 @@ def run(fits_after, *, has_cached_blocks=True, may_use_cpu=True, can_retry=True)
     return tried, noted
 
 
-def test_evicts_first_and_then_takes_the_cpu():
+def test_takes_the_cpu_where_the_gpu_is_too_small():
     assert run(0) == (["cuda"], [])
-    assert run(1) == (["cuda", "cuda"], [])
-    assert run(9) == (["cuda", "cuda", "cpu"], ["the embeddings do not fit on cuda:0"])
-    assert run(9, has_cached_blocks=False)[0] == ["cuda", "cpu"]
+    assert run(1) == (["cuda", "cpu"], ["the embeddings do not fit on cuda:0"])
 
 
 @pytest.mark.parametrize("limit", ["may_use_cpu", "can_retry"])

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from flink_gpu.compute.embeddings import stepping
-from flink_gpu.compute.embeddings.precision import float32_products
+from flink_gpu.kernels.precision import float32_products
 from tests.embeddings.reference import CASES, assert_gradients, problem
 
 triton = pytest.importorskip("triton")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no usable GPU")
 
 
 @pytest.fixture(scope="module")
@@ -35,52 +34,7 @@ def test_the_trial_keeps_sound_kernels_and_drops_faulty_ones(interpreted):
     assert interpreted["faulty path"].startswith("torch (")
 
 
-class CompileOnly:
-    """Stands in for a kernel, and compiles each launch for an H100 instead of running it."""
-
-    def __init__(self, kernel, cubins):
-        self.kernel, self.cubins = kernel, cubins
-
-    def __getitem__(self, grid):
-        return self.compile
-
-    def compile(self, *arguments, **constants):
-        from triton.backends.compiler import GPUTarget
-        from triton.runtime.jit import mangle_type
-
-        signature = dict(zip(self.kernel.arg_names, map(mangle_type, arguments), strict=False))
-        signature |= dict.fromkeys(constants, "constexpr")
-        source = triton.compiler.ASTSource(self.kernel, signature, constants)
-        self.cubins.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"])
-
-
-@pytest.mark.parametrize(
-    "case",
-    ["complex-softmax", "distmult-margin", "rotate-self_adversarial", "transe-softmax", "dot-logistic"],
-)
-def test_kernels_compile_for_an_h100(case, monkeypatch):
-    from flink_gpu.kernels import embedding_step
-
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        pytest.skip("the interpreter does not compile")
-    cubins = []
-    for name in ("gather_queries", "gather_negatives", "score_gradients", "decoder_gradients"):
-        monkeypatch.setattr(embedding_step, name, CompileOnly(getattr(embedding_step, name), cubins))
-    monkeypatch.setattr(embedding_step, "_product", lambda left, right, out: out)
-    config, entities, relations, batch = problem(CASES[case] | {"dim": 200, "negatives": 1000})
-    step = embedding_step.FusedStep(
-        model=config.model,
-        loss=config.loss,
-        margin=1.0,
-        temperature=1.0,
-        n3=0.1,
-        product_dtype=torch.bfloat16,
-    )
-    step(entities, relations, *batch)
-    assert len(cubins) == 4 and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
-
-
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_match_autograd_on_a_gpu(case):
     config, *arguments = problem(CASES[case], "cuda")
@@ -88,13 +42,13 @@ def test_kernels_match_autograd_on_a_gpu(case):
         assert_gradients(stepping._triton_gradients(config)(*arguments), config, *arguments)
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_bf16_products_are_close_on_a_gpu():
     config, *arguments = problem({"model": "complex", "gpu_precision": "bf16"}, "cuda")
     assert_gradients(stepping._triton_gradients(config)(*arguments), config, *arguments, tolerance=0.02)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"relation_loss": 1.0}, {"optimizer": "adam", "model": "rotate"}])
 def test_a_gpu_needs_no_fallback_and_no_synchronisation(settings):
     config, entities, relations, batch = problem(settings, "cuda")

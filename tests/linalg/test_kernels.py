@@ -10,10 +10,10 @@ import scipy.sparse
 import torch
 from threadpoolctl import threadpool_info
 
-from flink_gpu.compute.linalg import blocks
+from flink_gpu.compute.linalg import blocks, kmeans
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
-from flink_gpu.kernels import knn_select
+from flink_gpu.kernels import knn_bounds
 from flink_gpu.kernels.matmul import matmul, sgemm
 from tests.support.host_cuda import column_major_sgemm
 
@@ -88,24 +88,22 @@ def test_tiles_on_threads_keep_their_order_and_restore_the_libraries():
 
 
 INTERPRETED = """
-import numpy as np, torch
-from flink_gpu.compute.linalg import knn
-from flink_gpu.kernels import knn_select, knn_triton
+import torch
+from flink_gpu.compute.linalg import kmeans, knn
+from flink_gpu.kernels import knn_bounds, knn_triton
 
-assert knn_select.fused_kernel_works(torch.device("cpu"))
+assert knn_bounds.fused_kernel_works(torch.device("cpu"))
+assert kmeans.fused_kernels_work(torch.device("cpu"))
 
-# The interpreter multiplies in full precision, so cut the factors as tensor cores do.
-mark = knn_triton.mark
-cut = lambda tensor: (tensor.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32)
-knn_triton.mark = lambda queries, corpus, *rest: mark(cut(queries), cut(corpus), *rest)
 torch.manual_seed(0)
 base = torch.rand(1, 20) + 1
 queries, corpus = base + torch.randn(9, 20) * 1e-3, base + torch.randn(1300, 20) * 1e-3
 corpus[::2] = torch.randn(650, 20)
+corpus[7, 3] = torch.nan
 for metric in ("cosine", "dot", "l2"):
-    knn.select = knn_select.select_reference
+    knn.write_bounds = knn_bounds.write_reference_bounds
     expected = knn.nearest(queries, [corpus], 5, metric)
-    knn.select = knn_select.select_fused
+    knn.write_bounds = knn_triton.write_bounds
     assert torch.equal(knn.nearest(queries, [corpus], 5, metric)[1], expected[1]), metric
 """
 
@@ -120,14 +118,16 @@ def test_the_fused_kernel_in_tritons_interpreter():
     assert done.returncode == 0, done.stderr
 
 
-def test_the_fused_kernel_is_used_on_a_gpu_with_tensor_cores():
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("no GPU with TF32 tensor cores")
-    assert knn_select.fused_kernel_works(torch.device("cuda", 0))
+@pytest.mark.gpu
+def test_the_fused_kernels_are_used_on_a_gpu_with_tensor_cores():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the GPU has no TF32 tensor cores")
+    assert knn_bounds.fused_kernel_works(torch.device("cuda", 0))
+    assert kmeans.fused_kernels_work(torch.device("cuda", 0))
 
 
-def test_a_fused_kernel_that_misses_pairs_is_refused_with_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(knn_select, "select_fused", lambda *_: iter(()))
+def test_a_fused_kernel_that_gives_other_bounds_is_refused_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr("flink_gpu.kernels.knn_triton.write_bounds", lambda *arguments: arguments[-1].zero_())
     with caplog.at_level(logging.WARNING):
-        assert not knn_select.fused_kernel_works.__wrapped__(torch.device("cpu"))
+        assert not knn_bounds.fused_kernel_works.__wrapped__(torch.device("cpu"))
     assert "disagreed with the reference" in caplog.text

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tests.pretend_gpu.tensors import note_wait, on_gpu, setting, tensors_in, this_thread
+from tests.pretend_gpu.memory import use
+from tests.pretend_gpu.streams import current_stream, on_stream, setting, synchronize, this_thread
+from tests.pretend_gpu.tensors import allocations_in, on_gpu, tensors_in
 
 _WAITING = (
     "_local_scalar_dense",
@@ -30,7 +32,7 @@ class Graph(TorchDispatchMode):
             by_mask = name.startswith("index") and any(t.dtype == torch.bool for t in tensors_in(args[1:2]))
             unsized = operator is torch.ops.aten.repeat_interleave.Tensor and not kwargs.get("output_size")
             if (name.startswith(_WAITING) or by_mask or unsized) and on_gpu(args[0]):
-                note_wait(name)
+                current_stream().synchronize(name)
             if operator.is_view or name.startswith("profiler"):
                 return operator(*args, **kwargs)
             return self.record(operator, args, kwargs)
@@ -51,6 +53,7 @@ class Graph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
+        use(current_stream(), "A graph's replay")
         with torch._C.DisableTorchFunction():
             for function, args, kwargs, recorded in self._calls:
                 for place, value in zip(
@@ -60,20 +63,25 @@ class Graph(TorchDispatchMode):
 
 
 @contextmanager
-def capture(graph, **_options):
-    this_thread.graph = graph
+def capture(graph, stream=None, **_options):
+    synchronize()
     try:
-        with setting("may_wait", False), graph:
+        with on_stream(stream), setting("graph", graph), setting("may_wait", False), graph:
             yield
     finally:
-        this_thread.graph = None
         graph.undo()
+        synchronize()  # A capture runs nothing, so none of its work is left to race with.
 
 
 def launch(kernel, *args, **kwargs):
     """Run a kernel that is not torch's, as part of the graph that is being captured, if any."""
-    if not all(map(on_gpu, tensors_in((args, kwargs)))):
+    tensors = tensors_in((args, kwargs))
+    if not all(map(on_gpu, tensors)):
         raise ValueError("A kernel got a tensor that is on the host.")
-    graph = getattr(this_thread, "graph", None)
+    if any(each.index != this_thread.device for each in allocations_in(tensors)):
+        raise ValueError("A kernel got a tensor that is not on the thread's current device.")
+    # Which arguments it writes is not known, so all count as read.
+    use(current_stream(), "A kernel", allocations_in(tensors))
+    graph = this_thread.graph
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         kernel(*args, **kwargs) if graph is None else graph.record(kernel, args, kwargs)

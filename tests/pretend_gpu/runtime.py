@@ -1,4 +1,4 @@
-"""The pretend GPU's driver, streams and kernel launches."""
+"""The pretend GPUs' driver and kernel launches."""
 
 import ctypes
 import functools
@@ -9,44 +9,18 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
+import wrapt
 
-from tests.pretend_gpu import arrays, graphs, tensors
+from tests.pretend_gpu import arrays, graphs, memory, streams, tensors
+from tests.pretend_gpu.streams import index_of, this_thread
 from tests.support.host_cuda import HostBuild, column_major_sgemm
 
-_MEMORY = 8 << 30
-_CARD = SimpleNamespace(name="pretend GPU", total_memory=_MEMORY, uuid="pretend", major=9, minor=0)
+# The mantissa bits that Triton's products lose of each factor.
+_LOST_BITS = {"TF32": 13, "TF32x3": 2}
 # Neither Triton's interpreter nor the host build expects several threads.
 _launching = threading.Lock()
-
-
-class Stream(torch.Stream):
-    """Also an event. All work is done at once, so nothing waits."""
-
-    cuda_stream = 0
-
-    def __new__(cls, *_, **__):
-        return super().__new__(cls, device="cpu")
-
-    def __init__(self, *_, **__):
-        pass
-
-    def is_capturing(self):
-        return torch.cuda.is_current_stream_capturing()
-
-    def wait_stream(self, other):
-        assert isinstance(other, Stream)
-
-    wait_event = wait_stream
-
-    def record_event(self):
-        return Stream()
-
-    def query(self):
-        return True
-
-    def synchronize(self):
-        tensors.note_wait("synchronize")
 
 
 def install():
@@ -55,6 +29,19 @@ def install():
     _replace_torch_cuda()
     _replace_libraries()
     arrays.install()
+    wrapt.register_post_import_hook(_divide_buffers, "flink_gpu.compute.embeddings.partitioned.buffer")
+
+
+def _divide_buffers(module):
+    """Training reads some slots of a partition buffer while another stream fills a spare one."""
+    create = module.PartitionBuffer.__init__
+
+    def create_divided(buffer, *args, **kwargs):
+        create(buffer, *args, **kwargs)
+        for allocation in tensors.allocations_in(buffer.tables):
+            allocation.is_divided = True
+
+    module.PartitionBuffer.__init__ = create_divided
 
 
 def _place_tensors():
@@ -73,10 +60,11 @@ def _place_tensors():
         set_hooks(self, placed(lambda tensor: pack(tensors.mark_if_result(tensor))), placed(unpack))
 
     def run_backward_placed(roots, gradients, *args, **kwargs):
-        if not any(map(tensors.on_gpu, tensors.tensors_in(roots))):
+        if not (on_gpu := tensors.allocations_in(roots)):
             return run_backward(roots, gradients, *args, **kwargs)
-        with tensors.Placement(), tensors.Backward():
-            return run_backward(roots, tensors.mark(gradients), *args, **kwargs)
+        tensors.mark(gradients, on_gpu[0].index)
+        with tensors.Placement(), tensors.Backward(on_gpu[0].index):
+            return run_backward(roots, gradients, *args, **kwargs)
 
     threading.Thread._bootstrap_inner = placed(threading.Thread._bootstrap_inner)
     hooks.__init__ = set_hooks_placed
@@ -88,43 +76,64 @@ def _place_tensors():
     tensors.Placement().__enter__()
 
 
+def _properties(device=None):
+    uuid = f"pretend-{index_of(device)}"
+    return SimpleNamespace(name="pretend GPU", total_memory=memory.TOTAL, uuid=uuid, major=9, minor=0)
+
+
+def _lock_pages(*_):
+    streams.contexts.add(this_thread.device)
+    return 0
+
+
 def _replace_torch_cuda():
     answers = {
         "is_available": True,
-        "device_count": 1,
-        "current_device": 0,
-        "get_device_properties": _CARD,
+        "device_count": streams.DEVICES,
         "get_device_capability": (9, 0),
         "is_bf16_supported": True,
-        "mem_get_info": (_MEMORY, _MEMORY),
-        "memory_allocated": 0,
-        "memory_reserved": 0,
-        "get_per_process_memory_fraction": 1.0,
         "current_blas_handle": 0,
-        "current_stream": Stream(),
-        "cudart": SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda _: 0),
-        **dict.fromkeys(["device", "device_of", "stream"], nullcontext()),
-        **dict.fromkeys(["set_device", "set_per_process_memory_fraction", "synchronize", "empty_cache"]),
+        "cudart": SimpleNamespace(cudaHostRegister=_lock_pages, cudaHostUnregister=_lock_pages),
         **dict.fromkeys(["check_error", "manual_seed_all", "manual_seed"]),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     vars(torch.cuda).update(
-        Stream=Stream,
+        get_device_properties=_properties,
+        current_device=lambda: this_thread.device,
+        set_device=streams.set_device,
+        device=streams.on_device,
+        device_of=lambda tensor: streams.on_device(tensor.device),
+        Stream=streams.Stream,
+        Event=streams.Event,
+        stream=streams.on_stream,
+        set_stream=streams.set_stream,
+        current_stream=streams.current_stream,
+        default_stream=streams.default_stream,
+        synchronize=streams.synchronize,
+        empty_cache=memory.empty_cache,
+        mem_get_info=lambda device=None: (memory.free_bytes(index_of(device)), memory.TOTAL),
+        memory_allocated=lambda device=None: memory.allocated[index_of(device)],
+        memory_reserved=lambda device=None: int(memory.reserved[index_of(device)]),
+        get_per_process_memory_fraction=lambda device=None: memory.fractions[index_of(device)],
+        set_per_process_memory_fraction=lambda share, on=None: memory.fractions.__setitem__(
+            index_of(on), share
+        ),
         CUDAGraph=graphs.Graph,
         graph=graphs.capture,
-        default_generators=(torch.default_generator,),
+        default_generators=(torch.default_generator,) * streams.DEVICES,
         get_rng_state=lambda *_: torch.get_rng_state(),
         set_rng_state=lambda state, *_: torch.set_rng_state(state),
-        set_sync_debug_mode=lambda mode: setattr(tensors.this_thread, "may_wait", mode != "error"),
-        is_current_stream_capturing=lambda: getattr(tensors.this_thread, "graph", None) is not None,
+        set_sync_debug_mode=lambda mode: setattr(this_thread, "may_wait", mode != "error"),
+        is_current_stream_capturing=lambda: this_thread.graph is not None,
     )
-    torch.accelerator.current_stream = torch.cuda.current_stream
+    torch.accelerator.current_stream = lambda device=None: streams.current_stream(device)
+    torch._C._host_emptyCache = torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch.distributed.is_nccl_available = lambda: False
 
 
 def _replace_libraries():
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
     from flink_gpu.kernels import embedding_step, nvrtc
 
@@ -143,14 +152,28 @@ def _replace_libraries():
     class Library(ctypes.CDLL):
         def __new__(cls, name, *_, **__):
             if str(name).startswith("libcuda.so"):
-                return SimpleNamespace(cuInit=lambda _: 0, cuDriverGetVersion=lambda _: 0)
+                calls = ("cuInit", "cuDriverGetVersion", "cuThreadExchangeStreamCaptureMode")
+                return SimpleNamespace(**dict.fromkeys(calls, lambda _: 0))
             if str(name).startswith("libcublas.so"):
                 return SimpleNamespace(cublasSetMathMode=lambda *_: 0, cublasSgemm_v2=sgemm)
             return super().__new__(cls)
 
     def sgemm(_handle, *arguments):
+        memory.use(streams.current_stream(), "sgemm")
         return column_major_sgemm(*arguments)
 
+    exact_dot = InterpreterBuilder.create_dot
+
+    def dot(builder, left, right, total, precision, *rest):
+        if left.data.dtype == np.float32:
+            mask = np.int32(-1 << _LOST_BITS.get(precision.name, 0))
+            left, right = (
+                TensorHandle((each.data.view(np.int32) & mask).view(np.float32), each.dtype)
+                for each in (left, right)
+            )
+        return exact_dot(builder, left, right, total, precision, *rest)
+
+    InterpreterBuilder.create_dot = dot
     ctypes.CDLL, nvrtc.NativeModule = Library, native
     GridExecutor.__call__ = in_turn(GridExecutor.__call__)
     # The interpreter's time goes by the number of tiles, not their size.

@@ -16,11 +16,9 @@ ROWS = pa.record_batch({"id": np.arange(len(X)), "v": arrow_from_dense(X)})
 SUMS = stage(lambda v: v.sum(axis=1), ["v"], {"sum": "FLOAT"})
 
 
-@pytest.fixture(params=["simulated", "cuda"])
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def accelerator(request):
     """Options that give a session a GPU."""
-    if request.param == "cuda" and not any(found.usable for found in gpu.devices()[1:]):
-        pytest.skip("no usable GPU")
     return SIMULATED if request.param == "simulated" else {}
 
 
@@ -105,6 +103,7 @@ def test_when_one_row_does_not_fit_auto_falls_back_and_cuda_fails():
 @pytest.mark.parametrize("seed", range(1, 6))
 def test_seeded_failures_never_change_the_answer(tmp_path, accelerator, seed):
     faults = accelerator | {"gpu.testing.oom-probability": "0.4", "gpu.testing.oom-seed": str(seed)}
+    faults["gpu.batch.max-rows"] = "128"
     stages = [
         stage(lambda v: v * 2, ["v"], {"w": "ARRAY<FLOAT>"}),
         stage(lambda w: w.sum(axis=1) / 2, ["w"], {"sum": "FLOAT"}),

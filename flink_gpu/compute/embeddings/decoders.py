@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from flink_gpu.compute.embeddings.config import CUSTOM_MODEL
 from flink_gpu.errors import UsageError
+from flink_gpu.kernels.precision import product_error
 
 MIN_SQUARED_DISTANCE = 1e-12
 _BROADCAST_ELEMENTS = 1 << 24
@@ -148,7 +149,7 @@ class RotatE(Decoder):
     def score_relations(self, source_QD: Tensor, relations_RD: Tensor, target_QD: Tensor) -> Tensor:
         norms_Q1 = (source_QD.square() + target_QD.square()).sum(-1, keepdim=True)
         products_QR = _times_conjugate(target_QD, source_QD) @ _rotation(relations_RD).T
-        return _negative_root(norms_Q1 - 2 * products_QR)
+        return _from_products(norms_Q1, products_QR)
 
 
 class QueryModule(Decoder):
@@ -230,7 +231,13 @@ def _shaped(result: object, shape: torch.Size) -> Tensor:
 
 def _negative_distances(rows_QD: Tensor, columns_ND: Tensor) -> Tensor:
     norms_QN = rows_QD.square().sum(-1, keepdim=True) + columns_ND.square().sum(-1)
-    return _negative_root(torch.addmm(norms_QN, rows_QD, columns_ND.T, alpha=-2))
+    return _from_products(norms_QN, rows_QD @ columns_ND.T)
+
+
+def _from_products(norms: Tensor, products: Tensor) -> Tensor:
+    """Minus the distances. One that is lost in the products' rounding would have noise for a gradient."""
+    least = product_error(products) * norms.detach()
+    return _negative_root(torch.maximum(torch.add(norms, products, alpha=-2), least))
 
 
 def _negative_root(squares: Tensor) -> Tensor:

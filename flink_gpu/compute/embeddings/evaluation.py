@@ -11,12 +11,28 @@ import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings.decoders import Decoder, ScoreModule
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.errors import DataError, NumericalError, UsageError
+from flink_gpu.kernels.precision import float32_products
+from flink_gpu.runtime import memory
 
 # Queries by candidates. A CPU tile stays in cache; a GPU tile is large enough to hide its launches.
 TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
 _EPSILON = torch.finfo(torch.float32).eps
+
+
+def tile_bytes(device_budget: int | None) -> int:
+    """What ranking takes of a GPU's budget: two float32 matrices of a tile's size."""
+    return min(8 * math.prod(TILES["cuda"]), (device_budget or 0) // 16)
+
+
+def tile_for(device: torch.device, device_budget: int | None = None) -> tuple[int, int]:
+    """The queries and candidates to score at once. Unset, the budget is all that the process may use."""
+    rows, columns = TILES[device.type]
+    if device.type == "cuda":
+        room = tile_bytes(device_budget or memory.allowed_bytes(device))
+        while 8 * rows * columns > room and min(rows, columns) > 16:
+            rows, columns = rows // 2, columns // 2
+    return rows, columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +103,7 @@ class Ranker:
     def metrics(
         self, decoder: Decoder, entities_ED: Tensor, relations_RD: Tensor, tile: tuple[int, int] | None = None
     ) -> Metrics:
-        rows, columns = tile or TILES[entities_ED.device.type]
+        rows, columns = tile or tile_for(entities_ED.device)
         candidates_ND = entities_ED if self._candidates_N is None else entities_ED[self._candidates_N]
         with float32_products(entities_ED.device, tf32=False):
             ranks_Q = torch.cat(

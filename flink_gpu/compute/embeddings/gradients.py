@@ -14,6 +14,7 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import MIN_SQUARED_DISTANCE, Decoder
 from flink_gpu.compute.embeddings.losses import loss_terms
 from flink_gpu.compute.embeddings.sampling import Batch
+from flink_gpu.kernels.precision import product_error
 
 
 class Gradients(NamedTuple):
@@ -64,8 +65,10 @@ class TorchGradients:
         if decoder.is_distance:
             gap_CQD = target_CQD - query_CQD
             own_distance_CQ = _root(gap_CQD.square().sum(-1))
-            scores_CQN.mul_(-2).add_(query_CQD.square().sum(-1, keepdim=True))
-            distances_CQN = _root(scores_CQN.add_(negative_CND.square().sum(-1).unsqueeze(1)))
+            norms_CQN = query_CQD.square().sum(-1, keepdim=True) + negative_CND.square().sum(-1).unsqueeze(1)
+            squares_CQN = torch.add(norms_CQN, scores_CQN, alpha=-2, out=scores_CQN)
+            # A smaller distance is lost in the product's rounding, and its gradient would be noise over it.
+            distances_CQN = _root(squares_CQN.clamp_min_(norms_CQN.mul_(product_error(rows))))
             terms = loss_terms(self._config, batch, -own_distance_CQ, -distances_CQN)
             pulls_CQN = terms.d_negatives_CQN.mul_(terms.scale_CQ1).div_(distances_CQN)
             own_pull_CQD = gap_CQD.mul_((terms.d_positives_CQ / own_distance_CQ).unsqueeze(-1))

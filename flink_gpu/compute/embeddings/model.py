@@ -20,8 +20,8 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import Decoder, make_decoder
 from flink_gpu.compute.embeddings.edges import EdgeSource, Vocabulary, encode_edges, pieces_of
 from flink_gpu.compute.embeddings.evaluation import Metrics, Ranker, sharing_a_query
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.errors import DataError, NumericalError, UsageError
+from flink_gpu.kernels.precision import float32_products
 
 _SCORED_ELEMENTS = 1 << 24
 _MOST_NAMES_FOR_A_HINT = 100_000

@@ -17,7 +17,7 @@ from flink_gpu.compute.embeddings import storage, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import EdgeSource, Vocabulary, name_columns
 from flink_gpu.compute.embeddings.epochs import Emit
-from flink_gpu.compute.embeddings.evaluation import Metrics
+from flink_gpu.compute.embeddings.evaluation import Metrics, tile_bytes
 from flink_gpu.compute.embeddings.model import Embeddings, Trained
 from flink_gpu.compute.embeddings.partitioned import preprocessing
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
@@ -99,7 +99,6 @@ def train(
 def train_partitioned(
     gang: Any, *, graph: Path, config: TrainingConfig, output: Path, may_use_cpu: bool, **keywords: Any
 ) -> None:
-    gang.evict()
     budget, events = budget_of(gang, config), set[str]()
 
     def attempt(device: torch.device, reason: str) -> None:
@@ -171,6 +170,7 @@ def _fits(edges: pa.Table, config: TrainingConfig, budget: Budget) -> bool:
 
     def fits(entities: int) -> bool:
         needed = trainer.bytes_needed(config.for_graph(entities, len(edges)), entities, len(edges))
+        needed += tile_bytes(budget.device)
         return (
             needed <= (budget.device or budget.host)
             and 4 * config.dim * entities <= storage.LARGEST_IN_MEMORY
@@ -193,19 +193,13 @@ def _within_memory(
     may_use_cpu: bool,
     can_retry: Callable[[], bool] = lambda: True,
 ) -> T:
-    """Where the GPU is too small, evict cached blocks and try again, and then try the CPU."""
-    has_evicted = False
-    while True:
-        try:
-            return attempt(gang.device, gang.device_reason)
-        except (OutOfMemoryError, torch.OutOfMemoryError):
-            if not gang.placement.is_accelerator or not can_retry():
-                raise
-            if has_evicted or not gang.evict():
-                if not may_use_cpu:
-                    raise
-                break
-            has_evicted = True
+    """Where the GPU is too small, though the gang has cleared it, try the CPU."""
+    try:
+        return attempt(gang.device, gang.device_reason)
+    except Exception as failure:
+        is_full = isinstance(failure, OutOfMemoryError) or memory.is_out_of_memory(failure)
+        if not (is_full and gang.placement.is_accelerator and may_use_cpu and can_retry()):
+            raise
     reason = f"the embeddings do not fit on {gang.placement}"
     gang.note_fallback(reason)
     return attempt(torch.device("cpu"), reason)

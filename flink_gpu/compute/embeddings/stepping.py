@@ -14,14 +14,13 @@ from torch import Tensor
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN, Decoder
 from flink_gpu.compute.embeddings.gradients import Gradients, TorchGradients, relation_prediction
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.compute.embeddings.sampling import Batch, Sampler
-from flink_gpu.kernels import embedding_step_host, host
+from flink_gpu.kernels import embedding_step_host, host, replay
+from flink_gpu.kernels.precision import float32_products
 from flink_gpu.kernels.sparse_update import SparseOptimizer
+from flink_gpu.runtime import memory
 
-# Libraries allocate and compile on first use, which a CUDA graph cannot record.
-_EAGER_STEPS = 2
-_TRIAL_STEPS = _EAGER_STEPS + 2
+_TRIAL_STEPS = replay.EAGER_STEPS + 2
 _TRIAL_ENTITIES = 20_000
 # bf16 products are good to about 1%; a wrong kernel is off by its whole size.
 _TRIAL_TOLERANCE = 0.05
@@ -72,13 +71,13 @@ class Stepper:
         self.path = dataclasses.replace(path, fallback=path.fallback or self.optimizers["entities"].fallback)
         self.loss = entities_ED.new_zeros((), dtype=torch.float64)
         """The sum of the steps' losses. The caller reads it and sets it back to zero."""
-        self._replay = _Replay() if path.graphed else None
+        self._replay = replay.Replay[None](entities_ED.device) if path.graphed else None
 
     def __call__(self, batch: Batch) -> None:
         if self._replay is None:
             self._step(batch)
         else:
-            self._replay(self._step, batch)
+            self._replay(lambda *parts: self._step(Batch(*parts)), batch)
 
     def state(self) -> dict[str, Tensor]:
         """The optimizers' own tensors, not copies."""
@@ -111,41 +110,6 @@ class Stepper:
                 parameter.grad = None
 
 
-class _Replay:
-    """Runs a step eagerly at first, then records it as a CUDA graph and replays that.
-
-    It does not keep the step: in a reference cycle, the graph could be freed during another's capture.
-    """
-
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
-        self._graph = torch.cuda.CUDAGraph()
-        self._inputs: Batch | None = None
-        self._calls = 0
-
-    def __call__(self, step: Callable[[Batch], None], batch: Batch) -> None:
-        self._calls += 1
-        if self._inputs is None:
-            self._inputs = Batch(*(part.clone() for part in batch))
-        else:
-            for fixed, part in zip(self._inputs, batch, strict=True):
-                fixed.copy_(part)
-        if self._calls <= _EAGER_STEPS:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                step(self._inputs)
-            torch.cuda.current_stream().wait_stream(self._stream)
-            return
-        if self._calls == _EAGER_STEPS + 1:
-            # The outer context restores the current stream even when a failed capture does not.
-            with (
-                torch.cuda.stream(self._stream),
-                torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"),
-            ):
-                step(self._inputs)
-        self._graph.replay()
-
-
 def choose_path(config: TrainingConfig, entities: int, relations: int, device: torch.device) -> StepPath:
     """The fastest way to step that works here."""
     if not config.fused:
@@ -157,25 +121,31 @@ def choose_path(config: TrainingConfig, entities: int, relations: int, device: t
         return StepPath(fused=kernels is not None, fallback=fallback)
     if config.model not in BUILT_IN:
         return StepPath(fallback="a decoder module cannot be fused")
-    return fastest_correct_path(config, entities, relations, device)
+    return fastest_correct_path(config, entities, relations, device, replay.refusal())
 
 
 @functools.lru_cache(maxsize=32)
 def fastest_correct_path(
-    config: TrainingConfig, entities: int, relations: int, device: torch.device
+    config: TrainingConfig,
+    entities: int,
+    relations: int,
+    device: torch.device,
+    graph_refusal: str | None = None,
 ) -> StepPath:
     """Train a few steps on a random graph in each way, fastest first, until one agrees with plain torch."""
     if config.sampler != "all":
         entities = min(entities, _TRIAL_ENTITIES)
     plain = dataclasses.replace(config, fused=False, gpu_precision="fp32")
     expected = _trial(plain, entities, relations, device, StepPath())
-    first_failure = None
+    first_failure = graph_refusal
     for path in (StepPath(fused=True, graphed=True), StepPath(fused=True), StepPath(graphed=True)):
+        if path.graphed and graph_refusal:
+            continue
         try:
             found = _trial(config, entities, relations, device, path)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Triton, its C compiler and graph capture each fail in their own way.
+        except Exception as error:  # Triton and its C compiler each fail in their own way.
+            if isinstance(error, replay.CaptureError) or memory.is_out_of_memory(error):
+                raise
             failure = f"cannot run {path}: {type(error).__name__}: {str(error).strip()[:200]}"
         else:
             pairs = zip(found, expected, strict=True)

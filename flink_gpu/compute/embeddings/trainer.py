@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +29,15 @@ from flink_gpu.compute.embeddings.epochs import (
     in_training,
     trainable_copy,
 )
-from flink_gpu.compute.embeddings.evaluation import Ranker
+from flink_gpu.compute.embeddings.evaluation import Ranker, tile_for
 from flink_gpu.compute.embeddings.model import Embeddings, Epoch
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.compute.embeddings.sampling import Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.errors import OutOfMemoryError, UsageError
+from flink_gpu.kernels.precision import float32_products
+from flink_gpu.runtime import memory
 
 _EDGE_BYTES = 96
 
@@ -65,7 +65,7 @@ def train(
         folder.prepare(output)
     graph = Graph.from_arrow(edges)
     config = config.for_graph(len(graph.entities), len(graph.triples_T3))
-    with _on(device, config, graph):
+    with memory.on_device(device, lambda: _too_large(config, graph, device)):
         run = _Run(graph, config, device, validation, known, module, emit)
         checkpoints = None if output is None else Checkpoints(output, run.fingerprint())
         if checkpoints and resume and checkpoints.exists():
@@ -208,7 +208,8 @@ class _Run:
     def _validated(self, epoch: Epoch) -> Epoch:
         if self._ranker is None:
             return epoch
-        metrics = self._ranker.metrics(self.model.decoder, self.model.entities_ED, self.model.relations_RD)
+        model, tile = self.model, tile_for(self._device, self._config.device_budget)
+        metrics = self._ranker.metrics(model.decoder, model.entities_ED, model.relations_RD, tile)
         return dataclasses.replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
 
     def _remember_best(self) -> None:
@@ -255,17 +256,6 @@ def _weights(model: Embeddings) -> dict[str, Tensor]:
 def _copy_into(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
     for name, target in targets.items():
         target.copy_(sources[name])
-
-
-@contextmanager
-def _on(device: torch.device, config: TrainingConfig, graph: Graph) -> Iterator[None]:
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        try:
-            yield
-        except torch.OutOfMemoryError as error:
-            raise _too_large(config, graph, device) from error
 
 
 def bytes_needed(config: TrainingConfig, entities: int, edges: int) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from flink_gpu.compute.linalg.sparse import Csr
+from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
 
 # Heads, tails and weights. Unweighted edges have None.
@@ -43,8 +44,7 @@ class Graph:
         """Yield float64 matrices, nodes by nodes, that add up to this rank's adjacency matrix."""
         limit = _MATRIX_EDGES
         if self.device.type == "cuda":  # Sorting an edge takes about 80 bytes.
-            total = torch.cuda.get_device_properties(self.device).total_memory
-            limit = min(limit, int(total * torch.cuda.get_per_process_memory_fraction(self.device)) // 320)
+            limit = min(limit, memory.allowed_bytes(self.device) // 320)
         waiting: list[EdgeBlock] = []
         for block in self.arcs():
             waiting.append(block)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from flink_gpu.compute.graph.edges import Graph
-from flink_gpu.compute.linalg.blocks import Shelf
+from flink_gpu.compute.linalg.blocks import Shelf, sums
 from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
@@ -32,7 +32,7 @@ def pagerank(
     incoming: Shelf[Csr] = Shelf(device)
     starts = []
     for matrix in graph.matrices(rows_are_heads=False):
-        out_weights += matrix.transposed_times(out_weights.new_ones((nodes, 1)))[:, 0]
+        out_weights += sums(matrix, axis=0)
         start = 0
         for band in matrix.split(len(matrix.values) // thread_count(device) + 1024):
             incoming.add(band)

@@ -11,6 +11,7 @@ import torch
 
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.kernels.matmul import matmul
+from flink_gpu.runtime import memory
 
 Block = torch.Tensor | Csr
 B = TypeVar("B")
@@ -87,10 +88,7 @@ def has_room(device: torch.device, size: int) -> bool:
     """Say whether `size` more bytes may stay on `device`, with a third of it left for working."""
     if device.type == "cpu":
         return True
-    free, total = torch.cuda.mem_get_info(device)
-    limit = total * torch.cuda.get_per_process_memory_fraction(device)
-    held = min(limit, free + torch.cuda.memory_reserved(device))
-    return torch.cuda.memory_allocated(device) + size <= held * 2 / 3
+    return torch.cuda.memory_allocated(device) + size <= memory.capacity(device) * 2 / 3
 
 
 class Shelf(Generic[B]):
@@ -99,13 +97,17 @@ class Shelf(Generic[B]):
     def __init__(self, device: torch.device, items: Iterable[B] = ()) -> None:
         self._device = device
         self._items: list[B] = []
-        self.streamed = 0
+        self.streamed = self._promised = 0
         for item in items:
             self.add(item)
 
     def add(self, item: B) -> None:
         parts: Any = item if isinstance(item, tuple) else (item,)
-        fits = has_room(self._device, sum(part.nbytes for part in parts))
+        size = sum(part.nbytes for part in parts)
+        # Products may leave a sparse block with an ordered copy and a transpose.
+        later = 2 * size if isinstance(item, Csr) else 0
+        fits = has_room(self._device, size + later + self._promised)
+        self._promised += later * fits
         self.streamed += not fits
         self._items.append(_moved(item, self._device if fits else HOST))
 

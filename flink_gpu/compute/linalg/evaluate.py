@@ -19,7 +19,7 @@ from flink_gpu.compute.linalg.expression import Node
 from flink_gpu.compute.linalg.rows import Layout, Rows, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
-from flink_gpu.compute.linalg.user_blocks import call_on_block
+from flink_gpu.compute.linalg.user_blocks import BlockCaller
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.collectives import Group
 
@@ -29,8 +29,14 @@ Value = Rows | Block
 class Evaluator:
     """Evaluates nodes over `sources`, the matrices that the gang's inputs hold, by name."""
 
-    def __init__(self, group: Group, device: torch.device, sources: Mapping[str, Rows]) -> None:
-        self._group, self._device, self._sources = group, device, sources
+    def __init__(
+        self,
+        group: Group,
+        device: torch.device,
+        sources: Mapping[str, Rows],
+        fall_back: Callable[[str], None] | None = None,
+    ) -> None:
+        self._group, self._device, self._sources, self._fall_back = group, device, sources, fall_back
 
     def value(self, root: Node) -> Value:
         nodes = list(expression.walk(root))
@@ -119,12 +125,12 @@ class Evaluator:
 
     def _map_blocks(self, node: Node, rows: Rows) -> Rows:
         """Run the user's function once, now: it may be random, and it decides the number of columns."""
-        function: Callable[[Any], Any]
         function, library = node.detail
+        call = BlockCaller(function, library, node.sparse, self._fall_back)
         shelf: Shelf[Block] = Shelf(self._device)
         widths = set() if node.shape[1] is None else {node.shape[1]}
         for block in rows:
-            result = call_on_block(function, library, block, node.sparse)
+            result = call(block)
             widths.add(result.shape[1])
             shelf.add(result)
         widths = set().union(*self._group.all_gather_objects(widths)) or {rows.columns}

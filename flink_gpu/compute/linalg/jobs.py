@@ -28,7 +28,8 @@ def run(
     sources = {node.detail.name: read_matrix(gang, node) for node in nodes if node.op == "source"}
     shapes: dict[str, Shape] = {name: rows.shape for name, rows in sources.items()}
     plans = [optimize(expression.bind(root, shapes)) for root in roots]
-    actions = _Actions(gang, Evaluator(gang.group, gang.device, sources))
+    fall_back = gang.note_fallback if gang.may_fall_back else None
+    actions = _Actions(gang, Evaluator(gang.group, gang.device, sources, fall_back))
     result = getattr(actions, action)(*plans, **options)
     return shapes, result if gang.group.rank == 0 or action == "collect" else None
 

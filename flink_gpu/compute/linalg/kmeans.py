@@ -6,6 +6,7 @@ on the order of the rows or the number of ranks.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.products import require_finite
 from flink_gpu.compute.linalg.rows import Rows, zip_rows
 from flink_gpu.errors import DataError, NumericalError, UsageError
+from flink_gpu.kernels import fused
 from flink_gpu.kernels.matmul import matmul
 
 # With few clusters, a GPU's atomic additions would queue on the same sums; a product has no such wait.
@@ -45,14 +47,54 @@ class Assigner:
         self._weights = (-2 * (centers - origin)).to(dtype)
         offsets = self._weights.double() / -2
         self._biases = (offsets * (offsets + 2 * origin)).sum(dim=1).to(dtype)
+        self.is_fused = centers.is_cuda and dtype == torch.float32 and fused_kernels_work(centers.device)
+        if self.is_fused:
+            self._origin = origin.to(dtype)
+            self._biases = (offsets * (offsets + 2 * (origin - self._origin))).sum(dim=1).to(dtype)
 
     def labels(self, tile: torch.Tensor) -> torch.Tensor:
+        if self.is_fused and tile.numel():
+            from flink_gpu.kernels import kmeans_triton
+
+            return kmeans_triton.labels(tile, self._origin, self._weights, self._biases)
         scores = matmul(tile, self._weights.T).add_(self._biases)
         # NumPy's argmin is vectorised, and torch's on the CPU is not.
         return scores.argmin(dim=1) if scores.is_cuda else torch.from_numpy(scores.numpy().argmin(axis=1))
 
+    def sums_and_sizes(self, tile: torch.Tensor) -> torch.Tensor:
+        """For each centre, the sum of the rows that are nearest to it, and then their number."""
+        k, labels = len(self._centers), self.labels(tile)
+        if self.is_fused and tile.numel() and k <= _PRODUCT_CLUSTERS:
+            from flink_gpu.kernels import kmeans_triton
+
+            return kmeans_triton.sums_and_sizes(tile, self._origin, labels, k)
+        sums = _cluster_sums(tile, labels, k)
+        return torch.cat([sums, _counts(labels, k, sums.dtype)[:, None]], dim=1)
+
     def distances(self, tile: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return torch.linalg.vector_norm(self._centers.index_select(0, labels).sub_(tile), dim=1)
+
+
+@functools.cache
+def fused_kernels_work(device: torch.device) -> bool:
+    return fused.works("k-means", device, _agree_with_torch)
+
+
+def _agree_with_torch(device: torch.device) -> bool:
+    from flink_gpu.kernels import kmeans_triton
+
+    generator = torch.Generator().manual_seed(0)
+    centers = torch.randn((70, 40), generator=generator, dtype=torch.float32).to(device)
+    labels = torch.arange(300, device=device) % len(centers)
+    tile, origin = centers[labels] * 1.01, centers[0]
+    found = kmeans_triton.labels(
+        tile, origin, -2 * (centers - origin), (centers - origin).square().sum(dim=1)
+    )
+    sums = kmeans_triton.sums_and_sizes(tile, origin, labels, len(centers))
+    expected = torch.zeros_like(sums).index_add_(
+        0, labels, torch.cat([tile, tile[:, :1] * 0 + 1], 1).double()
+    )
+    return torch.equal(found, labels) and torch.allclose(sums, expected, rtol=0, atol=1e-4)
 
 
 def kmeans(
@@ -126,13 +168,14 @@ def _cluster_sums(tile: torch.Tensor, labels: torch.Tensor, k: int) -> torch.Ten
 
 def _next_centers(rows: Rows, centers: torch.Tensor) -> torch.Tensor:
     k, assigner = len(centers), Assigner(centers, rows.dtype)
-
-    def sums_and_counts(tile: torch.Tensor) -> torch.Tensor:
-        labels = assigner.labels(tile)
-        sums = _cluster_sums(tile, labels, k)
-        return torch.cat([sums, _counts(labels, k, sums.dtype)[:, None]], dim=1)
-
-    total = require_finite(rows.total(sums_and_counts, (k, rows.columns + 1), width=k), "The table")
+    if assigner.is_fused and k <= _PRODUCT_CLUSTERS:
+        # The kernels make nothing as large as their rows, so blocks need not be cut.
+        total = rows.group.all_reduce(
+            sum(map(assigner.sums_and_sizes, rows), rows.zeros(k, rows.columns + 1))
+        )
+    else:
+        total = rows.total(assigner.sums_and_sizes, (k, rows.columns + 1), width=k)
+    require_finite(total, "The table")
     centers = total[:, :-1] / total[:, -1:]
     empty = (total[:, -1] == 0).nonzero()[:, 0]
     if len(empty):

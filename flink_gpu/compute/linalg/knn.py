@@ -1,29 +1,32 @@
-"""Exact nearest neighbours over a corpus that arrives block by block.
+"""Exact nearest neighbours over a corpus that arrives chunk by chunk.
 
-Each query keeps its k best rows so far. A fast kernel picks the few rows of the next chunk that could
-beat the k-th, with rounding allowed for, and only those are scored again, directly and in float64. So no
-score matrix is kept, and the answer does not depend on the device or on how the corpus is cut.
+A fast kernel bounds the scores of each small group of rows, with rounding allowed for. The k groups with the
+highest bounds are scored again, directly and in float64, which gives a score that the k-th neighbour must
+reach. Then so are the few other groups whose bound reaches it. The answer therefore depends neither on the
+device nor on how the corpus is cut, and the host waits for the device only between those steps.
 
-Shapes: Q queries, K neighbours, P pairs, D values in a vector.
+Shapes: Q queries, K neighbours, G groups, R rows in a group, P pairs, D values in a vector.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
+from flink_gpu.compute.linalg.corpus import LONGEST, SHORTEST, Chunk, chunks_of, floats, width_mismatch
 from flink_gpu.compute.linalg.task import check_metric
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
-from flink_gpu.errors import DataError
-from flink_gpu.kernels.knn_select import Corpus, rounding_error, select
+from flink_gpu.kernels.knn_bounds import GROUP, group_count, rounding_error, write_bounds
+from flink_gpu.runtime import memory
 
-_FIRST_CHUNK_ROWS = 1024
-_CHUNK_GROWTH = 3
-# Beyond these lengths, products of float32 values overflow or vanish.
-_SHORTEST, _LONGEST = 1e-15, 1e15
+# Fewer queries at once would make the products wait for memory.
+_LEAST_QUERIES = 256
+_CPU_WORKSPACE_BYTES = 64 << 20
+_CPU_RESCORED_VALUES = 1 << 16
 
 
 def nearest(
@@ -35,153 +38,204 @@ def nearest(
     scores the earlier row wins. A zero vector has cosine 0 with everything, and a vector that holds NaN or
     infinity matches nothing. Places left unfilled have position -1. `blocks` is read once.
     """
-    check_metric(metric)
-    device = queries.device
-    searches: list[_Search] = []
-    center = None
-    seen = 0
-    for block in blocks:
-        if len(block) == 0 or len(queries) == 0:
-            continue
-        if block.shape[1] != queries.shape[1]:
-            raise DataError(
-                f"The queries have {queries.shape[1]} values each, but the corpus's vectors have "
-                f"{block.shape[1]}.\nSearch vectors of the same length."
-            )
-        block = block.to(device)
-        if not searches:
-            center = _far_center(block[:_FIRST_CHUNK_ROWS]) if metric == "l2" else None
-            searches = [_Search(tile, k, metric, center) for tile in _query_tiles(queries)]
-        dtype = functools.reduce(torch.promote_types, (search.dtype for search in searches), block.dtype)
-        corpus = _prepare(block, metric, center, dtype)
-        for _ in map_tiles(
-            functools.partial(_Search.add, block=block, corpus=corpus, seen=seen), searches, device
-        ):
+    return search(queries, chunks_of(blocks, check_metric(metric), queries.device), k, metric)
+
+
+def search(
+    queries: torch.Tensor, chunks: Iterable[Chunk], k: int, metric: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`nearest`, over chunks that are prepared for `metric`."""
+    queries = floats(queries)
+    scores_QK = queries.new_full((len(queries), k), -math.inf, dtype=torch.float64)
+    positions_QK = torch.full_like(scores_QK, -1, dtype=torch.int64)
+    workspace = _workspace_bytes(queries.device)
+    for segment in _segments(chunks if len(queries) else (), queries, workspace):
+        tiles = _query_tiles(len(queries), segment.groups + 8 * k * GROUP, queries.device, workspace)
+        searches = (
+            _Search(queries[tile], scores_QK[tile], positions_QK[tile], metric, segment) for tile in tiles
+        )
+        for _ in map_tiles(_Search.run, searches, queries.device):
             pass
-        seen += len(block)
-    searches = searches or [_Search(queries, k, metric, None)]
-    scores_QK = torch.cat([search.scores_QK for search in searches])
-    positions_QK = torch.cat([search.positions_QK for search in searches])
     return (scores_QK.abs().sqrt() if metric == "l2" else scores_QK), positions_QK
 
 
-def _query_tiles(queries: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    if queries.is_cuda:
-        return queries.split(16384)
-    threads = thread_count(queries.device)
-    count = threads * math.ceil(len(queries) / (1024 * threads))
-    return queries.tensor_split(max(1, min(count, len(queries) // 32)))
+def _workspace_bytes(device: torch.device) -> int:
+    """What one thread may take for its bounds, and as much again for rows that are not cached."""
+    return min(1 << 30, memory.allowed_bytes(device) // 32) if device.type == "cuda" else _CPU_WORKSPACE_BYTES
 
 
-def _far_center(sample: torch.Tensor) -> torch.Tensor | None:
-    """Return the rows' mean if they lie so far from the origin that rounding would hide their distances."""
-    sample = sample[sample.isfinite().all(dim=1)]
-    mean = sample.double().mean(dim=0)
-    spread = (sample - mean).square().sum(dim=1).mean()
-    return mean.to(sample.dtype) if mean.square().sum() > 4 * spread else None
+class _Segment:
+    """Chunks that are searched together. Their groups are numbered end to end."""
+
+    def __init__(self, chunks: list[Chunk], workspace: int) -> None:
+        self.chunks, self.workspace = chunks, workspace
+        self.starts = [0, *itertools.accumulate(group_count(len(chunk.rows_ND)) for chunk in chunks)]
+        self.groups = self.starts[-1]
+        self.dtype = functools.reduce(torch.promote_types, (chunk.terms.norms_N.dtype for chunk in chunks))
+        self.center_D = chunks[0].terms.center_D
 
 
-def _prepare(block: torch.Tensor, metric: str, center: torch.Tensor | None, dtype: torch.dtype) -> Corpus:
-    """Express the metric as `dot * scale + bias`, larger being better."""
-    vectors = block.to(dtype) if center is None else block.to(dtype) - center
-    norms = torch.linalg.vector_norm(vectors, dim=1)
-    biases = None
-    unusual = ~((norms > _SHORTEST) & (norms < _LONGEST))
-    if unusual.any():
-        finite = block.isfinite().all(dim=1)
-        if dtype == torch.float32 and vectors[unusual & finite].any():
-            return _prepare(block, metric, center, torch.float64)
-        vectors, norms = torch.where(finite[:, None], vectors, 0), torch.where(finite, norms, 0)
-        biases = torch.zeros_like(norms).masked_fill(~finite, -math.inf)
-    if metric == "cosine":
-        return Corpus(vectors, (norms > 0).to(dtype), torch.where(norms > 0, 1 / norms, 0), biases)
-    if metric == "l2":
-        halves = norms.square() * (rounding_error(vectors) - 0.5)
-        biases = halves if biases is None else biases + halves
-    return Corpus(vectors, norms, None, biases)
+def _segments(chunks: Iterable[Chunk], queries: torch.Tensor, workspace: int) -> Iterator[_Segment]:
+    most_groups = workspace // (4 * min(max(len(queries), 1), _LEAST_QUERIES))
+    most_bytes = workspace if queries.is_cuda else 4 * workspace
+    held: list[Chunk] = []
+    groups = size = 0
+    for chunk in chunks:
+        if chunk.rows_ND.shape[1] != queries.shape[1]:
+            raise width_mismatch(queries.shape[1], chunk.rows_ND.shape[1])
+        held.append(chunk)
+        groups += group_count(len(chunk.rows_ND))
+        size += 0 if chunk.is_cached else chunk.rows_ND.nbytes
+        if groups >= most_groups or size >= most_bytes:
+            yield _Segment(held, workspace)
+            held, groups, size = [], 0, 0
+    if held:
+        yield _Segment(held, workspace)
+
+
+def _query_tiles(queries: int, values_each: int, device: torch.device, workspace: int) -> list[slice]:
+    most = max(1, min(workspace // (4 * values_each), 1 << 16 if device.type == "cuda" else 1024))
+    threads = thread_count(device)
+    count = max(
+        math.ceil(queries / most), min(threads * math.ceil(queries / (most * threads)), queries // 32)
+    )
+    return [slice(queries * tile // count, queries * (tile + 1) // count) for tile in range(count)]
 
 
 class _Search:
-    """The best rows so far for one tile of queries. For l2, a score is the negated squared distance."""
+    """Improves some queries' best rows, in place, by one segment. For l2, a score is minus the square."""
 
-    def __init__(self, queries: torch.Tensor, k: int, metric: str, center: torch.Tensor | None) -> None:
-        self._metric = metric
-        self._finite_Q = queries.isfinite().all(dim=1)
-        exact_QD = torch.where(self._finite_Q[:, None], queries.double(), 0)
-        if metric == "cosine":
-            exact_QD = _unit(exact_QD)
-        self._exact_QD = exact_QD
-        self._centered_QD = exact_QD if center is None else exact_QD - center
+    def __init__(
+        self,
+        queries_QD: torch.Tensor,
+        scores_QK: torch.Tensor,
+        positions_QK: torch.Tensor,
+        metric: str,
+        segment: _Segment,
+    ) -> None:
+        self._scores_QK, self._positions_QK = scores_QK, positions_QK
+        self._metric, self._segment = metric, segment
+        self._finite_Q = queries_QD.isfinite().all(dim=1)
+        exact_QD = torch.where(self._finite_Q[:, None], queries_QD.double(), 0)
+        self._exact_QD = _unit(exact_QD) if metric == "cosine" else exact_QD
+        self._centered_QD = self._exact_QD if segment.center_D is None else exact_QD - segment.center_D
         self._norms_Q = torch.linalg.vector_norm(self._centered_QD, dim=1)
-        unusual = (self._norms_Q > _LONGEST) | ((self._norms_Q < _SHORTEST) & (self._norms_Q > 0))
-        self.dtype = torch.float64 if unusual.any() else queries.dtype
-        self.scores_QK = exact_QD.new_full((len(queries), k), -math.inf)
-        self.positions_QK = torch.full_like(self.scores_QK, -1, dtype=torch.int64)
+        unusual_Q = (self._norms_Q > LONGEST) | ((self._norms_Q < SHORTEST) & (self._norms_Q > 0))
+        self._dtype = (
+            torch.float64 if unusual_Q.any() else torch.promote_types(queries_QD.dtype, segment.dtype)
+        )
+        # The terms of a float32 chunk stay that coarse, whatever type the product has.
+        coarsest = min(
+            (chunk.terms.norms_N.dtype for chunk in segment.chunks), key=lambda each: each.itemsize
+        )
+        self._error = rounding_error(queries_QD.shape[1], coarsest)
+        self._most_pairs = max(segment.workspace // (32 * GROUP), 1)
 
-    def add(self, block: torch.Tensor, corpus: Corpus, seen: int) -> None:
-        """Take in a block that follows `seen` earlier rows."""
-        queries = self._centered_QD.to(corpus.vectors.dtype)
-        first_rows = max(_FIRST_CHUNK_ROWS, 2 * self.scores_QK.shape[1])
-        start = 0
-        while start < len(block):
-            # Chunks grow with the rows seen, so each one yields a few times k candidates.
-            stop = start + max(first_rows, _CHUNK_GROWTH * (seen + start))
-            chunk = corpus[start:stop]
-            floors = self._floors(queries) if seen + start else self._first_floors(queries, chunk)
-            for query_P, row_P in select(queries, chunk, floors.masked_fill(~self._finite_Q, math.inf)):
-                row_P = row_P + start
-                self._merge(query_P, row_P + seen, self._score(query_P, row_P, block))
-            start = stop
+    def run(self) -> None:
+        bounds_QG = self._bounds()
+        count, k = self._scores_QK.shape
+        best_QK = bounds_QG.topk(min(k, self._segment.groups), dim=1, sorted=False).indices
+        numbers_Q = torch.arange(count, device=bounds_QG.device)
+        query_P = numbers_Q[:, None].expand_as(best_QK).flatten()
+        scores_PR, positions_PR = self._rescore(query_P, best_QK.flatten())
+        found = torch.cat([scores_PR.view(count, -1), self._scores_QK], dim=1)
+        self._merge(query_P, scores_PR, positions_PR, found.topk(k, dim=1, sorted=False).values.amin(dim=1))
 
-    def _floors(self, queries: torch.Tensor) -> torch.Tensor:
+        # One step below the floor, so that a tie passes and a bound of -inf does not.
+        floors_Q = self._floors().to(self._dtype).nextafter(bounds_QG.new_full((), -math.inf))
+        passes_QG = bounds_QG.scatter_(1, best_QK, -math.inf) > floors_Q[:, None]
+        del bounds_QG
+        for query_P, group_P in self._pairs(passes_QG):
+            self._merge(query_P, *self._rescore(query_P, group_P), self._scores_QK[:, -1])
+
+    def _bounds(self) -> torch.Tensor:
+        segment = self._segment
+        queries_QD, slacks_Q = (
+            self._centered_QD.to(self._dtype),
+            (self._norms_Q * self._error).to(self._dtype),
+        )
+        bounds_QG = queries_QD.new_empty((len(queries_QD), segment.groups))
+        for chunk, (start, stop) in zip(segment.chunks, itertools.pairwise(segment.starts), strict=True):
+            write_bounds(queries_QD, slacks_Q, chunk.rows_ND, chunk.terms, bounds_QG[:, start:stop])
+        return bounds_QG
+
+    def _floors(self) -> torch.Tensor:
         """The k-th best score of each query, in the kernel's terms."""
-        floors = self.scores_QK[:, -1]
+        floors_Q = self._scores_QK[:, -1]
         if self._metric == "l2":
-            floors = floors / 2 + self._norms_Q.square() * (0.5 - rounding_error(queries))
-        return floors.to(queries.dtype)
+            floors_Q = floors_Q / 2 + self._norms_Q.square() * (0.5 - self._error)
+        return floors_Q.masked_fill(~self._finite_Q, math.inf).nan_to_num(math.inf, math.inf, -math.inf)
 
-    def _first_floors(self, queries: torch.Tensor, chunk: Corpus) -> torch.Tensor:
-        """Scores that k rows of the first chunk are sure to beat."""
-        k = self.scores_QK.shape[1]
-        if len(chunk) <= k:
-            return self._floors(queries)
-        kth = chunk.scores(queries).topk(k, dim=1, sorted=False).values.amin(dim=1)
-        longest = chunk.norms.max()
-        reach = (self._norms_Q + longest).square() if self._metric == "l2" else self._norms_Q * longest
-        margin = 3 * rounding_error(queries) * reach + torch.finfo(queries.dtype).tiny
-        return (kth - margin).to(queries.dtype)
+    def _pairs(self, passes_QG: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The queries and groups that pass. They are few, unless very many rows tie."""
+        total = int(passes_QG.count_nonzero())
+        step = passes_QG.shape[1] if total <= self._most_pairs else max(1, self._most_pairs // len(passes_QG))
+        for start in range(0, passes_QG.shape[1] if total else 0, step):
+            query_P, group_P = passes_QG[:, start : start + step].nonzero(as_tuple=True)
+            if len(query_P):
+                yield query_P, group_P + start
 
-    def _score(self, query_P: torch.Tensor, row_P: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
-        step = max(1, (1 << (24 if block.is_cuda else 16)) // max(1, block.shape[1]))
-        parts = []
-        for query, row in zip(query_P.split(step), row_P.split(step), strict=True):
-            left_PD = self._exact_QD.index_select(0, query)
-            right_PD = block.index_select(0, row).double()
-            if self._metric == "l2":
-                parts.append(-left_PD.sub_(right_PD).square_().sum(dim=1))
+    def _rescore(self, query_P: torch.Tensor, group_P: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The exact scores and positions of the groups' rows. What can match nothing scores -inf."""
+        segment, device = self._segment, group_P.device
+        sorted_P, order_P = group_P.sort()
+        query_P = query_P[order_P]
+        cuts = torch.searchsorted(sorted_P, torch.tensor(segment.starts, device=device)).tolist()
+        places_PR = sorted_P[:, None] * GROUP + torch.arange(GROUP, device=device)
+        values = segment.workspace // 32 if group_P.is_cuda else _CPU_RESCORED_VALUES
+        step = max(1, values // (GROUP * max(1, self._exact_QD.shape[1])))
+        scores, positions = [], []
+        for chunk, start, first, last in zip(segment.chunks, segment.starts, cuts, cuts[1:], strict=False):
+            if first == last:
                 continue
-            dots = left_PD.mul_(right_PD).sum(dim=1)
-            if self._metric == "cosine":
-                norms = torch.linalg.vector_norm(right_PD, dim=1)
-                dots = torch.where(norms > 0, dots / norms, 0)
-            parts.append(dots)
-        return torch.cat(parts)
+            rows_PR = places_PR[first:last] - start * GROUP
+            parts = zip(
+                query_P[first:last].split(step),
+                rows_PR.clamp(max=len(chunk.rows_ND) - 1).split(step),
+                strict=True,
+            )
+            own_PR = torch.cat([self._score(query, rows, chunk.rows_ND) for query, rows in parts])
+            scores.append(own_PR.masked_fill_(rows_PR >= len(chunk.rows_ND), -math.inf))
+            positions.append(rows_PR + chunk.first_row)
+        scores_PR = torch.cat(scores).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        scores_PR.masked_fill_(~self._finite_Q[query_P, None], -math.inf)
+        unsorted_P = order_P.argsort()
+        return scores_PR[unsorted_P], torch.cat(positions)[unsorted_P]
 
-    def _merge(self, query_P: torch.Tensor, position_P: torch.Tensor, score_P: torch.Tensor) -> None:
-        better = (score_P > self.scores_QK[query_P, -1]).nonzero().squeeze(1)
-        if len(better) == 0:
-            return
-        count, k = self.scores_QK.shape
-        numbers = torch.arange(count, device=score_P.device)
-        owners = torch.cat([numbers.repeat_interleave(k), query_P[better]])
-        scores = torch.cat([self.scores_QK.flatten(), score_P[better]])
-        positions = torch.cat([self.positions_QK.flatten(), position_P[better]])
+    def _score(self, query_P: torch.Tensor, rows_PR: torch.Tensor, rows_ND: torch.Tensor) -> torch.Tensor:
+        left_P1D = self._exact_QD.index_select(0, query_P)[:, None]
+        right_PRD = rows_ND.index_select(0, rows_PR.flatten()).unflatten(0, rows_PR.shape).double()
+        if self._metric == "l2":
+            return -right_PRD.sub_(left_P1D).square_().sum(dim=2)
+        if self._metric == "dot":
+            return right_PRD.mul_(left_P1D).sum(dim=2)
+        norms_PR = torch.linalg.vector_norm(right_PRD, dim=2)
+        return torch.where(norms_PR == 0, 0, right_PRD.mul_(left_P1D).sum(dim=2) / norms_PR)
+
+    def _merge(
+        self,
+        query_P: torch.Tensor,
+        scores_PR: torch.Tensor,
+        positions_PR: torch.Tensor,
+        least_Q: torch.Tensor,
+    ) -> None:
+        """Take in the rows that score at least `least_Q`."""
+        pairs, places = ((scores_PR >= least_Q[query_P, None]) & (scores_PR > -math.inf)).nonzero(
+            as_tuple=True
+        )
+        count, k = self._scores_QK.shape
+        numbers_Q = torch.arange(count, device=query_P.device)
+        owners = torch.cat([numbers_Q[:, None].expand(count, k).flatten(), query_P[pairs]])
+        scores = torch.cat([self._scores_QK.flatten(), scores_PR[pairs, places]])
+        positions = torch.cat([self._positions_QK.flatten(), positions_PR[pairs, places]])
         # Stable sorts keep equal scores in corpus order.
-        order = scores.argsort(descending=True, stable=True)
+        order = positions.argsort()
+        order = order[scores[order].argsort(descending=True, stable=True)]
         owners, by_owner = owners[order].sort(stable=True)
-        places = torch.searchsorted(owners, numbers)[:, None] + torch.arange(k, device=score_P.device)
-        kept_QK = order[by_owner[places]]
-        self.scores_QK, self.positions_QK = scores[kept_QK], positions[kept_QK]
+        firsts_QK = torch.searchsorted(owners, numbers_Q)[:, None] + torch.arange(k, device=query_P.device)
+        kept_QK = order[by_owner[firsts_QK]]
+        self._scores_QK.copy_(scores[kept_QK])
+        self._positions_QK.copy_(positions[kept_QK])
 
 
 def _unit(vectors: torch.Tensor) -> torch.Tensor:

@@ -17,10 +17,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from flink_gpu.kernels.matmul import matmul
 from flink_gpu.kernels.thin_products import sparse_times
-
-_SCATTER_VALUES = 1 << 24
 
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)", module=__name__)
 
@@ -159,7 +156,7 @@ class Csr:
         return self.times_in_torch(dense)
 
     def transposed_times(self, dense: torch.Tensor) -> torch.Tensor:
-        """Return `self.T @ dense` without forming the transpose."""
+        """Return `self.T @ dense`."""
         if self.device.type == "cpu":
             product = sparse_times(
                 self.offsets, self.indices, self.values, self.columns, dense, transposed=True
@@ -170,18 +167,31 @@ class Csr:
     def times_in_torch(self, dense: torch.Tensor) -> torch.Tensor:
         if len(self.values) == 0 or dense.numel() == 0:
             return dense.new_zeros((len(self), dense.shape[1]))
-        if len(self.values) > len(self) * self.columns:  # cuSPARSE refuses so many repeats.
-            return matmul(self.to_dense(), dense)
-        matrix = torch.sparse_csr_tensor(
-            self.offsets, self.indices, self.values, self.shape, check_invariants=False
-        )
-        dense = dense.contiguous()
+        matrix, dense = self._for_cusparse, dense.contiguous()
         return torch.mv(matrix, dense[:, 0])[:, None] if dense.shape[1] == 1 else matrix @ dense
 
     def transposed_times_in_torch(self, dense: torch.Tensor) -> torch.Tensor:
-        product = dense.new_zeros((self.columns, dense.shape[1]))
-        step = max(1, _SCATTER_VALUES // max(1, dense.shape[1]))
-        parts = (self.entry_rows().split(step), self.indices.split(step), self.values.split(step))
-        for rows, columns, values in zip(*parts, strict=True):
-            product.index_add_(0, columns, dense[rows] * values[:, None])
-        return product
+        """Through a transpose that is kept. Atomic additions would be slower, and differ from run to run."""
+        return self._transpose.times_in_torch(dense)
+
+    @functools.cached_property
+    def _transpose(self) -> Csr:
+        rows = self.entry_rows().to(self.indices.dtype)
+        return Csr.from_entries_by_sorting(self.indices, rows, self.values, (self.columns, len(self)))
+
+    @functools.cached_property
+    def _for_cusparse(self) -> torch.Tensor:
+        """The block with no entry repeated and each row in column order, which is all that cuSPARSE takes."""
+        places = self.entry_rows() * self.columns + self.indices
+        block = self
+        if (places[1:] <= places[:-1]).any():
+            places, order = places.sort(stable=True)
+            places, repeats = places.unique_consecutive(return_counts=True)
+            values = torch.segment_reduce(self.values[order], "sum", lengths=repeats)
+            rows, columns = (
+                part.to(self.indices.dtype) for part in (places // self.columns, places % self.columns)
+            )
+            block = Csr.from_entries_by_sorting(rows, columns, values, self.shape)
+        return torch.sparse_csr_tensor(
+            block.offsets, block.indices, block.values, self.shape, check_invariants=False
+        )

@@ -37,7 +37,7 @@ def read_matrix(gang: Gang, node: Node) -> Rows:
         return _read_sparse_rows(table, layout, node, dtype)
 
     def read() -> Iterator[torch.Tensor]:
-        return (block.to(dtype) for (block,) in table.tensors(source.fields))
+        return (block.to(dtype) for (block,) in table.tensors(source.fields, whole_runs=True))
 
     own = [block.shape[1] for block in itertools.islice(read(), 1)]
     widths = [width for ranks in gang.group.all_gather_objects(own) for width in ranks] or [

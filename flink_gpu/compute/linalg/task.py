@@ -27,6 +27,9 @@ class Gang(Protocol):
     group: Group
     device: torch.device
     inputs: dict[str, StoredRows]
+    may_fall_back: bool
+
+    def note_fallback(self, reason: str) -> None: ...
 
     def write(self, name: str, rows: pa.Table) -> None: ...
 

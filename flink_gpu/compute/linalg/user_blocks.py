@@ -4,24 +4,48 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
 
-from flink_gpu.compute.linalg.blocks import Block
+from flink_gpu.compute.linalg.blocks import HOST, Block
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.errors import DataError, FunctionError, SetupError
 from flink_gpu.runtime import memory
-from flink_gpu.runtime.devices import Device
 
 
-def call_on_block(function: Callable[[Any], Any], library: str, block: Block, sparse: bool) -> Block:
-    """Call `function` on a copy of `block`. `sparse` says which kind of result it has promised."""
-    with ExitStack() as stack:
-        return _checked(_call(function, _copy_for(library, block, stack)), block, sparse)
+class BlockCaller:
+    """Calls `function` on copies of blocks. `sparse` says which kind of result it has promised.
+
+    With `fall_back`, which is told why, a function that fails on a GPU's blocks gets the host's from then on.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        library: str,
+        sparse: bool,
+        fall_back: Callable[[str], None] | None,
+    ) -> None:
+        self._function, self._library, self._sparse, self._fall_back = function, library, sparse, fall_back
+        self._needs_host = False
+
+    def __call__(self, block: Block) -> Block:
+        may_retry = isinstance(block, torch.Tensor) and block.is_cuda
+        if not self._needs_host:
+            try:
+                return self._apply(block, block)
+            except (FunctionError, SetupError) as failure:
+                if self._fall_back is None or not may_retry:
+                    raise
+                self._fall_back(f"{str(failure).splitlines()[0].rstrip('.')}, when it ran on {block.device}")
+                self._needs_host = True
+        return self._apply(block.to(HOST), block)
+
+    def _apply(self, given: Block, block: Block) -> Block:
+        return _checked(_call(self._function, _copy_for(self._library, given)), block, self._sparse)
 
 
 def _call(function: Callable[[Any], Any], argument: Any) -> Any:
@@ -59,7 +83,7 @@ def _checked(result: Any, block: Block, sparse: bool) -> Block:
     return converted.to(block.dtype).to(block.device)
 
 
-def _copy_for(library: str, block: Block, stack: ExitStack) -> Any:
+def _copy_for(library: str, block: Block) -> Any:
     if isinstance(block, Csr):
         return block.scipy.copy()
     if library == "torch":
@@ -73,7 +97,6 @@ def _copy_for(library: str, block: Block, stack: ExitStack) -> Any:
             "map_blocks hands GPU blocks over as CuPy arrays, but CuPy is missing.\n"
             'Install it, or pass library="torch".'
         ) from None
-    stack.enter_context(memory.cupy_on_torch_stream(Device("cuda", block.device.index)))
     return cupy.from_dlpack(block.clone())
 
 

@@ -11,6 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 
 import torch
 
@@ -20,6 +22,7 @@ from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.errors import DataError, NumericalError
 from flink_gpu.kernels.matmul import matmul
+from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime.collectives import Group
 
 # Own rows [B], their rating counts [B], whom they rated [B, L], and the ratings [B, L].
@@ -155,13 +158,21 @@ class _Side:
             shared = None
         features = torch.cat([features, torch.zeros_like(features[:1])])
         own = others.new_zeros((self._count, others.shape[1]))
-        failed = torch.zeros((), dtype=torch.bool, device=self._device)
-        for rows, solutions, failures in map_tiles(
-            lambda batch: self._solve_batch(batch, features, shared), self._batches, self._device
-        ):
-            own[rows] = solutions
-            failed |= failures
-        if reduce_integer(self._group, bool(failed | ~own.isfinite().all()), "max"):
+
+        def solve(batches: Iterable[Batch], dtype: torch.dtype) -> list[bool]:
+            """Say which batches failed, with one wait for the device."""
+            failures = [own.new_zeros((), dtype=torch.bool)]
+            solver = partial(self._solve_batch, features=features, shared=shared, dtype=dtype)
+            for rows, solutions, failed in map_tiles(solver, batches, self._device):
+                own[rows] = solutions
+                failures.append(failed)
+            return torch.stack(failures).tolist()[1:]
+
+        # float32 nearly always serves; a system that its rounding has spoilt is formed again in float64.
+        with float32_products(self._device, tf32=False):
+            spoilt = solve(self._batches, torch.float32)
+        is_singular = any(spoilt) and any(solve(compress(self._batches, spoilt), torch.float64))
+        if reduce_integer(self._group, is_singular or not own.isfinite().all(), "max"):
             raise NumericalError(
                 "ALS met a singular system: the ratings do not determine every factor.\n"
                 "Raise regularization, lower rank, or scale very large ratings down."
@@ -169,29 +180,23 @@ class _Side:
         return torch.cat(self._group.all_gather(own))
 
     def _solve_batch(
-        self, batch: Batch, features: torch.Tensor, shared: torch.Tensor | None
+        self, batch: Batch, features: torch.Tensor, shared: torch.Tensor | None, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         rows, counts, others_BL, ratings_BL = batch
-        settings = self._settings
+        settings, step = self._settings, self._batch_ratings
         prior = 0 if settings.implicit else _PRIOR_RATINGS
-        penalties_B = settings.regularization * (counts + prior)
-        # float32 nearly always serves; a system that its rounding has spoilt is formed again in float64.
-        for dtype in (torch.float64,) if features.is_cuda else (torch.float32, torch.float64):
-            step = self._batch_ratings
-            parts = zip(others_BL.split(step, dim=1), ratings_BL.to(dtype).split(step, dim=1), strict=True)
-            systems = (self._normal_equations(features, *part) for part in parts)
-            left_BFF, right_BF1 = next(systems)
-            for more_left, more_right in systems:
-                left_BFF += more_left
-                right_BF1 += more_right
-            if shared is not None:
-                left_BFF += shared
-            left_BFF.diagonal(dim1=1, dim2=2).add_(penalties_B[:, None])
-            factor_BFF, status_B = torch.linalg.cholesky_ex(left_BFF)
-            pivots_BF = factor_BFF.diagonal(dim1=1, dim2=2).square() / left_BFF.diagonal(dim1=1, dim2=2)
-            failed = status_B.any() | (pivots_BF.min() < math.sqrt(torch.finfo(dtype).eps))
-            if dtype == torch.float64 or not failed:
-                break
+        parts = zip(others_BL.split(step, dim=1), ratings_BL.to(dtype).split(step, dim=1), strict=True)
+        systems = (self._normal_equations(features, *part) for part in parts)
+        left_BFF, right_BF1 = next(systems)
+        for more_left, more_right in systems:
+            left_BFF += more_left
+            right_BF1 += more_right
+        if shared is not None:
+            left_BFF += shared
+        left_BFF.diagonal(dim1=1, dim2=2).add_(settings.regularization * (counts + prior)[:, None])
+        factor_BFF, status_B = torch.linalg.cholesky_ex(left_BFF)
+        pivots_BF = factor_BFF.diagonal(dim1=1, dim2=2).square() / left_BFF.diagonal(dim1=1, dim2=2)
+        failed = status_B.any() | ~(pivots_BF.min() >= math.sqrt(torch.finfo(dtype).eps))
         return rows, torch.cholesky_solve(right_BF1, factor_BFF)[:, :, 0].float(), failed
 
     def _normal_equations(
@@ -203,9 +208,14 @@ class _Side:
         if self._settings.implicit:
             extra_BL = self._settings.alpha * ratings_BL.abs()
             targets_BL = (1 + extra_BL) * (ratings_BL > 0)
-            left_BFF = matmul((rated_BLF * extra_BL[:, :, None]).mT, rated_BLF)
-            return left_BFF, matmul(rated_BLF.mT, targets_BL[:, :, None])
+            left_BFF = _stacked((rated_BLF * extra_BL[:, :, None]).mT, rated_BLF)
+            return left_BFF, _stacked(rated_BLF.mT, targets_BL[:, :, None])
         # With the targets as the last column, one product gives both sides.
         rated_BLF[:, :, -1] = ratings_BL - rated_BLF[:, :, -1]
-        both = matmul(rated_BLF[:, :, :-1].mT, rated_BLF)
+        both = _stacked(rated_BLF[:, :, :-1].mT, rated_BLF)
         return both[:, :, :-1], both[:, :, -1:]
+
+
+def _stacked(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A gang has its process to itself, so torch's float32 serves where `matmul` takes float64."""
+    return torch.bmm(left, right) if left.is_cuda and left.shape[2] > 1 else matmul(left, right)

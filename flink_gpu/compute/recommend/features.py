@@ -45,6 +45,8 @@ class Features:
     - `label`: float32, where there is one.
     """
 
+    is_repeatable = True
+
     def __init__(
         self,
         specs: FeatureSpecs,

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from flink_gpu.runtime import streams
+
 # Below this, starting a copy costs more than the memory is worth.
 _SMALLEST_BYTES = 1024
 
@@ -68,11 +70,11 @@ class ActivationSwapper:
         self.budget = budget
         self._device = device
         self.tally = Tally()
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = streams.copy_stream(device, "down") if device.type == "cuda" else None
         self._known: weakref.WeakValueDictionary[Any, _Storage] = weakref.WeakValueDictionary()
         self._resident: weakref.WeakKeyDictionary[_Storage, None] = weakref.WeakKeyDictionary()
         self._swapped: list[weakref.ref[_Storage]] = []
-        self._leaving: deque[tuple[torch.Tensor, Any]] = deque()
+        self._leaving: deque[tuple[weakref.ref[_Storage], torch.Tensor, Any]] = deque()
         self._fetched_ahead: weakref.WeakSet[_Storage] = weakref.WeakSet()
 
     def pack(self, tensor: torch.Tensor) -> Any:
@@ -116,8 +118,11 @@ class ActivationSwapper:
         """Release the device memory of all but `keep` outgoing copies, without blocking the host."""
         while len(self._leaving) > keep:
             # Once the computation is ordered after the copy, the allocator may hand the memory to it.
-            torch.cuda.current_stream(self._device).wait_event(self._leaving[0][1])
-            self._leaving.popleft()
+            left, resident, done = self._leaving.popleft()
+            torch.cuda.current_stream(self._device).wait_event(done)
+            if (storage := left()) is not None:
+                # A write since the copy began may have reached the host in part.
+                storage.overwritten |= resident._version != storage.version
 
     def _is_swappable(self, tensor: torch.Tensor) -> bool:
         return (
@@ -147,7 +152,7 @@ class ActivationSwapper:
         source = torch.empty(0, dtype=torch.uint8, device=resident.device).set_(resident.untyped_storage())
         storage.host = torch.empty(storage.nbytes, dtype=torch.uint8, pin_memory=self._stream is not None)
         if (done := self._copy(storage.host, source)) is not None:
-            self._leaving.append((source, done))
+            self._leaving.append((weakref.ref(storage), resident, done))
             self.settle(keep=1)
         self.tally.swapped += storage.nbytes
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextvars import copy_context
 
 import torch
 
 from flink_gpu.compute.training.rows import Rows, ShuffleBuffer
+from flink_gpu.runtime import streams
 
 # Rows go to a GPU in runs of about this size: large enough to use the bus, small beside its memory.
-_RUN_BYTES = 8 << 20
+RUN_BYTES = 8 << 20
 
 
 class Feed:
@@ -39,7 +41,9 @@ class Feed:
         self._held = 0
         self._finished = self._stopping = self._discarding = False
         self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="batch-prefetch", daemon=True)
+        self._thread = threading.Thread(
+            target=copy_context().run, args=(self._run,), name="batch-prefetch", daemon=True
+        )
         self._thread.start()
 
     def wait(self, rows: int, timeout: float | None) -> tuple[int, bool]:
@@ -105,15 +109,15 @@ class Feed:
 
     def _run(self) -> None:
         try:
-            stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+            streams.copy_for(self._device, "up")
             for rows in self._source:
                 if rows is not None and not self._discarding:
                     self._pending.extend(self._buffer.push(rows) if self._buffer else [rows])
-                    self._publish(stream)
+                    self._publish()
                 if self._stopping:
                     return
             self._pending.extend(self._buffer.drain() if self._buffer else [])
-            self._publish(stream)
+            self._publish()
         except BaseException as error:
             self._error = error
         finally:
@@ -121,18 +125,17 @@ class Feed:
                 self._finished = True
                 self._changed.notify_all()
 
-    def _publish(self, stream: torch.cuda.Stream | None) -> None:
+    def _publish(self) -> None:
         while self._pending and not self._stopping:
             run = self._pending.popleft()
             if not run.count:
                 continue
-            if stream is not None:
-                limit = max(1, run.count * _RUN_BYTES // max(run.nbytes, 1))
+            if self._device.type == "cuda":
+                limit = max(1, run.count * RUN_BYTES // max(run.nbytes, 1))
                 if run.count > limit:
                     self._pending.appendleft(run.slice(limit, run.count))
-                with torch.cuda.stream(stream):
-                    run = run.slice(0, limit).to_device(self._device)
-                stream.synchronize()
+                run = run.slice(0, limit).to_device(self._device)
+                torch.cuda.current_stream(self._device).synchronize()
             with self._changed:
                 self._changed.wait_for(lambda: not self.is_full() or self._stopping or self._discarding)
                 self._ready.append(run)

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from flink_gpu.compute.training.activations import ActivationSwapper
 from flink_gpu.compute.training.parallel import is_sharded, unwrap
 from flink_gpu.errors import UsageError
+from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
 
 # A trained parameter comes with a gradient and, as in Adam, two moments.
@@ -50,7 +51,7 @@ class Offload:
             raise UsageError(
                 "This model's parameters are already sharded. Call ctx.offload once for a model."
             )
-        self.budget = default_budget(device) if budget is None else parse_bytes(budget)
+        self.budget = default_budget(device, model.parameters()) if budget is None else parse_bytes(budget)
         state_bytes = _bytes(model.parameters()) + (_COPIES_IN_TRAINING - 1) * _bytes(
             _trained(model.parameters())
         )
@@ -200,13 +201,12 @@ def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def default_budget(device: torch.device) -> int:
-    """Half of what this process may use, which leaves the rest for the layer being computed."""
+def default_budget(device: torch.device, own: Iterable[torch.Tensor] = ()) -> int:
+    """Half of what is left beside tensors other than `own`. The rest is for the layer being computed."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available) // 2
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
-    return min(allowed, free + torch.cuda.memory_reserved(device)) // 2
+    held = _bytes(tensor for tensor in own if tensor.device == device)
+    return max(memory.capacity(device) - torch.cuda.memory_allocated(device) + held, 0) // 2
 
 
 def parse_bytes(budget: int | str) -> int:

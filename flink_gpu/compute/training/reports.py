@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 
 from flink_gpu.compute.training.parallel import is_sharded
 from flink_gpu.errors import UsageError
+from flink_gpu.runtime import streams
 
 _INTERVAL_SECONDS = 0.25
 # A rank that makes no progress still reports, which lets the client show that, and cancel a sweep.
@@ -73,8 +74,10 @@ class Reporter:
             return
         self._reported, self._reported_at = progress, time.monotonic()
         # On the loop's own stream, the values are read after the kernels that compute them.
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            numbers = iter(_fetch([value for _, _, values in logged for value in values.values()]))
+        if (stream := self._stream) is not None:
+            streams.copy_for(stream.device)
+            torch.cuda.set_stream(stream)
+        numbers = iter(_fetch([value for _, _, values in logged for value in values.values()]))
         points = [[step, at, {name: repr(next(numbers)) for name in values}] for step, at, values in logged]
         self._emit(
             {"kind": "progress", "rank": self._rank, "time": time.time(), **progress, "points": points}

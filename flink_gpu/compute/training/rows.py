@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 import torch
 
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.runtime import metrics
+from flink_gpu.runtime.runs import Run
 
 Transform = Callable[[pa.RecordBatch], Mapping[str, Any]]
 
@@ -95,14 +97,25 @@ class Rows:
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
 
+    @property
+    def device(self) -> torch.device | None:
+        """The GPU that any of the columns is on."""
+        values = (column.values if isinstance(column, _Lists) else column for column in self.columns.values())
+        return next((each.device for each in values if isinstance(each, torch.Tensor)), None)
+
     def slice(self, start: int, stop: int) -> Rows:
         stop = min(stop, self.count)
         return Rows({name: column[start:stop] for name, column in self.columns.items()}, stop - start)
 
     def take(self, indices: np.ndarray) -> Rows:
-        return Rows(
-            {name: column.take(indices, axis=0) for name, column in self.columns.items()}, len(indices)
-        )
+        places: Any = None if (device := self.device) is None else _upload(indices, device)
+        columns = {
+            name: column.index_select(0, places)
+            if isinstance(column, torch.Tensor)
+            else column.take(indices, axis=0)
+            for name, column in self.columns.items()
+        }
+        return Rows(columns, len(indices))
 
     @staticmethod
     def join(pieces: Sequence[Rows]) -> Rows:
@@ -114,7 +127,11 @@ class Rows:
         """Start copying to a GPU, through pinned memory, on the current stream."""
         if device.type == "cpu":
             return self
-        return self._map(lambda array: array if array.dtype == object else _upload(array, device))
+        return self._map(
+            lambda array: (
+                array if isinstance(array, torch.Tensor) or array.dtype == object else _upload(array, device)
+            )
+        )
 
     def to_host(self) -> Rows:
         return self._map(lambda array: array.cpu().numpy() if isinstance(array, torch.Tensor) else array)
@@ -157,6 +174,7 @@ def _upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
     pinned = torch.empty(array.shape, dtype=dtype, pin_memory=True)
     np.copyto(pinned.numpy(), array)
+    metrics.count("bytesToDevice", array.nbytes)
     return pinned.to(device, non_blocking=True)
 
 
@@ -272,6 +290,26 @@ class Converter:
         rows = Rows({name: self._column(name, batch.column(name)) for name in self._names}, batch.num_rows)
         self._seen += rows.count
         return rows
+
+    def dense_columns(self, schema: pa.Schema) -> list[str]:
+        """The columns that are delivered as they are stored: numbers, and vectors of one length."""
+        self._names = _check_columns(schema, self._wanted, self._ragged)
+        kinds = {name: schema.field(name).type for name in self._names if name not in self._ragged}
+        elements = {name: kind.value_type if _is_list(kind) else kind for name, kind in kinds.items()}
+        return [name for name, kind in elements.items() if _is_number(kind) and not pa.types.is_decimal(kind)]
+
+    def from_run(self, run: Run) -> Rows:
+        """After `dense_columns`: the rows, with those columns that lie on the device left there."""
+        self._seen, columns = run.first_row, {}
+        for name in self._names or ():
+            values = run.columns[name].on_device()
+            if values is None or (
+                values.dim() == 2 and self._lengths.setdefault((name, 0), values.shape[1]) != values.shape[1]
+            ):
+                columns[name] = self._column(name, run.columns[name].arrow())
+            else:
+                columns[name] = values if values.is_cuda else values.numpy()
+        return Rows(columns, run.rows)
 
     def _column(self, name: str, array: pa.Array) -> Any:
         element = array.type

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def run_loop(
     trial: Mapping[str, Any] | None = None,
 ) -> bytes:
     """Call `loop`, and return its result for `load_result`."""
-    with _torch_defaults_kept(), closing(Context(gang, seed=seed, folder=folder, trial=trial)) as context:
+    with closing(Context(gang, seed=seed, folder=folder, trial=trial)) as context:
         result = loop(context)
     buffer = io.BytesIO()
     result = _without_gang(result)
@@ -43,23 +43,6 @@ def run_loop(
 def load_result(content: bytes) -> Any:
     """The loop's result, with its tensors on the CPU, since the client may have no GPU."""
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
-
-
-@contextmanager
-def _torch_defaults_kept() -> Iterator[None]:
-    """The process outlives the loop, and what one loop sets must not change the next one's results."""
-    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
-        torch.set_num_threads(threads)
-        if torch.get_default_device().type != "cpu":
-            torch.set_default_device(None)
-        if torch.are_deterministic_algorithms_enabled() != deterministic:
-            torch.use_deterministic_algorithms(deterministic)
 
 
 def _without_gang(value: Any) -> Any:

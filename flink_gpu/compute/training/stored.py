@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,13 @@ import torch
 from flink_gpu.compute.training.dealing import Schedule
 from flink_gpu.compute.training.feed import Feed
 from flink_gpu.compute.training.lockstep import Lockstep
-from flink_gpu.compute.training.rows import Converter, Rows, offsets_of
+from flink_gpu.compute.training.reading import Reader, Span, gather, helpers
+from flink_gpu.compute.training.rows import Rows, offsets_of
 from flink_gpu.compute.training.steps import BatchOptions, Step
 
 # A shuffled pass mixes the rows of randomly chosen blocks that add up to at least this much. A window of
 # only a few thousand rows would hardly mix a table that is sorted by label.
 _WINDOW_BYTES = 256 << 20
-_GATHER_BYTES = 2 << 20
-
-Span = tuple[int, int]
 
 
 class StoredInput:
@@ -55,7 +53,7 @@ class StoredInput:
         """
         if self.total_rows == 0:
             return
-        reader = _Reader(self._share, options)
+        reader = Reader(self._share, options, self._device)
         if self._shuffles_in_windows(options):
             schedule = self._schedule(options)
             first = -(-done // (options.size * self._ranks))
@@ -86,50 +84,49 @@ class StoredInput:
         return options.shuffle_buffer > 1 and sum(block.bytes for block in blocks) > _WINDOW_BYTES
 
     def _no_rows(self, options: BatchOptions) -> Rows:
-        return next(_Reader(self._share, options).read(0, 1)).slice(0, 0).to_device(self._device)
+        [first] = Reader(self._share, options, self._device).read((0, 1))
+        return first.slice(0, 0).to_device(self._device)
 
-    def _in_order(self, reader: _Reader, schedule: Schedule, done: int) -> Iterator[Rows]:
+    def _in_order(self, reader: Reader, schedule: Schedule, done: int) -> Iterator[Rows]:
         """Each step takes the next rows of the table, so its rows do not depend on the number of ranks."""
         position = 0
-        for rows in reader.read(done, self.total_rows):
+        for rows in reader.read((done, self.total_rows)):
             if self._ranks == 1:
                 yield rows
                 continue
             own = np.flatnonzero(schedule.owners(position, position + rows.count) == self._rank)
             position += rows.count
-            yield from _gather([rows], own)
+            yield from gather([rows], own)
 
-    def _permuted(
-        self, reader: _Reader, schedule: Schedule, seed: Sequence[int], done: int
-    ) -> Iterator[Rows]:
+    def _permuted(self, reader: Reader, schedule: Schedule, seed: Sequence[int], done: int) -> Iterator[Rows]:
         """Like `_in_order`, over one random order of a table that is small enough for each rank to hold."""
         order = np.random.default_rng(seed).permutation(self.total_rows)[done:]
         own = order[schedule.owners(0, len(order)) == self._rank]
-        yield from _gather(list(reader.read(0, self.total_rows)), own)
+        yield from gather(list(reader.read((0, self.total_rows))), own)
 
     def _in_windows(
-        self, reader: _Reader, schedule: Schedule, least_rows: int, seed: Sequence[int], skip: int
+        self, reader: Reader, schedule: Schedule, least_rows: int, seed: Sequence[int], skip: int
     ) -> Iterator[Rows]:
         """This rank's part of a large table in random order, without its first `skip` rows."""
 
         def load(window: list[Span]) -> list[Rows]:
-            return [rows for span in window for rows in reader.read(*span)]
+            return list(reader.read(*window))
 
         windows = self._windows(schedule, least_rows, np.random.default_rng(seed))
         ends = np.cumsum([sum(stop - start for start, stop in window) for window in windows])
         first = int(np.searchsorted(ends, skip, side="right"))
         if first == len(windows):
             return
-        with ThreadPoolExecutor(1) as loader:
-            loading = loader.submit(load, windows[first])
+        with helpers(1, self._device) as loader:
+            loading = loader.submit(copy_context().run, load, windows[first])
             for index in range(first, len(windows)):
                 parts = loading.result()
                 if index + 1 < len(windows):
-                    loading = loader.submit(load, windows[index + 1])
+                    loading = loader.submit(copy_context().run, load, windows[index + 1])
                 order = np.random.default_rng([*seed, self._rank, index + 1]).permutation(
                     sum(part.count for part in parts)
                 )
-                yield from _gather(parts, order[max(0, skip - (ends[index] - len(order))) :])
+                yield from gather(parts, order[max(0, skip - (ends[index] - len(order))) :])
 
     def _windows(self, schedule: Schedule, least_rows: int, random: np.random.Generator) -> list[list[Span]]:
         # Rows that drop_last will cut are shared out too, so that it cuts different ones in each pass.
@@ -153,29 +150,3 @@ class StoredInput:
             rows += edges[at + 1] - edges[at]
             size += blocks[order[at]].bytes
         return windows
-
-
-class _Reader:
-    def __init__(self, share: Any, options: BatchOptions) -> None:
-        self._share = share
-        self._convert = Converter(options.columns, options.ragged, options.transform, "the table")
-
-    def read(self, start: int, stop: int) -> Iterator[Rows]:
-        for block in self._share.slice(start, stop).arrow(None):
-            yield self._convert(block, start)
-            start += block.num_rows
-
-
-def _gather(parts: list[Rows], positions: np.ndarray) -> Iterator[Rows]:
-    """The rows at `positions` of the parts laid end to end, in runs that fit the CPU's cache."""
-    starts = offsets_of(np.array([part.count for part in parts]))
-    length = max(1, _GATHER_BYTES * int(starts[-1]) // max(1, sum(part.nbytes for part in parts)))
-    for first in range(0, len(positions), length):
-        wanted = positions[first : first + length]
-        if len(parts) == 1:
-            yield parts[0].take(wanted)
-            continue
-        order = np.argsort(wanted)
-        by_part = np.split(wanted[order], np.searchsorted(wanted[order], starts[1:-1]))
-        pieces = [part.take(own - start) for part, own, start in zip(parts, by_part, starts, strict=False)]
-        yield Rows.join(pieces).take(np.argsort(order))

@@ -15,8 +15,8 @@ from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
 from flink_gpu.compute.embeddings.gnn.trainer import on_device
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.errors import NumericalError
+from flink_gpu.kernels.precision import float32_products
 
 
 def apply(source: Path, graph: PartitionedGraph, device: torch.device, output: Path, budget: Budget) -> None:

@@ -20,6 +20,7 @@ from flink_gpu.compute.embeddings.epochs import (
     in_training,
     trainable_copy,
 )
+from flink_gpu.compute.embeddings.evaluation import tile_bytes
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.gnn.stored import copy_into
@@ -65,10 +66,9 @@ class LinkTask:
         rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
         candidates = min(rows, VALIDATION_CANDIDATES, graph.entities)
         edges = min(rows // 2, config.validation_edges)
-        self._validator = Validator(graph, edges, candidates)
-        return step.fixed_bytes + 4 * config.dim * (
-            candidates + 2 * min(edges, graph.edge_counts["validation"])
-        )
+        self._validator = Validator(graph, edges, candidates, budget.device)
+        held = candidates + 2 * min(edges, graph.edge_counts["validation"])
+        return step.fixed_bytes + 4 * config.dim * held + tile_bytes(budget.device)
 
     def open(self, network: Network) -> None:
         graph, config, device = self.graph, self.config, network.device

@@ -36,7 +36,6 @@ def train_classes(gang: Any, *, graph: Path, config: ClassifierConfig, **keyword
 
 
 def apply(gang: Any, *, source: Path, graph: Path, output: Path, config: TrainingConfig) -> None:
-    gang.evict()
     applying.apply(source, PartitionedGraph(graph), gang.device, output, budget_of(gang, config))
 
 
@@ -44,5 +43,4 @@ def _train(gang: Any, task: Task, *, output: Path, **keywords: Any) -> None:
     def emit(event: dict[str, Any]) -> None:
         gang.emit(event | {"reason": gang.device_reason} if event["event"] == "start" else event)
 
-    gang.evict()
     trainer.train(task, gang.device, output, budget=budget_of(gang, task.config), emit=emit, **keywords)

@@ -28,8 +28,9 @@ from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
 from flink_gpu.compute.embeddings.partitioned.stores import Rows
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, UsageError
+from flink_gpu.kernels.precision import float32_products
+from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
 
 
@@ -78,16 +79,12 @@ def train(
 
 @contextmanager
 def on_device(device: torch.device) -> Iterator[ExitStack]:
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        try:
-            yield stack
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"{device} ran out of memory within a budget that seemed to fit. "
-                "Lower device_budget, batch_size or neighbors."
-            ) from error
+    too_full = (
+        f"{device} ran out of memory within a budget that seemed to fit. "
+        "Lower device_budget, batch_size or neighbors."
+    )
+    with memory.on_device(device, lambda: OutOfMemoryError(too_full)), ExitStack() as stack:
+        yield stack
 
 
 class _Run:

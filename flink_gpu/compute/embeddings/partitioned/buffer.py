@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings.partitioned.stores import PartitionStore, Rows
+from flink_gpu.runtime import streams
 
 Fill = Callable[[int, Rows], None]
 
@@ -66,8 +67,8 @@ class PartitionBuffer:
         self._free = [] if self._holds_all else [slot * max(sizes) for slot in range(capacity + 1)]
         self._starts: dict[int, int] = {}
         self._changed: set[int] = set()
-        self._io = ThreadPoolExecutor(1, "partition-io")
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._io = ThreadPoolExecutor(1, "partition-io", streams.copy_for, (self.device, "up"))
+        self._stream = streams.copy_stream(self.device, "up") if self.device.type == "cuda" else None
 
     def __enter__(self) -> PartitionBuffer:
         return self
@@ -166,14 +167,10 @@ class PartitionBuffer:
             if evicted is not None:
                 self.write_back(*evicted)
             self.load(partition, into)
+            if self._stream is not None:
+                self._stream.synchronize()
 
-        def move_on_own_stream() -> None:
-            assert self._stream is not None
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-                move()
-            self._stream.synchronize()
-
-        return self._io.submit(move if self._stream is None else move_on_own_stream)
+        return self._io.submit(move)
 
     def _views(self, start: int, partition: int) -> Rows:
         return {name: table[start : start + self.sizes[partition]] for name, table in self.tables.items()}

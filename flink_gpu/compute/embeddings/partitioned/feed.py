@@ -21,6 +21,7 @@ from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs
 from flink_gpu.compute.embeddings.partitioned.ordering import Bucket, Share, Visit
 from flink_gpu.errors import StorageError
+from flink_gpu.runtime import streams
 
 # An edge is four int32: head, relation, tail, and the bits of its float32 weight. Hub h is the end ~h.
 _EDGE_BYTES = 16
@@ -41,8 +42,11 @@ class EdgeFeed:
     With `keep`, buckets stay in memory once they are read.
     """
 
-    def __init__(self, graph: PartitionedGraph, edges_at_once: int, *, keep: bool, pin: bool) -> None:
-        self._graph, self._edges_at_once, self._pin = graph, edges_at_once, pin
+    def __init__(
+        self, graph: PartitionedGraph, edges_at_once: int, *, keep: bool, device: torch.device
+    ) -> None:
+        self._graph, self._edges_at_once, self._device = graph, edges_at_once, device
+        self._pin = device.type == "cuda"
         self._kept: dict[Bucket, np.ndarray] | None = {} if keep else None
         self._hubs = Hubs(graph, 0, {"vectors": torch.empty(0)})
         self._plain_sizes = graph.bucket_sizes["train"].copy()
@@ -90,7 +94,7 @@ class EdgeFeed:
 
     def pieces(self, visits: Sequence[Visit], seed: int) -> Generator[Piece, None, None]:
         random = np.random.default_rng(seed)
-        with ThreadPoolExecutor(1, "edge-feed") as reader:
+        with ThreadPoolExecutor(1, "edge-feed", streams.copy_for, (self._device,)) as reader:
             ahead = None
             for visit in visits:
                 count = self.count(visit)

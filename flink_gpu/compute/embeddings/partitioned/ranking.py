@@ -18,9 +18,9 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.decoders import Decoder
-from flink_gpu.compute.embeddings.evaluation import TILES, count_above, scorer
-from flink_gpu.compute.embeddings.precision import float32_products
+from flink_gpu.compute.embeddings.evaluation import count_above, scorer, tile_for
 from flink_gpu.errors import StorageError
+from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime.collectives import Group
 
 _ANSWERS_IN_MEMORY = 1 << 20
@@ -63,10 +63,11 @@ class ShardRanker:
         ends_UD: Tensor,
         shards: Iterable[tuple[int, np.ndarray, Tensor]],
         group: Group | None = None,
+        device_budget: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each query's rank and its number of corruptions, among the (shard, keys, vectors) of all ranks."""
         device = relations_RD.device
-        height, width = TILES[device.type]
+        height, width = tile_for(device, device_budget)
         sources_Q, relations_Q, targets_Q = (
             torch.from_numpy(ids).to(device) for ids in (self._sources_Q, self._relations_Q, self._targets_Q)
         )

@@ -26,6 +26,7 @@ from flink_gpu.compute.embeddings.epochs import (
     in_training,
     trainable_copy,
 )
+from flink_gpu.compute.embeddings.evaluation import tile_bytes
 from flink_gpu.compute.embeddings.model import Epoch
 from flink_gpu.compute.embeddings.partitioned import placement
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, Traffic, buffer_rows
@@ -38,12 +39,13 @@ from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
 from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
 from flink_gpu.compute.embeddings.partitioned.stores import Rows
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
-from flink_gpu.compute.embeddings.precision import float32_products
 from flink_gpu.compute.embeddings.sampling import Batch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.trainer import check_request
 from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.errors import OutOfMemoryError
+from flink_gpu.kernels.precision import float32_products
+from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
 
 # Between two merges of the relations. A GPU's step is too short to hide a collective behind a few.
@@ -78,22 +80,16 @@ def train(
     resumes = stored is not None and resume and stored.exists()
     if stored is not None:
         stored.check(config) if resumes else stored.refuse_to_replace_unfinished()
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        try:
-            run = _Run(graph, config, device, module, least, group, validates)
-            snapshots = Snapshots(output, stored, group)
-            run.open_files(Path(config.swap_dir or output), stack)
-            if resumes:
-                run.restore(snapshots.resume())
-            elif warm_start is not None:
-                run.adopt(WarmStart(warm_start, config, module))
-            run.finish(snapshots, checkpoints, emit if group.rank == 0 else lambda event: None)
-        except torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"{device} ran out of memory within a budget that seemed to fit. Lower device_budget."
-            ) from error
+    too_full = f"{device} ran out of memory within a budget that seemed to fit. Lower device_budget."
+    with memory.on_device(device, lambda: OutOfMemoryError(too_full)), ExitStack() as stack:
+        run = _Run(graph, config, device, module, least, group, validates)
+        snapshots = Snapshots(output, stored, group)
+        run.open_files(Path(config.swap_dir or output), stack)
+        if resumes:
+            run.restore(snapshots.resume())
+        elif warm_start is not None:
+            run.adopt(WarmStart(warm_start, config, module))
+        run.finish(snapshots, checkpoints, emit if group.rank == 0 else lambda event: None)
 
 
 class _Run:
@@ -119,10 +115,10 @@ class _Run:
         candidates, edges = min(rows, VALIDATION_CANDIDATES), min(rows // 2, config.validation_edges)
         if validates:
             held = min(candidates, graph.entities) + 2 * min(edges, graph.edge_counts["validation"])
-            fixed_bytes += 4 * config.dim * held
+            fixed_bytes += 4 * config.dim * held + tile_bytes(budget.device)
         footprint = dataclasses.replace(footprint, fixed_bytes=fixed_bytes)
         self._plan = plan = placement.choose(config, graph.sizes, footprint, budget, group.size)
-        self._validator = Validator(graph, edges, candidates, group) if validates else None
+        self._validator = Validator(graph, edges, candidates, budget.device, group) if validates else None
 
         batch_size = max(min(config.batch_size, self._edges), config.chunks)
         self._step_config = dataclasses.replace(config, batch_size=batch_size)
@@ -166,8 +162,8 @@ class _Run:
         )
         self._exchange = Exchange(self._buffer, self._group)
         stack.enter_context(self._buffer)
-        plan, pin = self._plan, self._device.type == "cuda"
-        self._feed = EdgeFeed(self._graph, plan.edges_at_once, keep=plan.keeps_edges, pin=pin)
+        plan = self._plan
+        self._feed = EdgeFeed(self._graph, plan.edges_at_once, keep=plan.keeps_edges, device=self._device)
         stack.enter_context(self._feed.with_hubs(self._hubs, swap_folder))
 
     def restore(self, checkpoint: folder.Contents) -> None:

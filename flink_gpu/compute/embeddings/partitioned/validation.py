@@ -23,9 +23,14 @@ class Validator:
     """
 
     def __init__(
-        self, graph: PartitionedGraph, most_edges: int, candidates: int, group: Group | None = None
+        self,
+        graph: PartitionedGraph,
+        most_edges: int,
+        candidates: int,
+        device_budget: int | None,
+        group: Group | None = None,
     ) -> None:
-        self._graph, self._group = graph, group or Group()
+        self._graph, self._device_budget, self._group = graph, device_budget, group or Group()
         self._candidates = min(candidates, graph.entities)
         self._own = range(self._group.rank, graph.partitions, self._group.size)
         samples = {p: sample_rows(graph.sizes, candidates, p, seed=0) for p in self._own}
@@ -62,7 +67,8 @@ class Validator:
                 rows = torch.from_numpy(ids[first:last] - graph.starts[partition])
                 table[first:last] = vectors[rows.to(vectors.device)].to(device)
         ends_UD, candidates_ND = self._group.all_reduce(tables[0]), tables[1]
-        ranks = ranker.ranks(decoder, relations_RD, ends_UD, [(0, self._ids, candidates_ND)], self._group)
+        shards = [(0, self._ids, candidates_ND)]
+        ranks = ranker.ranks(decoder, relations_RD, ends_UD, shards, self._group, self._device_budget)
         return summarise(*ranks, unseen=graph.unseen["validation"], candidates=self._candidates)
 
     def _edges(self, split: str) -> Iterator[np.ndarray]:

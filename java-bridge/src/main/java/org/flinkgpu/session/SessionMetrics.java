@@ -21,7 +21,8 @@ public final class SessionMetrics {
           "fallbacks",
           "retries",
           "cacheHits",
-          "cacheMisses");
+          "cacheMisses",
+          "unlockedRings");
 
   private SessionMetrics() {}
 
@@ -44,6 +45,10 @@ public final class SessionMetrics {
     context.getLongCounter("gpu.sessions").add(1);
     context.getLongCounter("gpu.sessions." + session.metrics().path("device").asText()).add(1);
     context.getLongCounter("gpu.workersStarted").add(session.ready().path("cold").asInt());
+    session
+        .ready()
+        .path("cards")
+        .forEach(card -> context.getLongCounter("gpu.cards." + card.asText()).add(1));
   }
 
   private static void registerNumber(MetricGroup group, Session session, String name) {

@@ -5,6 +5,7 @@ import java.util.Set;
 import org.apache.flink.api.common.TaskInfo;
 import org.apache.flink.api.common.externalresource.ExternalResourceInfo;
 import org.apache.flink.configuration.Configuration;
+import org.apache.flink.configuration.ExternalResourceOptions;
 import org.apache.flink.runtime.taskmanager.TaskManagerRuntimeInfo;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
@@ -44,9 +45,16 @@ public record TaskIdentity(
         .put("host", host.isEmpty() ? "127.0.0.1" : host);
   }
 
-  /** The granted GPU indices, or null where Flink does not manage GPUs. */
+  /**
+   * The granted GPU indices, or null where Flink does not manage GPUs. A TaskManager whose
+   * discovery failed has none, and must not take those that others have claimed.
+   */
   List<String> gpuIndices() {
-    if (gpus.isEmpty()) {
+    // An embedded cluster ignores the option, and never grants any.
+    boolean managed =
+        !host.isEmpty()
+            && taskManager.get(ExternalResourceOptions.EXTERNAL_RESOURCE_LIST).contains("gpu");
+    if (gpus.isEmpty() && !managed) {
       return null;
     }
     return gpus.stream().flatMap(gpu -> gpu.getProperty("index").stream()).sorted().toList();

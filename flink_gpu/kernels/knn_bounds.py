@@ -1,0 +1,120 @@
+"""For each query and each group of neighbouring corpus rows, a score that no row of the group exceeds.
+
+A pair's score is `dot * scale + bias`. Both versions add a bound on the dot product's rounding error, so a
+group's bound may be a little too high and never too low.
+
+Shapes: Q queries, N rows, G groups, D values in a vector.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from flink_gpu.kernels import fused
+from flink_gpu.kernels.matmul import matmul
+
+GROUP = 16
+_TILE_SCORES = {"cpu": 1 << 19, "cuda": 1 << 26}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a metric makes of each row. A bias of -inf rules the row out, whatever it holds.
+
+    Rows are measured from `center`, if there is one. `norms` are their lengths after that and scaling.
+    """
+
+    norms_N: torch.Tensor
+    scales_N: torch.Tensor | None
+    biases_N: torch.Tensor | None
+    center_D: torch.Tensor | None
+    rules_out: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.norms_N, self.scales_N, self.biases_N) if part is not None)
+
+
+def group_count(rows: int) -> int:
+    return -(-rows // GROUP)
+
+
+def rounding_error(width: int, dtype: torch.dtype) -> float:
+    """Bound the error of a dot product of this type, on either route, relative to the vectors' lengths."""
+    return (width + 8) * torch.finfo(dtype).eps + (dtype == torch.float32) * fused.SPLIT_PRODUCT_ERROR
+
+
+def write_bounds(
+    queries_QD: torch.Tensor,
+    slacks_Q: torch.Tensor,
+    rows_ND: torch.Tensor,
+    terms: Terms,
+    out_QG: torch.Tensor,
+) -> None:
+    """Fill `out_QG` without waiting for the device. A query's slack times a row's norm covers rounding."""
+    is_single = queries_QD.dtype == rows_ND.dtype == out_QG.dtype == torch.float32
+    if queries_QD.is_cuda and is_single and fused_kernel_works(queries_QD.device):
+        from flink_gpu.kernels import knn_triton
+
+        knn_triton.write_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG)
+    else:
+        write_reference_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG)
+
+
+def write_reference_bounds(
+    queries_QD: torch.Tensor,
+    slacks_Q: torch.Tensor,
+    rows_ND: torch.Tensor,
+    terms: Terms,
+    out_QG: torch.Tensor,
+) -> None:
+    """A matrix product and a maximum, one tile of scores at a time."""
+    tile = _TILE_SCORES[queries_QD.device.type]
+    step = GROUP * max(1, tile // (GROUP * max(len(queries_QD), rows_ND.shape[1] // 8)))
+    for start in range(0, len(rows_ND), step):
+        rows = slice(start, start + step)
+        vectors_ND = rows_ND[rows].to(queries_QD.dtype)
+        if terms.center_D is not None:
+            vectors_ND = vectors_ND - terms.center_D.to(queries_QD.dtype)
+        # With the queries along each row, the maximum over a group is taken for many at once.
+        scores_NQ = matmul(vectors_ND, queries_QD.T)
+        if terms.scales_N is not None:
+            scores_NQ *= terms.scales_N[rows, None]
+        if terms.biases_N is not None:
+            scores_NQ += terms.biases_N[rows, None]
+            if terms.rules_out:
+                scores_NQ.masked_fill_(terms.biases_N[rows, None] == -math.inf, -math.inf)
+        highest_GQ = _group_maxima(scores_NQ).addcmul_(_group_maxima(terms.norms_N[rows, None]), slacks_Q)
+        out_QG[:, start // GROUP :][:, : len(highest_GQ)] = highest_GQ.T
+
+
+def _group_maxima(values: torch.Tensor) -> torch.Tensor:
+    if missing := -len(values) % GROUP:
+        values = torch.cat([values, values[-1:].expand(missing, -1)])
+    return values.unflatten(0, (-1, GROUP)).amax(dim=1)
+
+
+@functools.cache
+def fused_kernel_works(device: torch.device) -> bool:
+    return fused.works("knn", device, _agrees_with_reference)
+
+
+def _agrees_with_reference(device: torch.device) -> bool:
+    from flink_gpu.kernels import knn_triton
+
+    generator = torch.Generator().manual_seed(0)
+    queries_QD, rows_ND, (scales_N, biases_N), center_D = (
+        torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
+        for shape in ((150, 72), (333, 72), (2, 333), (72,))
+    )
+    terms = Terms(torch.ones_like(scales_N), scales_N, biases_N, center_D, rules_out=False)
+    slacks_Q = torch.ones_like(queries_QD[:, 0])
+    found_QG, expected_QG = queries_QD.new_empty((2, len(queries_QD), group_count(len(rows_ND))))
+    knn_triton.write_bounds(queries_QD, slacks_Q, rows_ND, terms, found_QG)
+    write_reference_bounds(queries_QD, slacks_Q, rows_ND, terms, expected_QG)
+    # Plain TF32 would be off by several times this.
+    return torch.allclose(found_QG, expected_QG, rtol=0, atol=1e-3)

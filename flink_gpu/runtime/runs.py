@@ -1,0 +1,203 @@
+"""Runs of a persisted table's blocks, and keeping their columns on a device.
+
+A GPU reads a block in less time than Python takes to start a kernel. So a column of neighbouring blocks is
+one tensor there, and is handed over as one batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from flink_gpu.runtime import memory, metrics
+from flink_gpu.runtime.batches import Batch, Column, IrregularVectorError, check_width, dense_view
+from flink_gpu.runtime.cache import BlockCache, Key, Tier
+from flink_gpu.runtime.devices import Array, Device
+from flink_gpu.runtime.store import Manifest, Store
+from flink_gpu.runtime.types import Schema, SqlType
+
+T = TypeVar("T")
+
+_MOST_RUN_BYTES = 256 << 20
+# A run is cached and evicted whole, so it must be a small part of the budget.
+_RUNS_IN_A_BUDGET = 32
+
+
+class OpenBlock:
+    """One reader's use of a block, which reads its file at most once."""
+
+    def __init__(self, manifest: Manifest, cache: BlockCache, index: int, first_row: int) -> None:
+        self.manifest, self.cache, self.block = manifest, cache, manifest.blocks[index]
+        self.first_row, self.stop_row = first_row, first_row + self.block.rows
+
+    def key(self, part: Hashable = "") -> Key:
+        return Key(self.manifest.root, self.manifest.generation, self.block.file, part)
+
+    @cached_property
+    def host(self) -> pa.RecordBatch:
+        batch = self.cache.host.get(self.key())
+        metrics.count("cacheMisses" if batch is None else "cacheHits")
+        if batch is None:
+            batch = Store(self.manifest.root).read_block(self.manifest, self.block)
+            if self.manifest.level != "disk":
+                self.cache.host.put(self.key(), batch, self.block.bytes)
+        return batch
+
+
+class _Resident(NamedTuple):
+    """A column of whole blocks on the device, from the table's row `first_row` on."""
+
+    values: Array
+    first_row: int
+    stop_row: int
+
+
+@dataclass
+class Run(Batch):
+    """Rows of one block, or of several where the columns that were asked for on the device are there."""
+
+    blocks: Sequence[OpenBlock]
+    first_row: int
+    device: Device
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of these rows' share of their files, which hold all columns."""
+        size = sum(opened.block.bytes for opened in self.blocks)
+        return size * self.rows // (self.blocks[-1].stop_row - self.blocks[0].first_row)
+
+    def by_block(self) -> Iterator[Run]:
+        for block in self.blocks:
+            start = max(block.first_row - self.first_row, 0)
+            stop = min(block.stop_row - self.first_row, self.rows)
+            columns = {name: column.slice(start, stop) for name, column in self.columns.items()}
+            yield Run(columns, stop - start, [block], self.first_row + start, self.device)
+
+    def kept(
+        self, name: Hashable, build: Callable[[], T], size: Callable[[T], int], *, anew: bool = False
+    ) -> T:
+        """What `build` makes of these rows, cached under `name` where the table's level allows."""
+        first = self.blocks[0]
+        key = first.key((name, self.first_row, self.rows))
+        tier = first.cache.device if self.device.is_accelerator else first.cache.host
+        if anew:
+            tier.drop(key)
+        if (value := tier.get(key)) is None:
+            value = build()
+            if first.manifest.level in (("device",) if self.device.is_accelerator else ("device", "host")):
+                tier.put(key, value, size(value))
+        return value
+
+
+def next_runs(
+    blocks: Iterator[OpenBlock], rows: range, schema: Schema, on_device: list[str], device: Device
+) -> Iterator[Run]:
+    """One or more runs from the start of `rows`. `blocks` begins with the block of that row."""
+    first = next(blocks)
+    opened, tier = [first], first.cache.device
+    found = {name: tier.get(first.key(name)) for name in on_device}
+    missing = [name for name, resident in found.items() if resident is None]
+    stop = min([rows.stop, *(resident.stop_row for resident in found.values() if resident is not None)])
+    room = min(_MOST_RUN_BYTES, tier.budget // _RUNS_IN_A_BUDGET) - first.block.bytes
+    while on_device and opened[-1].stop_row < stop:
+        following = next(blocks)
+        room -= following.block.bytes
+        if missing and (room < 0 or any(following.key(name) in tier for name in missing)):
+            break
+        opened.append(following)
+    metrics.count("cacheHits", len(opened) * (len(found) - len(missing)))
+
+    for name in missing:
+        found[name] = _make_resident(opened, name, tier, device)
+    residents = {name: resident for name, resident in found.items() if resident is not None}
+    for resident in residents.values():
+        device.will_read(resident.values)
+    together = 0
+    if len(residents) == len(found):
+        together = sum(all(block.stop_row <= r.stop_row for r in residents.values()) for block in opened)
+    for group in filter(None, [opened[:together], *([block] for block in opened[together:])]):
+        start, stop = max(rows.start, group[0].first_row), min(rows.stop, group[-1].stop_row)
+        held = {name: resident for name, resident in residents.items() if resident.stop_row >= stop}
+        columns: dict[str, Column] = {
+            name: _RunColumn(type_, name, group, start, stop, held.get(name), device)
+            for name, type_ in schema.items()
+        }
+        yield Run(columns, stop - start, group, start, device)
+
+
+def _make_resident(opened: list[OpenBlock], name: str, tier: Tier, device: Device) -> _Resident | None:
+    """Put the column on the device, as far as its blocks hold no NULL and vectors of one length."""
+    views: list[np.ndarray] = []
+    for block in opened:
+        array = block.host.column(name)
+        if array.null_count:
+            break
+        try:
+            views.append(dense_view(array, views[0].shape[-1] if views else None))
+        except IrregularVectorError:
+            break
+    if not views:
+        return None
+    taken = opened[: len(views)]
+    try:
+        return tier.load(
+            [block.key(name) for block in taken],
+            sum(view.nbytes for view in views),
+            lambda: _Resident(device.put_together(views), taken[0].first_row, taken[-1].stop_row),
+        )
+    except Exception as failure:
+        if memory.is_out_of_memory(failure):
+            return None
+        raise
+
+
+@dataclass
+class _RunColumn(Column):
+    """The table's rows from `start` to `stop`. Their blocks are only read when they are used."""
+
+    type: SqlType
+    name: str
+    blocks: Sequence[OpenBlock]
+    start: int
+    stop: int
+    resident: _Resident | None
+    device: Device
+
+    def arrow(self) -> pa.Array:
+        parts = [
+            block.host.column(self.name)[max(self.start - block.first_row, 0) : self.stop - block.first_row]
+            for block in self.blocks
+            if block.first_row < self.stop and self.start < block.stop_row
+        ]
+        return parts[0] if len(parts) == 1 else pa.concat_arrays([pa.nulls(0, self.type.arrow), *parts])
+
+    def slice(self, start: int, stop: int) -> Column:
+        span = self.start + start, self.start + stop
+        return _RunColumn(self.type, self.name, self.blocks, *span, self.resident, self.device)
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes if self.resident is None else self.on_device().nbytes
+
+    def valid(self) -> np.ndarray | None:
+        return super().valid() if self.resident is None else None
+
+    def on_device(self) -> Any:
+        if self.resident is None:
+            return None
+        return self.resident.values[
+            self.start - self.resident.first_row : self.stop - self.resident.first_row
+        ]
+
+    def dense(self, device: Device, width: int | None = None) -> Array:
+        if self.resident is None or device != self.device:
+            return super().dense(device, width)
+        return check_width(self.on_device(), width)
