@@ -3,31 +3,44 @@
 PYTHON ?= $(shell for name in python3 python3.12 python3.11; do \
 	$$name -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
 	&& echo $$name && break; done)
-# The newest CUDA that the driver supports decides CuPy's build. Without a driver there is none.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Za-z ]*Version: *\([0-9]*\).*/\1/p' \
-	| awk '$$1 >= 13 {print "cuda13"} $$1 == 12 {print "cuda12"}')
+# The builds of CuPy and torch that this machine's driver and cards can run. Without a driver there are none.
+BUILD := $(if $(PYTHON),$(shell $(PYTHON) -I flink_gpu/runtime/builds.py))
+CUDA ?= $(word 1,$(BUILD))
+TORCH_INDEX ?= $(word 2,$(BUILD))
+PIP_TORCH = $(BIN)/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 JAVAC := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/javac,javac)
+OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 BIN := .venv/bin
 JAR := flink_gpu/jars/flink-gpu.jar
-COMMA := ,
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+PRETEND := $(CURDIR)/tests/pretend_gpu/path:$(CURDIR)
 
-.PHONY: demo test test-manual test-pretend-gpu test-install chaos bench lint java-test format docs jar check-tools clean
+.PHONY: demo test test-manual test-pretend-gpu test-card test-oldest-torch test-install chaos bench
+.PHONY: lint java-test format docs jar check-tools clean
 
 demo: .venv/installed $(JAR)
 	$(BIN)/flink-gpu demo
 
 # Two processes, since a Flink test mostly waits. Tests on the shared cluster stay in one of them.
 test: .venv/installed-dev $(JAR)
-	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m "not manual"
+	$(PYTEST) -m "not manual"
 
 # The manual's code blocks and the examples.
 test-manual: .venv/installed-examples $(JAR)
 	$(BIN)/pytest -q -m manual
 
-# The `cuda` tests, where there is no card.
+# The GPU tests, and those that leave the device to `auto`, where there is no card.
 test-pretend-gpu: .venv/installed-dev $(JAR)
-	PYTHONPATH=$(CURDIR)/tests/pretend_gpu/path:$(CURDIR) $(BIN)/pytest -q --numprocesses 2 --dist loadgroup \
-		--timeout 600 -k "cuda and not cpu" -m "not real_card"
+	PYTHONPATH=$(PRETEND) $(PYTEST) --timeout 600 -m "(gpu or auto) and not real_card"
+
+# It needs no network, so it installs nothing: without .venv, it takes the Python that has torch.
+CARD_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+test-card:
+	$(CARD_PYTHON) -m benchmarks.card $(if $(COMMIT),--commit $(COMMIT)) $(if $(REPORT),--report $(REPORT))
+
+test-oldest-torch: .venv/oldest-torch $(JAR)
+	PYTHONPATH=$(CURDIR)/$< $(PYTEST) -m torch_internals
+	PYTHONPATH=$(CURDIR)/$<:$(PRETEND) $(PYTEST) -m "torch_internals and gpu and not real_card"
 
 test-install: check-tools
 	.ci/check-install $(PYTHON)
@@ -56,6 +69,7 @@ format: .venv/installed-dev
 
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
+	$(BIN)/python -m benchmarks.card.page
 
 jar: $(JAR)
 
@@ -64,12 +78,18 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 
 .venv/installed: pyproject.toml | check-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(PIP_TORCH) "torch>=$(OLDEST_TORCH)")
 	$(BIN)/pip install --quiet "setuptools>=77" --editable ".$(if $(CUDA),[$(CUDA)])"
 	touch $@
 
+# The tests import CuPy even where there is no GPU.
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev$(if $(CUDA),$(COMMA)$(CUDA))]"
+	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),cuda13)]"
 	touch $@
+
+.venv/oldest-torch: .venv/installed-dev
+	rm -rf $@
+	$(PIP_TORCH) --target $@ "torch==$(OLDEST_TORCH).*"
 
 .venv/installed-examples: .venv/installed-dev
 	$(BIN)/pip install --quiet transformers

@@ -5,7 +5,7 @@ x-cuda: &cuda
   build:
     args:
       EXTRAS: "[cuda12]"
-      TORCH_INDEX: https://download.pytorch.org/whl/cu128
+      TORCH_INDEX: https://download.pytorch.org/whl/cu126
 
 services:
   jobmanager: *cuda

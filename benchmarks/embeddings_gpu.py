@@ -12,6 +12,7 @@ import dataclasses
 import statistics
 import time
 
+import pyarrow as pa
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -37,9 +38,9 @@ MARIUS_PAPER = TrainingConfig(
 )
 
 
-def eager_epoch_seconds(splits: Splits, config: TrainingConfig, device: torch.device) -> float:
+def eager_epoch_seconds(edges: pa.Table, config: TrainingConfig, device: torch.device) -> float:
     """DistMult as a careful user would write it: on the device, with TF32 and no synchronisation."""
-    graph = Graph.from_arrow(splits.train)
+    graph = Graph.from_arrow(edges)
     triples, count, dim = graph.triples_T3.to(device), len(graph.relations), config.dim
     entities = torch.nn.Embedding(len(graph.entities), dim, sparse=True, device=device)
     relations = torch.nn.Embedding(2 * count, dim, sparse=True, device=device)
@@ -67,6 +68,46 @@ def eager_epoch_seconds(splits: Splits, config: TrainingConfig, device: torch.de
     return statistics.median(seconds[1:])
 
 
+def _sized(config: TrainingConfig, quick: bool) -> TrainingConfig:
+    return dataclasses.replace(config, epochs=2, dim=32) if quick else config
+
+
+def throughput(
+    report: Report, graph: str, edges: pa.Table, device: torch.device, quick: bool = False
+) -> None:
+    config = _sized(MARIUS_README, quick)
+    model = trainer.train(edges, config, device)
+    rate = len(edges) / statistics.median(epoch.seconds for epoch in model.history[1:])
+    with float32_products(device, tf32=True), torch.sparse.check_sparse_tensor_invariants(False):
+        eager_rate = len(edges) / eager_epoch_seconds(edges, config, device)
+    name = f"{graph} as in Marius's README, {model.run['step_path']} step"
+    report.rate(name, rate, "edges/s", "eager torch", eager_rate, 8)
+    report.add("The same", f"{rate / 1e6:.1f}M edges/s", target="50M", met=rate >= 50e6)
+
+
+def time_to_quality(report: Report, fb15k: Splits, device: torch.device, quick: bool = False) -> None:
+    """The validation split picks the number of epochs, and a second run of that length is judged on test."""
+    config = _sized(MARIUS_PAPER, quick)
+    history = trainer.train(fb15k.train, config, device, validation=fb15k.valid, known=[fb15k.test]).history
+    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.805), len(history))
+    timed = trainer.train(fb15k.train, dataclasses.replace(config, epochs=epochs), device)
+    started = time.perf_counter()
+    mrr = fb15k.test_mrr(timed, device)
+    evaluation, training = time.perf_counter() - started, training_seconds(timed)
+    report.add(f"Test MRR as in Marius's paper, {epochs} epochs", f"{mrr:.3f}", target="0.80", met=mrr >= 0.8)
+    report.add("That training", f"{training:.2f} s", target="2.5 s", met=training <= 2.5)
+    report.add("Its evaluation", f"{evaluation:.2f} s", target="1 s", met=evaluation < 1)
+
+
+def best_preset(report: Report, splits: Splits, device: torch.device, quick: bool) -> None:
+    config, started = _sized(TrainingConfig.create("best"), quick), time.perf_counter()
+    model = trainer.train(splits.train, config, device, validation=splits.valid, known=[splits.test])
+    seconds = time.perf_counter() - started
+    mrr = splits.test_mrr(model, device)
+    report.add("Test MRR, FB15k-237, preset best", f"{mrr:.3f}", target="0.37", met=mrr >= 0.37)
+    report.add("That run, with validation", f"{seconds:.0f} s", target="180 s", met=seconds <= 180)
+
+
 def main() -> None:
     options = parser(__doc__, "cuda").parse_args()
     device = torch.device(options.device)
@@ -75,42 +116,10 @@ def main() -> None:
     if device.type == "cuda":
         device = torch.device("cuda", device.index or 0)
     fb15k, fb15k237 = (read_splits("umls" if options.quick else name) for name in ("fb15k", "fb15k-237"))
-    readme, paper, best = (
-        dataclasses.replace(config, epochs=2, dim=32) if options.quick else config
-        for config in (MARIUS_README, MARIUS_PAPER, TrainingConfig.create("best"))
-    )
-
-    model = trainer.train(fb15k.train, readme, device)
-    rate = len(fb15k.train) / statistics.median(epoch.seconds for epoch in model.history[1:])
-    with float32_products(device, tf32=True), torch.sparse.check_sparse_tensor_invariants(False):
-        eager_rate = len(fb15k.train) / eager_epoch_seconds(fb15k, readme, device)
-
-    # The validation split picks the number of epochs, and a second run of that length is judged on test.
-    history = trainer.train(fb15k.train, paper, device, validation=fb15k.valid, known=[fb15k.test]).history
-    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.805), len(history))
-    timed = trainer.train(fb15k.train, dataclasses.replace(paper, epochs=epochs), device)
-    started = time.perf_counter()
-    mrr = fb15k.test_mrr(timed, device)
-    evaluation_seconds = time.perf_counter() - started
-
-    started = time.perf_counter()
-    strongest = trainer.train(fb15k237.train, best, device, validation=fb15k237.valid, known=[fb15k237.test])
-    best_seconds = time.perf_counter() - started
-
-    training, best_mrr = training_seconds(timed), fb15k237.test_mrr(strongest, device)
     with Report("embeddings_gpu", options) as report:
-        name = f"FB15k as in Marius's README, {model.run['step_path']} step"
-        report.rate(name, rate, "edges/s", "eager torch", eager_rate, 8)
-        report.add("The same", f"{rate / 1e6:.1f}M edges/s", target="50M", met=rate >= 50e6)
-        report.add(
-            f"Test MRR as in Marius's paper, {epochs} epochs", f"{mrr:.3f}", target="0.80", met=mrr >= 0.8
-        )
-        report.add("That training", f"{training:.2f} s", target="2.5 s", met=training <= 2.5)
-        report.add("Its evaluation", f"{evaluation_seconds:.2f} s", target="1 s", met=evaluation_seconds < 1)
-        report.add("Test MRR, FB15k-237, preset best", f"{best_mrr:.3f}", target="0.37", met=best_mrr >= 0.37)
-        report.add(
-            "That run, with validation", f"{best_seconds:.0f} s", target="180 s", met=best_seconds <= 180
-        )
+        throughput(report, "FB15k", fb15k.train, device, options.quick)
+        time_to_quality(report, fb15k, device, options.quick)
+        best_preset(report, fb15k237, device, options.quick)
 
 
 if __name__ == "__main__":

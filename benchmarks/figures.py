@@ -7,11 +7,13 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
+DATA = Path(os.environ.get("FLINK_GPU_DATA", ROOT.parent / "shared" / "data"))
 COLUMNS = ("Figure", "flink-gpu", "Baseline", "Times better", "Target")
 
 
@@ -29,7 +31,7 @@ def parser(description: str | None, device: str = "cpu") -> argparse.ArgumentPar
 
 def data_folder(name: str) -> Path:
     """A public data set's folder under `FLINK_GPU_DATA`."""
-    folder = Path(os.environ.get("FLINK_GPU_DATA", ROOT.parent / "shared" / "data")) / name
+    folder = DATA / name
     if not folder.is_dir():
         raise SystemExit(f"{folder} is missing. Set FLINK_GPU_DATA to the folder that holds {name}.")
     return folder
@@ -55,7 +57,7 @@ class Report:
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self._name, self._options = name, options
-        self._figures: list[Figure] = []
+        self.figures: list[Figure] = []
 
     def __enter__(self) -> Report:
         print(f"{self._name}, on {hardware(self._options.device)}", flush=True)
@@ -84,8 +86,8 @@ class Report:
             met: Whether the figure reaches `target`.
         """
         met = None if self._options.quick or met is None else bool(met)
-        self._figures.append(Figure(name, ours, baseline, times_better, target, met))
-        print("{:<58}{:>24}  {:<40}{:>7}  {}".format(*self._figures[-1].cells()), flush=True)
+        self.figures.append(Figure(name, ours, baseline, times_better, target, met))
+        print("{:<58}{:>24}  {:<40}{:>7}  {}".format(*self.figures[-1].cells()), flush=True)
 
     def rate(
         self, name: str, ours: float, unit: str, rival: str, theirs: float, least: float | None = None
@@ -107,14 +109,26 @@ class Report:
         device = self._options.device
         flags = [flag for flag in sys.argv[1:] if flag != "--record"]
         command = shlex.join(["python", "-m", f"benchmarks.{self._name}", *flags])
-        rows = [COLUMNS, ("---", "--:", "---", "--:", "---"), *(figure.cells() for figure in self._figures)]
-        table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-        start, end = f"<!-- {self._name} on {device} -->", "<!-- end -->"
-        block = f"{start}\n`{command}`, on {hardware(device)}.\n\n{table}\n\n{end}"
-        page, found = re.subn(f"{start}.*?{end}", lambda _: block, PAGE.read_text(), count=1, flags=re.DOTALL)
-        if not found:
-            raise SystemExit(f"{PAGE} has no place for these figures. Add the lines {start} and {end}.")
-        PAGE.write_text(page)
+        table = figure_table(figure.cells() for figure in self.figures)
+        write_block(f"{self._name} on {device}", f"`{command}`, on {hardware(device)}.\n\n{table}")
+
+
+def markdown_table(rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def figure_table(rows: Iterable[Sequence[str]]) -> str:
+    return markdown_table([COLUMNS, ("---", "--:", "---", "--:", "---"), *rows])
+
+
+def write_block(place: str, text: str) -> None:
+    """Replace what docs/performance.md has at a marked place."""
+    start, end = f"<!-- {place} -->", "<!-- end -->"
+    block = f"{start}\n{text}\n\n{end}"
+    page, found = re.subn(f"{start}.*?{end}", lambda _: block, PAGE.read_text(), count=1, flags=re.DOTALL)
+    if not found:
+        raise SystemExit(f"{PAGE} has no place for these figures. Add the lines {start} and {end}.")
+    PAGE.write_text(page)
 
 
 def hardware(device: str) -> str:

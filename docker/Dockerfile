@@ -3,7 +3,7 @@
 #
 #   docker build -f docker/Dockerfile -t flink-gpu:cpu .
 #   docker build -f docker/Dockerfile -t flink-gpu:cuda12 --build-arg EXTRAS=[cuda12] \
-#       --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu128 .
+#       --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126 .
 
 FROM python:3.11-slim-bookworm AS build
 RUN apt-get update \

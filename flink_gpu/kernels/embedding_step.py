@@ -434,7 +434,7 @@ class FusedStep:
 
 def _tile(width: int, widest: int) -> dict[str, int]:
     block = min(max(triton.next_power_of_2(width), 16), widest)
-    return {"ROWS": _TILE_ELEMENTS // block, "BLOCK": block}
+    return {"ROWS": _TILE_ELEMENTS // block, "BLOCK": block, "enable_fp_fusion": True}
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:

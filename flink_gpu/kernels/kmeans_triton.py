@@ -106,7 +106,9 @@ def labels(
             ROW_TILE=ROW_TILE,
             CENTER_TILE=CENTER_TILE,
             WIDTH_TILE=WIDTH_TILE,
+            num_warps=8,
             num_stages=2,
+            enable_fp_fusion=True,
         )
     return labels_N
 
@@ -128,6 +130,7 @@ def sums_and_sizes(
             WIDTH_TILE=SUM_WIDTH_TILE,
             num_warps=8,
             num_stages=2,
+            enable_fp_fusion=True,
         )
     total = parts.sum(dim=0, dtype=torch.float64)
     total[:, :-1].addcmul_(total[:, -1:], origin_D.double())

@@ -9,7 +9,8 @@ from flink_gpu.kernels.knn_bounds import GROUP, Terms
 ROW_TILE = 128
 WIDTH_TILE = 32
 # A few queries are bound by memory, and a wide tile of them would only multiply zeros.
-FEW_QUERIES, MANY_QUERIES = 16, 128
+# A wider tile of many would not fit the registers.
+FEW_QUERIES, MANY_QUERIES = 16, 64
 
 
 # Triton would otherwise compile again whenever a count, or the place of a slice, changes its divisors.
@@ -96,4 +97,5 @@ def write_bounds(
             WIDTH_TILE=WIDTH_TILE,
             num_warps=4 if query_tile == FEW_QUERIES else 8,
             num_stages=2,
+            enable_fp_fusion=True,
         )

@@ -19,7 +19,7 @@ def triton_kernel(device: Device) -> bool:
     from flink_gpu.kernels.selftest_triton import square
 
     values = torch.arange(64.0, device=device.torch)
-    square[(1,)](values, COUNT=64)
+    square[(1,)](values, COUNT=64, enable_fp_fusion=True)
     return values.tolist() == [number**2 for number in range(64)]
 
 

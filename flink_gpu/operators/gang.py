@@ -98,6 +98,7 @@ def run_gang(
             "default_group": default_group,
             "timeout": timeout,
             "graph_refusal": hints.get(NO_GRAPHS),
+            "was_crowded": CROWDED in hints,
         }
         blobs = [pickled]
         session, rows = _session(bridge, sink, blobs, name, placement, stream, stream_columns, ranks)

@@ -25,7 +25,8 @@ class Build:
 
 
 def cupy_command(cuda: int) -> str:
-    return f"pip uninstall --yes cupy-cuda12x cupy-cuda13x && pip install 'cupy-cuda{cuda}x[ctk]>=14.1'"
+    curand = "nvidia-curand-cu12" if cuda == 12 else "'nvidia-curand>=10.4'"
+    return f"pip uninstall --yes cupy-cuda12x cupy-cuda13x && pip install 'cupy-cuda{cuda}x>=14.1' {curand}"
 
 
 def choose(driver: tuple[int, int], capabilities: list[tuple[int, int]]) -> Build | None:

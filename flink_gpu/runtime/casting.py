@@ -18,6 +18,8 @@ _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 def to_column(value: Any, type_: SqlType, name: str) -> Column:
     """Convert an array, tensor, Arrow array or list. Floats are rounded; nothing else may be lost."""
+    if _is_as_declared(value, type_):
+        return DenseColumn(type_, value)
     if not is_tensor(value) and hasattr(value, "__cuda_array_interface__"):
         value = _as_tensor(value)
     if is_tensor(value):
@@ -34,6 +36,16 @@ def to_column(value: Any, type_: SqlType, name: str) -> Column:
             f"but got shape {tuple(value.shape)}. Reshape the result, or declare another type."
         )
     return DenseColumn(type_, _convert_numbers(value, type_, name))
+
+
+def _is_as_declared(value: Any, type_: SqlType) -> bool:
+    if type_.dtype is None:
+        return False
+    if type(value) is np.ndarray:
+        fits = value.dtype == type_.dtype
+    else:
+        fits = is_tensor(value) and value.dtype is _torch_dtype_named(type_.dtype) and not value.requires_grad
+    return fits and value.ndim == 1 + type_.is_vector
 
 
 def _as_tensor(array: Any) -> Any:

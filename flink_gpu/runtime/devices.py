@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from flink_gpu.runtime import metrics
@@ -41,11 +42,11 @@ class Device:
     def __str__(self) -> str:
         return f"{self.kind}:{self.index}" if self.is_accelerator else "cpu"
 
-    @property
+    @cached_property
     def is_accelerator(self) -> bool:
         return self.kind != "cpu"
 
-    @property
+    @cached_property
     def torch(self) -> torch.device:
         import torch
 
@@ -109,9 +110,8 @@ CPU = Device("cpu")
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
     # Another thread may be halfway through importing torch.
-    return isinstance(value, getattr(torch, "Tensor", ()))
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -120,7 +120,7 @@ def to_tensor(array: Array) -> torch.Tensor:
 
     if is_tensor(array):
         return array
-    return torch.from_numpy(array.copy() if any(stride < 0 for stride in array.strides) else array)
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
 
 def copy_of(array: Array) -> Array:
@@ -135,13 +135,3 @@ def to_host(array: Array) -> np.ndarray:
     metrics.count("bytesFromDevice", array.nbytes)
     with metrics.timed("transferMillis"):
         return array.cpu().numpy()
-
-
-def copy_to_host(array: Array, target: np.ndarray) -> None:
-    """Copy into the bytes of `target`, which a GPU writes directly where they are page-locked."""
-    if is_tensor(array) and array.is_cuda:
-        metrics.count("bytesFromDevice", array.nbytes)
-        to_tensor(target).view(array.dtype).view(array.shape).copy_(array)
-    else:
-        source = to_host(array)
-        target.view(source.dtype).reshape(source.shape)[...] = source

@@ -110,10 +110,13 @@ def next_runs(
         if missing and (room < 0 or any(following.key(name) in tier for name in missing)):
             break
         opened.append(following)
-    metrics.count("cacheHits", len(opened) * (len(found) - len(missing)))
 
     for name in missing:
-        found[name] = _make_resident(opened, name, tier, device)
+        views = _dense_views(opened, name)
+        # The run ends with a block that cannot be resident, so that the blocks behind it can.
+        del opened[len(views) + 1 :]
+        found[name] = _make_resident(opened[: len(views)], views, name, tier, device) if views else None
+    metrics.count("cacheHits", len(opened) * (len(found) - len(missing)))
     residents = {name: resident for name, resident in found.items() if resident is not None}
     for resident in residents.values():
         device.will_read(resident.values)
@@ -130,8 +133,8 @@ def next_runs(
         yield Run(columns, stop - start, group, start, device)
 
 
-def _make_resident(opened: list[OpenBlock], name: str, tier: Tier, device: Device) -> _Resident | None:
-    """Put the column on the device, as far as its blocks hold no NULL and vectors of one length."""
+def _dense_views(opened: list[OpenBlock], name: str) -> list[np.ndarray]:
+    """The column, as far as its blocks hold no NULL and vectors of one length."""
     views: list[np.ndarray] = []
     for block in opened:
         array = block.host.column(name)
@@ -141,9 +144,12 @@ def _make_resident(opened: list[OpenBlock], name: str, tier: Tier, device: Devic
             views.append(dense_view(array, views[0].shape[-1] if views else None))
         except IrregularVectorError:
             break
-    if not views:
-        return None
-    taken = opened[: len(views)]
+    return views
+
+
+def _make_resident(
+    taken: list[OpenBlock], views: list[np.ndarray], name: str, tier: Tier, device: Device
+) -> _Resident | None:
     try:
         return tier.load(
             [block.key(name) for block in taken],

@@ -149,8 +149,9 @@ class StoredRows:
 
 def is_dense(type_: SqlType) -> bool:
     """Whether the column can be a 1-D or 2-D array. Decimals become float64."""
-    leaf = type_.arrow.value_type if pa.types.is_list(type_.arrow) else type_.arrow
-    return type_.dtype is not None or pa.types.is_decimal(leaf)
+    return type_.dtype is not None or pa.types.is_decimal(
+        type_.arrow.value_type if pa.types.is_list(type_.arrow) else type_.arrow
+    )
 
 
 class BlockWriter:

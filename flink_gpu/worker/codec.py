@@ -2,75 +2,108 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import WorkerError
+from flink_gpu.runtime import metrics
 from flink_gpu.runtime.batches import ArrowColumn, Batch, Column, DenseColumn, offsets_of
-from flink_gpu.runtime.devices import Array, copy_to_host, is_tensor, to_host
-from flink_gpu.runtime.types import Schema
+from flink_gpu.runtime.devices import Array, is_tensor, to_tensor
+from flink_gpu.runtime.types import Schema, SqlType
 
 _ALIGNMENT = 64
+# A smaller buffer is copied in less time than it takes to find its address.
+_LEAST_LEFT_IN_PLACE = 4096
 _EMPTY = np.empty(0, np.uint8)
 
 
 Loans = list[weakref.ref[np.ndarray]]
 
 
-def decode(
-    schema: Schema, layout: dict[str, Any], memory: Any, lending: tuple[np.ndarray, Loans] | None = None
-) -> Batch:
+def decode(schema: Schema, layout: dict[str, Any], memory: Any, loans: Loans | None = None) -> Batch:
     """A batch that views `memory`.
 
-    With `lending`, functions may work in that slot, and its loans tell afterwards if one kept a part.
+    With `loans`, functions may work in that memory, and the list tells afterwards if one kept a part.
     """
-    whole = pa.py_buffer(memory)
     try:
-        nodes = zip(layout["nodes"][::2], layout["nodes"][1::2], strict=True)
-        places = zip(layout["buffers"][::2], layout["buffers"][1::2], strict=True)
-        buffers = (_part(whole, offset, size) for offset, size in places)
-        arrays = {name: _decode_array(type_.arrow, nodes, buffers) for name, type_ in schema.items()}
-        if not 0 <= layout["rows"] < 2**31 or any(len(array) != layout["rows"] for array in arrays.values()):
-            raise ValueError("its columns differ in length")
-        column = _LendableColumn if lending else ArrowColumn
-        return Batch({n: column(schema[n], arrays[n], *lending or ()) for n in schema}, layout["rows"])
-    except (pa.ArrowException, LookupError, OverflowError, StopIteration, TypeError, ValueError) as failure:
+        rows, nodes, places = layout["rows"], list(layout["nodes"]), list(layout["buffers"])
+        columns: dict[str, Column] = {}
+        for name, type_ in schema.items():
+            column = _decode_dense(type_, nodes, places, memory, loans)
+            if column is None:
+                array = _decode_array(type_.arrow, nodes, places, pa.py_buffer(memory))
+                column = ArrowColumn(type_, array)
+            columns[name] = column
+            if len(column) != rows:
+                raise ValueError("its columns differ in length")
+        if not 0 <= rows < 2**31:
+            raise ValueError("its number of rows is impossible")
+        return Batch(columns, rows)
+    except (pa.ArrowException, LookupError, OverflowError, TypeError, ValueError) as failure:
         raise WorkerError(f"A batch does not match its layout: {failure}") from None
 
 
-def _part(whole: pa.Buffer, offset: int, size: int) -> pa.Buffer:
+@dataclass
+class _LendableColumn(DenseColumn):
+    loans: Loans = field(default_factory=list)
+
+    def give_away(self, values: np.ndarray) -> np.ndarray | None:
+        if not values.size or not values.flags.writeable:
+            return None
+        # Every view of the loan refers to this array, so it lives exactly as long as they do.
+        loan = np.frombuffer(values.data, values.dtype)
+        self.loans.append(weakref.ref(loan))
+        return loan.reshape(values.shape)
+
+
+def _decode_dense(
+    type_: SqlType, nodes: list[int], places: list[int], memory: Any, loans: Loans | None
+) -> Column | None:
+    """Numbers or equally long vectors without NULLs, which need nothing of Arrow. None for anything else."""
+    dtype, rows, is_vector = type_.dtype, nodes[0], type_.is_vector
+    if dtype is None or dtype.kind == "b" or rows <= 0 or nodes[1] or (is_vector and nodes[3]):
+        return None
+    shape: tuple[int, ...] = (rows,)
+    if is_vector:
+        shape = (rows, nodes[2] // rows)
+        start, size = places[2], places[3]
+        if not 4 * rows < size <= len(memory) - start or not 0 <= nodes[2] < 2**31 or start < 0:
+            return None
+        if bytes(memory[start : start + 4 * rows + 4]) != _even_offsets(*shape).tobytes():
+            return None
+    start, size = places[2 + 4 * is_vector], places[3 + 4 * is_vector]
+    if start < 0 or not dtype.itemsize * math.prod(shape) <= size <= len(memory) - start:
+        return None
+    del nodes[: 2 + 2 * is_vector], places[: 4 + 4 * is_vector]
+    values = np.ndarray(shape, dtype, memory, start)
+    return DenseColumn(type_, values) if loans is None else _LendableColumn(type_, values, loans=loans)
+
+
+@lru_cache(maxsize=16)
+def _even_offsets(rows: int, width: int) -> np.ndarray:
+    return np.arange(rows + 1, dtype=np.int32) * width
+
+
+def _next_buffer(places: list[int], whole: pa.Buffer) -> pa.Buffer:
+    offset, size = places.pop(0), places.pop(0)
     if not 0 <= offset <= offset + size <= whole.size:
         raise ValueError("a buffer lies outside it")
     return whole.slice(offset, size)
 
 
-@dataclass
-class _LendableColumn(ArrowColumn):
-    slot: np.ndarray
-    loans: Loans
-
-    def give_away(self, values: np.ndarray) -> np.ndarray | None:
-        start = values.ctypes.data - self.slot.ctypes.data
-        if not 0 <= start < len(self.slot):
-            return None
-        # Every view of the loan refers to this array, so it lives exactly as long as they do.
-        loan = np.frombuffer(self.slot[start : start + values.nbytes].data, values.dtype)
-        self.loans.append(weakref.ref(loan))
-        return loan.reshape(values.shape)
-
-
-def _decode_array(type_: pa.DataType, nodes: Iterator[Any], buffers: Iterator[pa.Buffer]) -> pa.Array:
-    length, nulls = next(nodes)
-    validity = next(buffers)
+def _decode_array(type_: pa.DataType, nodes: list[int], places: list[int], whole: pa.Buffer) -> pa.Array:
+    length, nulls = nodes.pop(0), nodes.pop(0)
+    validity = _next_buffer(places, whole)
     if pa.types.is_null(type_):
         return pa.nulls(length)
-    own = [validity if nulls else None, *(next(buffers) for _ in range(type_.num_buffers - 1))]
-    children = [_decode_array(type_.field(index).type, nodes, buffers) for index in range(type_.num_fields)]
+    own = [validity if nulls else None, *(_next_buffer(places, whole) for _ in range(type_.num_buffers - 1))]
+    children = [_decode_array(type_.field(at).type, nodes, places, whole) for at in range(type_.num_fields)]
     # Arrow counts the NULLs itself, and checks the sizes and the outermost offsets.
     array = pa.Array.from_buffers(type_, length, own, -1 if nulls else 0, children=children or None)
     if length and len(own) + len(children) == 3 and not pa.types.is_struct(type_):
@@ -97,27 +130,33 @@ class Encoding:
 
     @property
     def size(self) -> int:
-        return sum(_aligned(buffer.nbytes) for buffer in self.buffers)
+        return sum([_aligned(buffer.nbytes) for buffer in self.buffers if buffer is not _EMPTY])
 
-    def write(self, memory: np.ndarray, offset: int = 0, settled: range | None = None) -> dict[str, Any]:
+    def write(
+        self, memory: np.ndarray, offset: int = 0, settled: range | None = None, address: int = 0
+    ) -> dict[str, Any]:
         """Copy the buffers into the bytes of `memory` from `offset` on, and return their layout.
 
-        A buffer that already lies in the `settled` part of `memory` stays where it is.
+        A large buffer that already lies in the `settled` part of `memory`, which is at `address`, stays there.
         """
         places = []
         for buffer in self.buffers:
             size = buffer.nbytes
-            if size and settled and (place := _place_in(memory, buffer)) in settled:
+            if (
+                size >= _LEAST_LEFT_IN_PLACE
+                and settled
+                and (place := _address_of(buffer) - address) in settled
+            ):
                 places += [place, size]
                 continue
-            if size:
-                copy_to_host(buffer, memory[offset : offset + size])
             places += [offset, size]
-            offset += _aligned(size)
+            if size:
+                _copy_to_host(buffer, memory, offset)
+                offset += _aligned(size)
         return {"rows": self.rows, "nodes": self.nodes, "buffers": places}
 
     def _add_column(self, column: Column) -> None:
-        if not isinstance(column, DenseColumn) or column.type.dtype == bool:
+        if not isinstance(column, DenseColumn) or column.type.dtype is None or column.type.dtype.kind == "b":
             self._add_array(column.arrow())
             return
         values = column.values
@@ -125,7 +164,7 @@ class Encoding:
         self.buffers.append(_EMPTY)
         if values.ndim == 2:
             self.nodes += [self.rows * values.shape[1], 0]
-            self.buffers += [np.arange(self.rows + 1, dtype=np.int32) * values.shape[1], _EMPTY]
+            self.buffers += [_even_offsets(self.rows, values.shape[1]), _EMPTY]
         self.buffers.append(values)
 
     def _add_array(self, array: pa.Array) -> None:
@@ -151,12 +190,22 @@ class Encoding:
             self.buffers.append(_bytes(array.buffers()[1], array.offset * width, len(array) * width))
 
 
-def _place_in(memory: np.ndarray, buffer: Array) -> int:
-    """How far behind the start of `memory` the buffer begins; -1 unless it is one run on the host."""
-    if is_tensor(buffer) and buffer.is_cuda:
-        return -1
-    values = to_host(buffer)
-    return values.ctypes.data - memory.ctypes.data if values.flags.c_contiguous else -1
+def _copy_to_host(array: Array, memory: np.ndarray, offset: int) -> None:
+    """Copy into `memory` from its byte `offset` on. A GPU writes there directly where it is page-locked."""
+    if type(array) is not np.ndarray:
+        if array.is_cuda:
+            metrics.count("bytesFromDevice", array.nbytes)
+            to_tensor(memory[offset : offset + array.nbytes]).view(array.dtype).view(array.shape).copy_(array)
+            return
+        array = array.numpy()
+    np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
+
+
+def _address_of(buffer: Array) -> int:
+    """Where the buffer begins; 0 unless it is one run on the host."""
+    if is_tensor(buffer):
+        return buffer.data_ptr() if buffer.is_cpu and buffer.is_contiguous() else 0
+    return buffer.ctypes.data if buffer.flags.c_contiguous else 0
 
 
 def _aligned(size: int) -> int:

@@ -119,8 +119,9 @@ class Pipeline:
         assert ring is not None
         slot = ring.input(header["slot"])
         loans: list[Any] = []
-        lending = (slot, loans) if self._lends and ring.slots > 1 else None
-        batch = codec.decode(self._schema, header, payload or slot, lending)
+        batch = codec.decode(
+            self._schema, header, payload or slot, loans if self._lends and ring.slots > 1 else None
+        )
         metrics.count("bytesIn", sum(header["buffers"][1::2]))
         # The subtask reads a result before it learns that the slot is free.
         settled = ring.input_range(header["slot"]) if self._answers_in_place else None

@@ -21,24 +21,26 @@ Frame = tuple[Header, bytes]
 
 SIZES = struct.Struct("<ii")
 MAX_HEADER_BYTES = 64 << 20
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
+_to_json = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+_from_json = json.JSONDecoder().decode
 
 
 def encode(header: Header, payload_bytes: int = 0) -> bytes:
-    text = json.dumps(header).encode()
+    text = _to_json(header).encode()
     return SIZES.pack(len(text), payload_bytes) + text
 
 
-def decode_sizes(prefix: bytes) -> tuple[int, int]:
-    header_bytes, payload_bytes = SIZES.unpack(prefix)
+def decode_sizes(prefix: bytes | bytearray) -> tuple[int, int]:
+    header_bytes, payload_bytes = SIZES.unpack_from(prefix)
     if not 0 < header_bytes <= MAX_HEADER_BYTES or payload_bytes < 0:
         raise WorkerError("A frame has impossible sizes: the peer does not speak flink-gpu's protocol.")
     return header_bytes, payload_bytes
 
 
-def decode_header(text: bytes) -> Header:
+def decode_header(text: bytes | bytearray) -> Header:
     try:
-        header = json.loads(text)
+        header = _from_json(text.decode())
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or not isinstance(header.get("type"), str):
@@ -61,11 +63,12 @@ def is_same_user(connection: Any) -> bool:
 
 
 class Channel:
-    """Any thread may send; one thread receives."""
+    """Any thread may send; one thread at a time receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._sending = threading.Lock()
+        self._arrived = bytearray()
 
     @staticmethod
     def connect(path: str) -> Channel:
@@ -77,33 +80,51 @@ class Channel:
             raise
         return Channel(connection)
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def send(self, header: Header, payload: Any = b"") -> None:
+        self.write(encode(header, len(payload)), payload)
+
+    def write(self, frames: bytes, payload: Any = b"") -> None:
+        """Send encoded frames, and the payload of the last."""
         with self._sending:
-            self._socket.sendall(encode(header, len(payload)))
+            self._socket.sendall(frames)
             if len(payload):
                 self._socket.sendall(payload)
 
     def receive(self) -> Frame:
         """The next frame. Raises EOFError where the peer has gone."""
-        header_bytes, payload_bytes = decode_sizes(self._read(SIZES.size))
-        return decode_header(self._read(header_bytes)), self._read(payload_bytes)
+        while (frame := self.take()) is None:
+            self.read()
+        return frame
+
+    def read(self) -> None:
+        """Wait for more bytes. Memory grows with what arrives, not with what a frame claims."""
+        try:
+            chunk = self._socket.recv(_CHUNK_BYTES)
+        except OSError:
+            chunk = b""
+        if not chunk:
+            raise EOFError
+        self._arrived += chunk
+
+    def take(self) -> Frame | None:
+        """The next frame, if all of it has been read."""
+        arrived = self._arrived
+        if len(arrived) < SIZES.size:
+            return None
+        header_bytes, payload_bytes = decode_sizes(arrived)
+        middle = SIZES.size + header_bytes
+        if len(arrived) < (end := middle + payload_bytes):
+            return None
+        header = decode_header(arrived[SIZES.size : middle])
+        payload = bytes(memoryview(arrived)[middle:end]) if payload_bytes else b""
+        del arrived[:end]
+        return header, payload
 
     def close(self) -> None:
         # Closing alone would not tell the peer while another thread waits to receive.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
-
-    def _read(self, size: int) -> bytes:
-        # Memory grows with what arrives, not with what a frame claims.
-        chunks = []
-        while size:
-            try:
-                chunk = self._socket.recv(min(size, _CHUNK_BYTES))
-            except OSError:
-                chunk = b""
-            if not chunk:
-                raise EOFError
-            chunks.append(chunk)
-            size -= len(chunk)
-        return b"".join(chunks)

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -35,13 +36,17 @@ class Ring:
         # The mapping lasts until the last array that views it is gone.
         return Ring(path, slots, slot_bytes, np.frombuffer(mapping, np.uint8))
 
+    @cached_property
+    def address(self) -> int:
+        return self.memory.ctypes.data
+
     @property
     def batch_bytes(self) -> int:
         """Less than a slot, since the row that fills a batch overshoots."""
         return self.slot_bytes * 4 // 5
 
     def input(self, slot: int) -> np.ndarray:
-        return self.memory[slot * self.slot_bytes :][: self.slot_bytes]
+        return self.memory[slot * self.slot_bytes : (slot + 1) * self.slot_bytes]
 
     def input_range(self, slot: int) -> range:
         return range(slot * self.slot_bytes, (slot + 1) * self.slot_bytes)
@@ -100,7 +105,7 @@ def page_locked(ring: Ring, device: Device) -> Iterator[None]:
     import torch
 
     runtime = torch.cuda.cudart()
-    address = ring.memory.ctypes.data
+    address = ring.address
     if status := int(runtime.cudaHostRegister(address, ring.memory.nbytes, 0)):
         _clear_cuda_error(device)
         metrics.count("unlockedRings")

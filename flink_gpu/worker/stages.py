@@ -22,7 +22,7 @@ from flink_gpu.runtime.batches import (
     UploadedColumn,
 )
 from flink_gpu.runtime.casting import to_column
-from flink_gpu.runtime.devices import CPU, Array, copy_of, to_host
+from flink_gpu.runtime.devices import CPU, Array, copy_of, is_tensor, to_host
 from flink_gpu.runtime.stored import is_dense
 from flink_gpu.worker.context import Context
 from flink_gpu.worker.functions import Function, blame, in_library, load_function
@@ -248,7 +248,7 @@ class StageRunner:
         stage = self.stage
         read_again = stage.inputs.count(name) > 1 or (name in self._keeps and name not in stage.outputs)
         # On a GPU, a retry must find the input unchanged. An upload has its original on the host.
-        is_upload = isinstance(column, UploadedColumn)
+        is_upload = type(column) is UploadedColumn
         if is_upload or not (read_again or self._context.device.is_accelerator):
             given = column.give_away(values)
             if given is not None:
@@ -293,6 +293,8 @@ class StageRunner:
 
 def _by_output(result: Any, stage: Stage) -> Mapping[str, Any]:
     names = list(stage.outputs)
+    if len(names) == 1 and (type(result) is np.ndarray or is_tensor(result)):
+        return {names[0]: result}
     if isinstance(result, (pa.RecordBatch, pa.Table)):
         result = dict(zip(result.schema.names, result.columns, strict=True))
     if isinstance(result, Mapping):

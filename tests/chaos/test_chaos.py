@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import flink_gpu as gpu
+from flink_gpu.operators.cluster import LocalCluster
 from tests.chaos import faults
 from tests.chaos.arena import HEARTBEAT_SECONDS, Arena
 from tests.chaos.workloads import WORKLOADS, X
@@ -35,18 +36,25 @@ SHORT_FORM = [
 CASES = list(itertools.product(WORKLOADS, faults.FAULTS)) if SEED else SHORT_FORM
 
 
-@pytest.fixture(scope="module")
-def arena(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chaos")
+def claiming_one_gpu(folder, discovery):
+    """A cluster's options, with which each TaskManager runs the shell command `discovery`."""
     script = folder / "discover.sh"
-    script.write_text(f'#!/bin/sh\nif mkdir "{folder}/first" 2>/dev/null; then echo 1; else echo 3; fi\n')
+    script.write_text(f"#!/bin/sh\n{discovery}\n")
     script.chmod(0o755)
-    two_gpus = {
+    return {
         "external-resources": "gpu",
         "external-resource.gpu.amount": 1,
         "external-resource.gpu.driver-factory.class": GPU_DRIVER,
         "external-resource.gpu.param.discovery-script.path": str(script),
     }
+
+
+@pytest.fixture(scope="module")
+def arena(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chaos")
+    two_gpus = claiming_one_gpu(
+        folder, f'if mkdir "{folder}/first" 2>/dev/null; then echo 1; else echo 3; fi'
+    )
     with Arena.open(folder, two_gpus) as opened:
         yield opened
 
@@ -62,6 +70,16 @@ def test_flinks_external_resource_decides_the_device(make_env, arena):
     seen = set(gpu.to_numpy(visible, "gpu"))
     assert seen <= {1, 3}
     assert {key for key in report(t_env) if "simulated" in key} == {f"sessions.simulated:{n}" for n in seen}
+
+
+def test_a_task_manager_whose_discovery_failed_takes_no_gpu(make_env, tmp_path):
+    config = claiming_one_gpu(tmp_path, "exit 1")
+    with LocalCluster.start(tmp_path / "cluster", 1, 1, config=config) as cluster:
+        t_env = make_env(1, cluster=cluster.address, config={"gpu.testing.simulated-gpus": 4})
+        ids = t_env.sql_query("SELECT 1 AS id")
+        negated = gpu.map_batches(ids, np.negative, inputs=["id"], outputs={"id": "INT"}, device="cuda")
+        with pytest.raises(gpu.DeviceError, match="gave this TaskManager none"):
+            gpu.to_arrow(negated)
 
 
 @cache

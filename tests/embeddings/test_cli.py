@@ -145,17 +145,18 @@ def test_the_library_graph_resolves_names(tmp_path):
 
 
 @pytest.mark.flink
-@pytest.mark.real_card
+@pytest.mark.timeout(600)
 def test_the_demo(device):
     shown = run("demo", "--device", device).output
     assert f"Device: {device}" in shown and float(re.search(r"\nMRR (\S+)", shown)[1]) > 0.25
+    assert device == "cpu" or "Training with fused kernels in a CUDA graph on" in shown
     neighbours, scores = shown.split("\n4. ")[1].split("\n5. ")
     assert "lzma.LZMAFile" in neighbours and "asyncio.queues.Queue" in neighbours
     assert re.search(r"lzma\.LZMAFile\s+\(-?\d+\.\d\)", scores)
 
 
 @pytest.mark.flink
-@pytest.mark.real_card
+@pytest.mark.auto
 def test_the_demo_takes_a_file_and_does_without_beam(home, monkeypatch):
     monkeypatch.setattr(demo, "_has_udfs", lambda: False)
     shown = run("demo", "--edges", home / "pairs.txt").output

@@ -3,6 +3,8 @@ import torch
 
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.torch_internals
+
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_collectives_with_uneven_and_empty_parts(size, device):

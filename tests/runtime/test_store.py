@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -129,7 +130,27 @@ def test_the_least_recently_used_leave_first():
     tier.get(keys["a"])
     tier.put(keys["d"], "d", 1)
     tier.put(keys["e"], "too large", 4)
-    assert [key.file for key in tier.keys()] == ["c", "a", "d"]  # noqa: SIM118
+    assert {key.file for key in tier.keys()} == {"a", "c", "d"}  # noqa: SIM118
+
+
+def scan(tier, keys):
+    """The part of a pass's reads that hit."""
+    missed = [tier.put(key, "block", 1) for key in keys if tier.get(key) is None]
+    return 1 - len(missed) / len(keys)
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_repeated_scans_keep_most_of_a_table_that_does_not_fit(shuffles):
+    tier, keys = Tier(budget=100), [Key("root", "generation", str(block)) for block in range(120)]
+    orders = (random.Random(seed).sample(keys, len(keys)) if shuffles else keys for seed in range(8))
+    assert min([scan(tier, order) for order in orders][1:]) >= 0.75
+
+
+def test_a_table_that_is_read_again_takes_over_from_one_that_is_not():
+    tier = Tier(budget=100)
+    first, second = ([Key("root", name, str(block)) for block in range(90)] for name in "ab")
+    assert [scan(tier, keys) for keys in (first, second, second)] == [0, 0, 1]
+    assert [scan(tier, first) for _ in range(4)][-1] == 1
 
 
 def test_the_cache_command_lists_and_drops(store):

@@ -1,10 +1,15 @@
 """Sessions on real device workers, without a JVM."""
 
+import pickle
+import subprocess
 import time
+from contextlib import contextmanager
 
 import cloudpickle
 import pyarrow as pa
 
+from flink_gpu.runtime.store import Store
+from flink_gpu.runtime.stored import BlockWriter
 from flink_gpu.runtime.types import parse_type, schema_of
 from flink_gpu.worker import plan
 from flink_gpu.worker.client import ClientSession
@@ -23,7 +28,7 @@ def stage(fn, inputs, outputs, constants=None, **keywords):
     )
 
 
-def open_session(source, stages, options=None, subtask=0, **needs):
+def open_session(source, stages, options=None, subtask=0, *, keywords=None, **needs):
     """A session from an Arrow schema or a manifest, through `stages`, to the ring."""
     if isinstance(source, pa.Schema):
         schema = schema_of(source)
@@ -40,7 +45,40 @@ def open_session(source, stages, options=None, subtask=0, **needs):
         "sink": plan.ring(schema),
         "worker": {"device": "cpu", **needs},
     }
-    return ClientSession(session, blobs, options, subtask=subtask)
+    return ClientSession(session, blobs, options, subtask=subtask, **(keywords or {}))
+
+
+def persist_to(folder, rows, blocks=8, level="device"):
+    """The manifest of a record batch, stored in about so many blocks."""
+    store = Store(str(folder))
+    with store.begin() as lease:
+        writer = BlockWriter(store, lease.generation, rows.nbytes // blocks)
+        writer.write(rows)
+        return store.commit(lease.generation, schema_of(rows.schema), level, writer.flush(), lease.generation)
+
+
+def run_alone(body, folder, inputs=None, options=None, *, keywords=None, **needs):
+    """Run `body(gang)` as the only rank of a gang on a real worker. Returns its result and the metrics."""
+    store = Store(str(folder))
+    with store.begin() as run:
+        sink = {"kind": "gang", "columns": [], "body": 0, "root": store.root, "generation": run.generation}
+        sink |= {"inputs": {name: manifest.reference for name, manifest in (inputs or {}).items()}}
+        sink |= {"outputs": {}, "default_group": False, "graph_refusal": None}
+        worker = {"device": "cpu", "exclusive": True, "gang": True, **needs}
+        session = {"name": "gang", "source": {"kind": "none", "columns": []}, "sink": sink, "worker": worker}
+        with ClientSession(session, [cloudpickle.dumps(body)], options, **(keywords or {})) as rank:
+            rank.request({"type": "end"})
+            return pickle.loads(store.folder(run.generation).read("result-0-0"))[0], rank.metrics
+
+
+@contextmanager
+def own_pool():
+    """Keywords for sessions on a supervisor of their own, which has today's environment variables."""
+    with subprocess.Popen(["sleep", "600"]) as owner:
+        try:
+            yield {"owner": owner.pid}
+        finally:
+            owner.kill()
 
 
 def apply(columns, *stages, options=None, **needs):

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from flink_gpu.errors import GangError
 from tests.training.gangs import global_steps, loss_of, network, run_rank, samples, sgd, together, train_alone
 
+pytestmark = pytest.mark.torch_internals
+
 
 def skewed(*counts):
     return lambda rank: samples(counts[rank], sum(counts[:rank]))

@@ -8,6 +8,8 @@ from torch import nn
 from flink_gpu.errors import UsageError
 from tests.training.gangs import alone, global_steps, loss_of, network, samples, sgd, together, train_alone
 
+pytestmark = pytest.mark.torch_internals
+
 
 class Residual(nn.Module):
     def __init__(self):

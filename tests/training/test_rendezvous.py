@@ -14,6 +14,7 @@ from flink_gpu.runtime.peers import Peers, listen
 from flink_gpu.runtime.rendezvous import choose_backend, interface_of, join_group
 from tests.training.processes import die
 
+pytestmark = pytest.mark.torch_internals
 both_kinds = pytest.mark.parametrize("default_group", [True, False])
 
 

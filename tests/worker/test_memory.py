@@ -6,10 +6,7 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.runtime.batches import arrow_from_dense
-from flink_gpu.runtime.store import Store
-from flink_gpu.runtime.stored import BlockWriter
-from flink_gpu.runtime.types import schema_of
-from tests.support.sessions import SIMULATED, open_session, read_all, stage
+from tests.support.sessions import SIMULATED, open_session, persist_to, read_all, stage
 
 X = np.random.default_rng(0).random((1024, 16), np.float32)
 ROWS = pa.record_batch({"id": np.arange(len(X)), "v": arrow_from_dense(X)})
@@ -23,11 +20,7 @@ def accelerator(request):
 
 
 def stored(folder, level="device"):
-    store = Store(str(folder))
-    with store.begin() as lease:
-        writer = BlockWriter(store, lease.generation, ROWS.nbytes // 8)
-        writer.write(ROWS)
-        return store.commit(lease.generation, schema_of(ROWS.schema), level, writer.flush(), "table")
+    return persist_to(folder, ROWS, level=level)
 
 
 def run(source, options, stages=(SUMS,), device="auto"):
@@ -55,6 +48,53 @@ def test_a_table_several_times_the_budgets_is_read_rightly(tmp_path, accelerator
     budgets = accelerator | {"gpu.cache.device-limit": "10 kb", "gpu.cache.host-limit": "20 kb"}
     for _ in range(2):
         assert run(table, budgets)["cacheMisses"] >= len(table.blocks) - 2
+
+
+@pytest.mark.parametrize("level", ["device", "host"])
+def test_scans_of_a_table_a_fifth_larger_than_the_cache_mostly_hit(tmp_path, accelerator, level):
+    table = persist_to(tmp_path, ROWS, blocks=60, level=level)
+    size = X.nbytes if level == "device" else table.bytes
+    budget = accelerator | {f"gpu.cache.{level}-limit": str(int(size / 1.2))}
+    for counters in [run(table, budget) for _ in range(4)][1:]:
+        missed = (
+            counters["bytesToDevice"] / size
+            if level == "device"
+            else counters["cacheMisses"] / len(table.blocks)
+        )
+        assert 0 < missed <= 0.25
+
+
+def test_resident_blocks_reach_a_function_as_one_batch_unless_batches_are_limited(tmp_path, accelerator):
+    sizes = stage(lambda v: (v.sum(axis=1), [len(v)] * len(v)), ["v"], {"sum": "FLOAT", "size": "INT"})
+    table = stored(tmp_path)
+    for limit, most in [({}, len(X)), ({"gpu.batch.max-rows": "128"}, 128), ({"gpu.batch.size": "4 kb"}, 64)]:
+        with open_session(table, [sizes], accelerator | limit, device="cuda") as session:
+            assert most // 2 < max(read_all(session)["size"].to_pylist()) <= most
+
+
+def test_a_run_of_blocks_is_cut_before_anything_is_evicted(tmp_path):
+    def fussy(v):
+        if len(v) > 70_000:
+            raise MemoryError
+        return v
+
+    rows = pa.record_batch({"v": np.arange(200_000, dtype=np.float32)})
+    table = persist_to(tmp_path, rows)
+    for uploaded in (rows.nbytes, 0):
+        with open_session(table, [stage(fussy, ["v"], {"v": "FLOAT"})], SIMULATED, device="cuda") as session:
+            assert read_all(session)["v"].combine_chunks().equals(rows["v"])
+            assert (session.metrics["retries"], session.metrics.get("bytesToDevice", 0)) == (2, uploaded)
+
+
+def test_a_block_with_a_null_does_not_keep_its_neighbours_off_the_device(tmp_path, accelerator):
+    values = pa.array(np.arange(800.0), mask=np.arange(800) == 350)
+    table = persist_to(tmp_path, pa.record_batch({"v": values}))
+    for _ in range(2):
+        with open_session(
+            table, [stage(lambda v: -v, ["v"], {"w": "DOUBLE"})], accelerator, device="cuda"
+        ) as session:
+            assert read_all(session)["w"].combine_chunks().equals(pa.compute.negate(values))
+    assert 0 < session.metrics["bytesToDevice"] < values.nbytes / 7
 
 
 def test_blocks_that_leave_the_device_are_found_on_the_host(tmp_path, accelerator):
