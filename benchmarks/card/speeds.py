@@ -140,7 +140,7 @@ class Speeds:
         self.report.add("FB15k to MRR 0.80", "not run: it needs the data set", target="2.5 s")
 
     def _table(self, rows: int, width: int) -> Manifest:
-        """At least `rows`, or a small card's share of them. Its blocks are one file, which spares the disk."""
+        """At least `rows`, or what a small card holds. Its blocks are one file, which spares the disk."""
         block_rows = 512 if self.quick else Options()["gpu.persist.block-size"] // (4 * width)
         rows = 2048 if self.quick else min(rows, int(0.42 * memory.total_bytes(DEVICE)) // (4 * width))
         vectors = np.random.default_rng(0).standard_normal((block_rows, width), np.float32)

@@ -19,6 +19,7 @@ from xml.etree import ElementTree
 from benchmarks.figures import ROOT
 
 FAILURES = ("failed", "out of time")
+SELECTION = "gpu and not flink and not pretend_gpu"
 _LOG_CHARACTERS = 4000
 # A check's processes each open a context, and compile on a core or two.
 _CORES_A_CHECK, _BYTES_A_CHECK = 2, 3 << 30
@@ -116,7 +117,7 @@ class Check(Step):
 
     def arguments(self, folder: Path) -> list[str]:
         flags = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={folder / 'tests.xml'}"]
-        flags += ["-m", "gpu and not flink and not pretend_gpu", f"--basetemp={folder / 'tests'}"]
+        flags += ["-m", SELECTION, f"--basetemp={folder / 'tests'}"]
         return ["-m", "pytest", *flags, *self.tests]
 
     def judge(self, folder: Path, output: str) -> Result:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -24,7 +25,8 @@ _EXHAUSTED = ("ALLOC_FAILED", "ALLOCATION_FAILED", "out of memory", "OUT_OF_MEMO
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether NumPy, Arrow, CuPy, torch or a CUDA library failed to allocate."""
-    return isinstance(error, MemoryError) or (
+    torchs = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    return isinstance(error, (MemoryError, torchs)) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in _EXHAUSTED)
     )
 

@@ -137,7 +137,7 @@ class Encoding:
     ) -> dict[str, Any]:
         """Copy the buffers into the bytes of `memory` from `offset` on, and return their layout.
 
-        A large buffer that already lies in the `settled` part of `memory`, which is at `address`, stays there.
+        A large buffer that lies in the `settled` part of `memory`, which is at `address`, stays there.
         """
         places = []
         for buffer in self.buffers:

@@ -122,7 +122,7 @@ class Pipeline:
         batch = codec.decode(
             self._schema, header, payload or slot, loans if self._lends and ring.slots > 1 else None
         )
-        metrics.count("bytesIn", sum(header["buffers"][1::2]))
+        metrics.count("bytesIn", int(sum(header["buffers"][1::2])))
         # The subtask reads a result before it learns that the slot is free.
         settled = ring.input_range(header["slot"]) if self._answers_in_place else None
         return _Step(batch, partial(self._free_slot, header["slot"], loans), settled)

@@ -52,5 +52,5 @@ def loaded_files() -> list[str]:
 def is_users(module: str) -> bool:
     """Whether an imported module is neither Python's, an installed package's nor this package's."""
     file = str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"))
-    is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return file.startswith("/") and not is_installed and module.partition(".")[0] != "flink_gpu"
+    known = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
+    return file.startswith("/") and "-packages/" not in file and not file.startswith(known)

@@ -14,7 +14,7 @@ from tests.support.sessions import eventually, open_session, own_pool, stage
 pytestmark = [pytest.mark.gpu, pytest.mark.pretend_gpu]
 FAULTS = {
     "old driver": "torch.cuda.is_available = lambda: False",
-    "old card": "torch.ones = failing('CUDA error: no kernel image is available for execution on the device')",
+    "old card": "torch.ones = failing('CUDA error: no kernel image is available')",
     "no compiler": "triton.runtime.interpreter.GridExecutor.__call__ = failing('Failed to find C compiler.')",
     "no cuRAND": "cupy.random.random = failing('libcurand.so.10: cannot open shared object file')",
     "full card": "if os.path.exists(__file__ + '.full'): torch.ones = failing('CUDA error: out of memory')",

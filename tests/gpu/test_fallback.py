@@ -7,7 +7,7 @@ from sklearn.linear_model import LinearRegression
 
 import flink_gpu as gpu
 from flink_gpu.runtime.batches import arrow_from_dense
-from tests.support.sessions import open_session, persist_to, read_all, stage
+from tests.support.sessions import apply, open_session, persist_to, read_all, stage
 
 pytestmark = pytest.mark.gpu
 X = np.random.default_rng(0).random((500, 4))
@@ -62,15 +62,13 @@ def test_its_neighbours_stay_on_the_gpu():
 
 
 def test_a_real_mistake_is_reported_as_on_a_laptop():
-    with open_session(ROWS.schema, [scoring(lambda v: np.asarray(v)[:, 9])], device="auto") as session:
-        with pytest.raises(gpu.FunctionError, match="raised IndexError"):
-            session.call(ROWS)
+    with pytest.raises(gpu.FunctionError, match="raised IndexError"):
+        apply(ROWS, scoring(lambda v: np.asarray(v)[:, 9]), device="auto")
 
 
 def test_where_the_gpu_was_demanded_the_error_names_the_way_out():
-    with open_session(ROWS.schema, [scoring(MODEL.predict)], device="cuda") as session:
-        with pytest.raises(gpu.FunctionError, match=r"gets CuPy arrays.*device='auto'"):
-            session.call(ROWS)
+    with pytest.raises(gpu.FunctionError, match=r"gets CuPy arrays.*device='auto'"):
+        apply(ROWS, scoring(MODEL.predict), device="cuda")
 
 
 @pytest.mark.flink

@@ -52,8 +52,8 @@ def test_the_libraries_own_errors_count_as_out_of_memory():
         from flink_gpu.runtime.memory import is_out_of_memory
 
         assert is_out_of_memory(cupy.cuda.memory.OutOfMemoryError(1, 1))
-        for error in (cublas.CUBLASError(3), cufft.CuFFTError(2), curand.CURANDError(102), cusolver.CUSOLVERError(2)):
-            assert is_out_of_memory(error), error
+        assert is_out_of_memory(cublas.CUBLASError(3)) and is_out_of_memory(cufft.CuFFTError(2))
+        assert is_out_of_memory(curand.CURANDError(102)) and is_out_of_memory(cusolver.CUSOLVERError(2))
         assert not is_out_of_memory(cublas.CUBLASError(7))
     """)
 

@@ -19,10 +19,14 @@ torch.set_num_threads(7)
 torch.set_grad_enabled(False)
 """,
     "new switches": "torch.backends.fp32_precision = 'tf32'",
-    "both": "torch.set_float32_matmul_precision('medium'); torch.backends.cuda.matmul.fp32_precision = 'ieee'",
+    "both": """
+torch.set_float32_matmul_precision('medium')
+torch.backends.cuda.matmul.fp32_precision = 'ieee'
+""",
 }
 READING = """repr((
-    torch.backends.cuda.matmul.allow_tf32, torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark,
+    torch.backends.cuda.matmul.allow_tf32, torch.get_float32_matmul_precision(),
+    torch.backends.cudnn.benchmark,
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.flash_sdp_enabled(), torch.get_default_dtype(),
     torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.mkldnn.matmul.fp32_precision,
 ))"""

@@ -83,13 +83,15 @@ def test_a_damaged_message_ends_its_own_session_and_no_other(kind, monkeypatch):
 
 
 def test_a_buffer_in_the_settled_part_stays_and_the_others_are_copied():
-    memory = np.zeros(4096, np.uint8)
-    values = memory[1024:1072].view(np.float32).reshape(3, 4)
-    values[:] = np.arange(12).reshape(3, 4)
+    memory = np.zeros(1 << 16, np.uint8)
+    values = memory[1024:][: 3 * 4096].view(np.float32).reshape(3, 1024)
+    values[:] = np.arange(values.size).reshape(values.shape)
     vector = parse_type("ARRAY<FLOAT>")
     columns = {"stays": DenseColumn(vector, values), "strided": DenseColumn(vector, values[:, ::2])}
-    layout = codec.Encoding.of(Batch(columns, 3)).write(memory, 2048, range(1024, 2048))
-    assert [place for place in layout["buffers"][::2] if place < 2048] == [1024]
+    layout = codec.Encoding.of(Batch(columns, 3)).write(
+        memory, 1 << 14, range(1024, 1 << 14), memory.ctypes.data
+    )
+    assert [place for place in layout["buffers"][::2] if place < 1 << 14] == [1024]
     decoded = codec.decode(dict.fromkeys(columns, vector), layout, memory)
     for name, column in columns.items():
         assert decoded.columns[name].arrow().to_pylist() == column.values.tolist()
