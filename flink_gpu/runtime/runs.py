@@ -150,9 +150,10 @@ def _dense_views(opened: list[OpenBlock], name: str) -> list[np.ndarray]:
 def _make_resident(
     taken: list[OpenBlock], views: list[np.ndarray], name: str, tier: Tier, device: Device
 ) -> _Resident | None:
+    keys = [block.key(name) for block in taken]
     try:
-        return tier.load(
-            [block.key(name) for block in taken],
+        resident = tier.load(
+            keys,
             sum(view.nbytes for view in views),
             lambda: _Resident(device.put_together(views), taken[0].first_row, taken[-1].stop_row),
         )
@@ -160,6 +161,10 @@ def _make_resident(
         if memory.is_out_of_memory(failure):
             return None
         raise
+    # The reader of the next share may have cached the block that both read, meanwhile.
+    if resident is None and (free := next((at for at, key in enumerate(keys) if key in tier), 0)):
+        return _make_resident(taken[:free], views[:free], name, tier, device)
+    return resident
 
 
 @dataclass

@@ -81,7 +81,7 @@ def _decode_dense(
     if start < 0 or not dtype.itemsize * math.prod(shape) <= size <= len(memory) - start:
         return None
     del nodes[: 2 + 2 * is_vector], places[: 4 + 4 * is_vector]
-    values = np.ndarray(shape, dtype, memory, start)
+    values: np.ndarray = np.ndarray(shape, dtype, memory, start)
     return DenseColumn(type_, values) if loans is None else _LendableColumn(type_, values, loans=loans)
 
 

@@ -12,7 +12,7 @@ from tests.support.sessions import VECTORS, eventually, is_running
 from tests.support.tables import in_jvm, report, rows_by_id
 from tests.support.values import every_type
 
-pytestmark = pytest.mark.flink
+pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
 X = np.random.default_rng(0).random((3000, 8), np.float32)
 VECTOR = {"out": "ARRAY<FLOAT>"}

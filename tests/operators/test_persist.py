@@ -15,7 +15,7 @@ import flink_gpu as gpu
 from tests.support.sessions import VECTORS, eventually
 from tests.support.tables import in_jvm, report, rows_by_id
 
-pytestmark = pytest.mark.flink
+pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
 X = np.random.default_rng(0).random((2000, 16), np.float32)
 VECTOR = {"vector": "ARRAY<FLOAT>"}

@@ -7,7 +7,7 @@ import flink_gpu as gpu
 from tests.support.sessions import eventually
 from tests.support.tables import rows_by_id
 
-pytestmark = pytest.mark.flink
+pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
 NUMBERS = """CREATE TEMPORARY TABLE numbers (
     id BIGINT, ts AS TO_TIMESTAMP_LTZ(id * 100, 3), WATERMARK FOR ts AS ts

@@ -11,7 +11,7 @@ from tests.embeddings.reference import families
 from tests.sql import models
 from tests.sql.helpers import matrix_of, model, query, random_rows, vectors, view
 
-pytestmark = pytest.mark.flink
+pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
 MODELS = "tests.sql.models"
 LIMIT = "table.exec.async-ml-predict.max-concurrent-operations"

@@ -9,7 +9,7 @@ import flink_gpu as gpu
 from flink_gpu.errors import DataError
 from tests.sql.helpers import cache_table, fresh, matrix_of, query, random_rows, report, vectors, view
 
-pytestmark = pytest.mark.flink
+pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
 CORPUS, QUERIES = random_rows(700, 8), random_rows(300, 8, seed=1)
 LIMIT = "table.exec.async-vector-search.max-concurrent-operations"

@@ -78,6 +78,7 @@ def test_generators_use_every_slot_and_no_sample_touches_disk(narrow_env):
         pytest.skip("this file system does not count writes, so the last check proves nothing")
 
 
+@pytest.mark.auto
 def test_skewed_input_far_beyond_the_buffers_loses_no_row(narrow_env):
     # One generator makes all rows. Dealt in turn, one rank's are tiny and never fill a network buffer.
     table = generated(narrow_env, [MANY_ROWS // 2, 0], floats=lambda row: row % 2 * 4 * ROW_FLOATS)
@@ -227,6 +228,7 @@ def test_the_rank_at_fault_is_named(t_env, fault, error, message):
         gpu.train(gpu.from_arrow(t_env, samples(4)), loop, workers=2, timeout=3)
 
 
+@pytest.mark.auto
 def test_a_dead_rank_is_resumed_and_each_row_counts_once(t_env, tmp_path):
     def loop(ctx):
         model = network()

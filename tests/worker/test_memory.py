@@ -6,6 +6,9 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.cache import BlockCache, Tier
+from flink_gpu.runtime.devices import Device
+from flink_gpu.runtime.stored import StoredRows
 from tests.support.sessions import SIMULATED, open_session, persist_to, read_all, stage
 
 X = np.random.default_rng(0).random((1024, 16), np.float32)
@@ -95,6 +98,20 @@ def test_a_block_with_a_null_does_not_keep_its_neighbours_off_the_device(tmp_pat
         ) as session:
             assert read_all(session)["w"].combine_chunks().equals(pa.compute.negate(values))
     assert 0 < session.metrics["bytesToDevice"] < values.nbytes / 7
+
+
+def test_two_shares_that_meet_inside_a_block_are_both_cached_in_one_pass(tmp_path, monkeypatch):
+    table = StoredRows(stored(tmp_path), BlockCache(device_budget=1 << 30), Device("simulated"))
+    load = Tier.load
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Tier, "load", load)
+        list(table.slice(500, len(X)).tensors(["v"]))
+        return load(*arguments)
+
+    monkeypatch.setattr(Tier, "load", overtaken)
+    np.testing.assert_array_equal(np.vstack([v for (v,) in table.slice(0, 500).tensors(["v"])]), X[:500])
+    assert table.cached_fraction() == 1
 
 
 def test_blocks_that_leave_the_device_are_found_on_the_host(tmp_path, accelerator):
