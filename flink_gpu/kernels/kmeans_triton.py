@@ -50,6 +50,8 @@ def label_kernel(
             )
             scores = tl.dot(left, right, scores, input_precision="tf32x3")
         scores += tl.load(biases + center, is_center, float("inf"))[None, :]
+        # A minimum over NaNs has no defined place.
+        scores = tl.where(scores == scores, scores, float("inf"))
         low, place = tl.min(scores, axis=1, return_indices=True, return_indices_tie_break_left=True)
         labels = tl.where((low < lowest) & (first + place < centers), first + place, labels)
         lowest = tl.minimum(lowest, low)

@@ -120,10 +120,14 @@ def next_runs(
     residents = {name: resident for name, resident in found.items() if resident is not None}
     for resident in residents.values():
         device.will_read(resident.values)
-    together = 0
     if len(residents) == len(found):
-        together = sum(all(block.stop_row <= r.stop_row for r in residents.values()) for block in opened)
-    for group in filter(None, [opened[:together], *([block] for block in opened[together:])]):
+        # What another reader cached meanwhile may end sooner. The next call takes up the rest.
+        groups = [
+            [block for block in opened if all(block.stop_row <= r.stop_row for r in residents.values())]
+        ]
+    else:
+        groups = [[block] for block in opened]
+    for group in groups:
         start, stop = max(rows.start, group[0].first_row), min(rows.stop, group[-1].stop_row)
         held = {name: resident for name, resident in residents.items() if resident.stop_row >= stop}
         columns: dict[str, Column] = {

@@ -51,7 +51,6 @@ def test_the_forwarder_refuses_a_call_without_a_column():
 
 @needs_beam
 @pytest.mark.flink
-@pytest.mark.auto
 def test_a_udf_in_sql_with_literals_anywhere_runs_in_the_operators_worker(make_env):
     t_env = make_env()
 
@@ -70,7 +69,7 @@ def test_a_udf_in_sql_with_literals_anywhere_runs_in_the_operators_worker(make_e
                 FROM {mapped}"""
     rows = rows_by_id(t_env.sql_query(query))
     assert [row["x"] for row in rows] == [None, [3.5, 5.5], [5.5, 7.5], None]
-    assert {row["tagged"] for row in rows} == {f"pid {row['pid']}" for row in rows}
+    assert {row["tagged"] for row in rows} == {f"pid {rows[0]['pid']}"}
 
 
 @needs_beam

@@ -2,29 +2,24 @@
 
 import ctypes
 import functools
-import os
 import tempfile
 import threading
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 import wrapt
 
-from tests.pretend_gpu import arrays, graphs, memory, streams, tensors
+from tests.pretend_gpu import arrays, graphs, interpreter, memory, streams, tensors
 from tests.pretend_gpu.streams import index_of, this_thread
 from tests.support.host_cuda import HostBuild, column_major_sgemm
 
-# The mantissa bits that Triton's products lose of each factor.
-_LOST_BITS = {"TF32": 13, "TF32x3": 2}
 # Neither Triton's interpreter nor the host build expects several threads.
 _launching = threading.Lock()
 
 
 def install():
-    os.environ["TRITON_INTERPRET"] = "1"
     _place_tensors()
     _replace_torch_cuda()
     _replace_libraries()
@@ -133,9 +128,7 @@ def _replace_torch_cuda():
 
 
 def _replace_libraries():
-    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
-
-    from flink_gpu.kernels import embedding_step, nvrtc
+    from flink_gpu.kernels import nvrtc
 
     def in_turn(kernel):
         def locked(*args, **kwargs):
@@ -162,19 +155,5 @@ def _replace_libraries():
         memory.use(streams.current_stream(), "sgemm")
         return column_major_sgemm(*arguments)
 
-    exact_dot = InterpreterBuilder.create_dot
-
-    def dot(builder, left, right, total, precision, *rest):
-        if left.data.dtype == np.float32:
-            mask = np.int32(-1 << _LOST_BITS.get(precision.name, 0))
-            left, right = (
-                TensorHandle((each.data.view(np.int32) & mask).view(np.float32), each.dtype)
-                for each in (left, right)
-            )
-        return exact_dot(builder, left, right, total, precision, *rest)
-
-    InterpreterBuilder.create_dot = dot
     ctypes.CDLL, nvrtc.NativeModule = Library, native
-    GridExecutor.__call__ = in_turn(GridExecutor.__call__)
-    # The interpreter's time goes by the number of tiles, not their size.
-    embedding_step._TILE_ELEMENTS = 1 << 15
+    interpreter.install(in_turn)

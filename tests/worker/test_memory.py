@@ -100,17 +100,20 @@ def test_a_block_with_a_null_does_not_keep_its_neighbours_off_the_device(tmp_pat
     assert 0 < session.metrics["bytesToDevice"] < values.nbytes / 7
 
 
-def test_two_shares_that_meet_inside_a_block_are_both_cached_in_one_pass(tmp_path, monkeypatch):
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_shares_that_meet_inside_a_block_are_both_cached_in_one_pass(tmp_path, monkeypatch, order):
     table = StoredRows(stored(tmp_path), BlockCache(device_budget=1 << 30), Device("simulated"))
-    load = Tier.load
+    load, (slow, fast) = Tier.load, [(0, 500), (500, len(X))][::order]
 
     def overtaken(*arguments):
         monkeypatch.setattr(Tier, "load", load)
-        list(table.slice(500, len(X)).tensors(["v"]))
+        list(table.slice(*fast).tensors(["v"]))
         return load(*arguments)
 
     monkeypatch.setattr(Tier, "load", overtaken)
-    np.testing.assert_array_equal(np.vstack([v for (v,) in table.slice(0, 500).tensors(["v"])]), X[:500])
+    np.testing.assert_array_equal(
+        np.vstack([v for (v,) in table.slice(*slow).tensors(["v"])]), X[slice(*slow)]
+    )
     assert table.cached_fraction() == 1
 
 
