@@ -38,7 +38,7 @@ CARD_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 test-card:
 	$(CARD_PYTHON) -m benchmarks.card $(if $(COMMIT),--commit $(COMMIT)) $(if $(REPORT),--report $(REPORT))
 
-test-oldest-torch: .venv/oldest-torch $(JAR)
+test-oldest-torch: .venv/oldest/site-packages $(JAR)
 	PYTHONPATH=$(CURDIR)/$< $(PYTEST) -m torch_internals
 	PYTHONPATH=$(CURDIR)/$<:$(PRETEND) $(PYTEST) -m "torch_internals and gpu and not real_card"
 
@@ -87,7 +87,7 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),cuda13)]"
 	touch $@
 
-.venv/oldest-torch: .venv/installed-dev
+.venv/oldest/site-packages: .venv/installed-dev
 	rm -rf $@
 	$(PIP_TORCH) --target $@ "torch==$(OLDEST_TORCH).*"
 

@@ -51,13 +51,14 @@ def _merged(kernel, programs, sizes):
     if kernel == "sum_kernel":
         return programs, {"ROW_TILE": sizes["SUMMED_ROWS"] // 2}
     if kernel == "label_kernel":
-        name, width = "ROW_TILE", sizes["CENTER_TILE"]
+        name, width = "ROW_TILE", 256 if sizes["WIDTH"] > 256 else sizes["WIDTH_TILE"]
+        # Two tiles stay, since k-means has no other test of several.
+        fewest, widened = 2, {"WIDTH_TILE": width}
     elif "ROWS" in sizes:
-        name, width = "ROWS", sizes["BLOCK"]
+        name, width, fewest, widened = "ROWS", sizes["BLOCK"], 1, {}
     else:
         return programs, {}
     rows = sizes[name]
-    # k-means has no other test of several tiles.
-    while programs > 1 + (kernel == "label_kernel") and 2 * rows * width <= _LARGEST_TILE:
+    while programs > fewest and 2 * rows * max(width, 64) <= _LARGEST_TILE:
         programs, rows = -(-programs // 2), 2 * rows
-    return programs, {name: rows}
+    return programs, {name: rows, **widened}

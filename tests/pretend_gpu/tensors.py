@@ -84,12 +84,15 @@ def tensors_in(value):
     return [t for part in value for t in tensors_in(part)] if isinstance(value, (list, tuple)) else []
 
 
-def cut_to_tf32(tensor):
-    """Tensor cores read only the first 10 bits of a float32's mantissa."""
+def rounded_to_tf32(tensor):
+    """cuBLAS rounds each factor to the nearest value with a mantissa of 10 bits."""
     if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.float32 or tensor.is_sparse_csr:
         return tensor
-    cut = (tensor.detach().contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32)
-    return tensor + (cut - tensor.detach()) if tensor.requires_grad else cut
+    exact = tensor.detach().contiguous()
+    rounded = (
+        ((exact.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32).where(exact.isfinite(), exact)
+    )
+    return tensor + (rounded - exact) if tensor.requires_grad else rounded
 
 
 class Placement(TorchFunctionMode):
@@ -237,7 +240,7 @@ def _as_tensor_cores_read(name, args, kwargs):
     if name in ("mv", "dot") or torch.backends.cuda.matmul.fp32_precision != "tf32":
         return args
     factors = (1, 2) if name in ("addmm", "baddbmm") else (0, 1)
-    return [cut_to_tf32(part) if at in factors else part for at, part in enumerate(args)]
+    return [rounded_to_tf32(part) if at in factors else part for at, part in enumerate(args)]
 
 
 def _check_generator(name, kwargs, index):
