@@ -18,6 +18,7 @@ from flink_gpu.kernels import fused
 from flink_gpu.kernels.matmul import matmul
 
 GROUP = 16
+"""The rows in a group on a GPU, and the most on the CPU."""
 _TILE_SCORES = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
@@ -39,8 +40,8 @@ class Terms:
         return sum(part.nbytes for part in (self.norms_N, self.scales_N, self.biases_N) if part is not None)
 
 
-def group_count(rows: int) -> int:
-    return -(-rows // GROUP)
+def group_count(rows: int, group: int = GROUP) -> int:
+    return -(-rows // group)
 
 
 def rounding_error(width: int, dtype: torch.dtype) -> float:
@@ -54,15 +55,16 @@ def write_bounds(
     rows_ND: torch.Tensor,
     terms: Terms,
     out_QG: torch.Tensor,
+    group: int = GROUP,
 ) -> None:
     """Fill `out_QG` without waiting for the device. A query's slack times a row's norm covers rounding."""
     is_single = queries_QD.dtype == rows_ND.dtype == out_QG.dtype == torch.float32
-    if queries_QD.is_cuda and is_single and fused_kernel_works(queries_QD.device):
+    if queries_QD.is_cuda and is_single and group == GROUP and fused_kernel_works(queries_QD.device):
         from flink_gpu.kernels import knn_triton
 
         knn_triton.write_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG)
     else:
-        write_reference_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG)
+        write_reference_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG, group)
 
 
 def write_reference_bounds(
@@ -71,6 +73,7 @@ def write_reference_bounds(
     rows_ND: torch.Tensor,
     terms: Terms,
     out_QG: torch.Tensor,
+    group: int = GROUP,
 ) -> None:
     """A matrix product and a maximum, one tile of scores at a time."""
     tile = _TILE_SCORES[queries_QD.device.type]
@@ -88,14 +91,15 @@ def write_reference_bounds(
             scores_NQ += terms.biases_N[rows, None]
             if terms.rules_out:
                 scores_NQ.masked_fill_(terms.biases_N[rows, None] == -math.inf, -math.inf)
-        highest_GQ = _group_maxima(scores_NQ).addcmul_(_group_maxima(terms.norms_N[rows, None]), slacks_Q)
-        out_QG[:, start // GROUP :][:, : len(highest_GQ)] = highest_GQ.T
+        highest_GQ = _group_maxima(scores_NQ, group)
+        highest_GQ.addcmul_(_group_maxima(terms.norms_N[rows, None], group), slacks_Q)
+        out_QG[:, start // group :][:, : len(highest_GQ)] = highest_GQ.T
 
 
-def _group_maxima(values: torch.Tensor) -> torch.Tensor:
-    if missing := -len(values) % GROUP:
+def _group_maxima(values: torch.Tensor, group: int) -> torch.Tensor:
+    if missing := -len(values) % group:
         values = torch.cat([values, values[-1:].expand(missing, -1)])
-    return values.unflatten(0, (-1, GROUP)).amax(dim=1)
+    return values.unflatten(0, (-1, group)).amax(dim=1)
 
 
 @functools.cache

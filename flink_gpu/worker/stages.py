@@ -265,6 +265,8 @@ class StageRunner:
         for name, column in columns.items():
             if isinstance(column, DenseColumn):
                 column.unshared = self._result_is_unshared
+                if not self._context.device.is_accelerator:
+                    column.values = to_host(column.values)  # Each later look at a tensor would cost more.
             rows = len(column) if rows is None else rows
             if len(column) != rows:
                 advice = (

@@ -49,8 +49,8 @@ def search(
     scores_QK = queries.new_full((len(queries), k), -math.inf, dtype=torch.float64)
     positions_QK = torch.full_like(scores_QK, -1, dtype=torch.int64)
     workspace = _workspace_bytes(queries.device)
-    for segment in _segments(chunks if len(queries) else (), queries, workspace):
-        tiles = _query_tiles(len(queries), segment.groups + 8 * k * GROUP, queries.device, workspace)
+    for segment in _segments(chunks if len(queries) else (), queries, k, workspace):
+        tiles = _query_tiles(len(queries), segment.groups + 8 * k * segment.group, queries.device, workspace)
         searches = (
             _Search(queries[tile], scores_QK[tile], positions_QK[tile], metric, segment) for tile in tiles
         )
@@ -67,16 +67,22 @@ def _workspace_bytes(device: torch.device) -> int:
 class _Segment:
     """Chunks that are searched together. Their groups are numbered end to end."""
 
-    def __init__(self, chunks: list[Chunk], workspace: int) -> None:
+    def __init__(self, chunks: list[Chunk], k: int, most_groups: int, workspace: int) -> None:
         self.chunks, self.workspace = chunks, workspace
-        self.starts = [0, *itertools.accumulate(group_count(len(chunk.rows_ND)) for chunk in chunks)]
+        sizes, first_ND = [len(chunk.rows_ND) for chunk in chunks], chunks[0].rows_ND
+        self.group = GROUP
+        if not first_ND.is_cuda:
+            # Ranking a group costs the CPU about as much as rescoring a value, and the best size evens them.
+            best = max(math.sqrt(sum(sizes) / max(k * first_ND.shape[1], 1)), sum(sizes) / most_groups, 2)
+            self.group = min(GROUP, 2 ** math.ceil(math.log2(best)))
+        self.starts = [0, *itertools.accumulate(group_count(size, self.group) for size in sizes)]
         self.groups = self.starts[-1]
         self.dtype = functools.reduce(torch.promote_types, (chunk.terms.norms_N.dtype for chunk in chunks))
         self.center_D = chunks[0].terms.center_D
 
 
-def _segments(chunks: Iterable[Chunk], queries: torch.Tensor, workspace: int) -> Iterator[_Segment]:
-    most_groups = workspace // (4 * min(max(len(queries), 1), _LEAST_QUERIES))
+def _segments(chunks: Iterable[Chunk], queries: torch.Tensor, k: int, workspace: int) -> Iterator[_Segment]:
+    most_groups = max(1, workspace // (4 * min(max(len(queries), 1), _LEAST_QUERIES)))
     most_bytes = workspace if queries.is_cuda else 4 * workspace
     held: list[Chunk] = []
     groups = size = 0
@@ -87,10 +93,10 @@ def _segments(chunks: Iterable[Chunk], queries: torch.Tensor, workspace: int) ->
         groups += group_count(len(chunk.rows_ND))
         size += 0 if chunk.is_cached else chunk.rows_ND.nbytes
         if groups >= most_groups or size >= most_bytes:
-            yield _Segment(held, workspace)
+            yield _Segment(held, k, most_groups, workspace)
             held, groups, size = [], 0, 0
     if held:
-        yield _Segment(held, workspace)
+        yield _Segment(held, k, most_groups, workspace)
 
 
 def _query_tiles(queries: int, values_each: int, device: torch.device, workspace: int) -> list[slice]:
@@ -129,7 +135,7 @@ class _Search:
             (chunk.terms.norms_N.dtype for chunk in segment.chunks), key=lambda each: each.itemsize
         )
         self._error = rounding_error(queries_QD.shape[1], coarsest)
-        self._most_pairs = max(segment.workspace // (32 * GROUP), 1)
+        self._most_pairs = max(segment.workspace // (32 * segment.group), 1)
 
     def run(self) -> None:
         bounds_QG = self._bounds()
@@ -155,8 +161,14 @@ class _Search:
             (self._norms_Q * self._error).to(self._dtype),
         )
         bounds_QG = queries_QD.new_empty((len(queries_QD), segment.groups))
-        for chunk, (start, stop) in zip(segment.chunks, itertools.pairwise(segment.starts), strict=True):
-            write_bounds(queries_QD, slacks_Q, chunk.rows_ND, chunk.terms, bounds_QG[:, start:stop])
+
+        def write(at: int) -> None:
+            chunk, own_QG = segment.chunks[at], bounds_QG[:, segment.starts[at] : segment.starts[at + 1]]
+            write_bounds(queries_QD, slacks_Q, chunk.rows_ND, chunk.terms, own_QG, segment.group)
+
+        # Where the queries are too few to share among threads, the chunks are shared.
+        for _ in map_tiles(write, range(len(segment.chunks)), bounds_QG.device):
+            pass
         return bounds_QG
 
     def _floors(self) -> torch.Tensor:
@@ -177,18 +189,18 @@ class _Search:
 
     def _rescore(self, query_P: torch.Tensor, group_P: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The exact scores and positions of the groups' rows. What can match nothing scores -inf."""
-        segment, device = self._segment, group_P.device
+        segment, group, device = self._segment, self._segment.group, group_P.device
         sorted_P, order_P = group_P.sort()
         query_P = query_P[order_P]
         cuts = torch.searchsorted(sorted_P, torch.tensor(segment.starts, device=device)).tolist()
-        places_PR = sorted_P[:, None] * GROUP + torch.arange(GROUP, device=device)
+        places_PR = sorted_P[:, None] * group + torch.arange(group, device=device)
         values = segment.workspace // 32 if group_P.is_cuda else _CPU_RESCORED_VALUES
-        step = max(1, values // (GROUP * max(1, self._exact_QD.shape[1])))
+        step = max(1, values // (group * max(1, self._exact_QD.shape[1])))
         scores, positions = [], []
         for chunk, start, first, last in zip(segment.chunks, segment.starts, cuts, cuts[1:], strict=False):
             if first == last:
                 continue
-            rows_PR = places_PR[first:last] - start * GROUP
+            rows_PR = places_PR[first:last] - start * group
             parts = zip(
                 query_P[first:last].split(step),
                 rows_PR.clamp(max=len(chunk.rows_ND) - 1).split(step),
