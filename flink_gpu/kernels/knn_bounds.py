@@ -59,10 +59,10 @@ def write_bounds(
 ) -> None:
     """Fill `out_QG` without waiting for the device. A query's slack times a row's norm covers rounding."""
     is_single = queries_QD.dtype == rows_ND.dtype == out_QG.dtype == torch.float32
-    if queries_QD.is_cuda and is_single and group == GROUP and fused_kernel_works(queries_QD.device):
+    if queries_QD.is_cuda and is_single and fused_kernel_works(queries_QD.device):
         from flink_gpu.kernels import knn_triton
 
-        knn_triton.write_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG)
+        knn_triton.write_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG, group)
     else:
         write_reference_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG, group)
 

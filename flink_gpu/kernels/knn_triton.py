@@ -82,6 +82,7 @@ def write_bounds(
     rows_ND: torch.Tensor,
     terms: Terms,
     out_QG: torch.Tensor,
+    group: int = GROUP,
 ) -> None:
     (queries, width), rows = queries_QD.shape, len(rows_ND)
     query_tile = FEW_QUERIES if queries <= 2 * FEW_QUERIES else MANY_QUERIES
@@ -91,7 +92,7 @@ def write_bounds(
             *(terms.norms_N, terms.scales_N, terms.biases_N, terms.center_D),
             *(out_QG, queries, rows, out_QG.stride(0)),
             WIDTH=width,
-            GROUP=GROUP,
+            GROUP=group,
             QUERY_TILE=query_tile,
             ROW_TILE=ROW_TILE,
             WIDTH_TILE=WIDTH_TILE,
