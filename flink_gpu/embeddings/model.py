@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import cloudpickle
 import numpy as np
 import pyarrow as pa
 import torch
@@ -27,6 +26,7 @@ from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, li
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import snapshot
 from flink_gpu.errors import UsageError
+from flink_gpu.runtime import pickling
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
@@ -195,7 +195,7 @@ class Model:
         store = bridge.store()
         lease = store.begin()
         stack.callback(discard, store, lease)
-        store.folder(lease.generation).write(ranks.SHIPPED_MODEL, cloudpickle.dumps(self._embeddings))
+        store.folder(lease.generation).write(ranks.SHIPPED_MODEL, pickling.dumps(self._embeddings))
         body = partial(
             ranks.evaluate,
             root=store.root,

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-import cloudpickle
 from pyflink.datastream import DataStream
 from pyflink.table import Table
 
@@ -16,6 +15,7 @@ from flink_gpu.formats.scan import Scan
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.streams import TIMESTAMP, FlowStream, StreamColumns
+from flink_gpu.runtime import pickling
 from flink_gpu.runtime.leases import Lease
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.store import Manifest
@@ -99,7 +99,7 @@ class FileSource:
         return len(self.scan.splits)
 
     def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
-        return {"kind": "files", "scan": plan.add_blob(blobs, cloudpickle.dumps(self.scan))}
+        return {"kind": "files", "scan": plan.add_blob(blobs, pickling.dumps(self.scan))}
 
 
 @dataclass(frozen=True)

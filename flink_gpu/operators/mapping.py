@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 from pyflink.table.types import DataType, _to_java_data_type
 
 from flink_gpu.errors import UsageError
@@ -19,6 +18,7 @@ from flink_gpu.operators.flow import (
     default_parallelism,
     schema_of_table,
 )
+from flink_gpu.runtime import pickling
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_module
 from flink_gpu.worker.plan import LIBRARIES, Shape, Stage
@@ -122,7 +122,7 @@ def output_type(declared: str | DataType) -> SqlType:
 
 def pickle_function(name: str, value: object) -> bytes:
     try:
-        return cloudpickle.dumps(value)
+        return pickling.dumps(value)
     except Exception as failure:
         reason = str(failure).strip().splitlines()[0]
         raise UsageError(

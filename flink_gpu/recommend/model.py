@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pyarrow as pa
 import torch
@@ -23,6 +22,7 @@ from flink_gpu.operators.flow import Placement, Rows, add_stage, bridge_of, mani
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.recommend.inputs import PathLike, columns_of, environment_of, gang_inputs, local_folder
+from flink_gpu.runtime import pickling
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.plan import Stage
@@ -81,7 +81,7 @@ class Model:
             library="arrow",
             function="flink_gpu.compute.recommend.scoring:Predictor",
             constants={"columns": self.features.columns},
-            pickled=None if self._module is None else cloudpickle.dumps((None, {"module": [self._module]})),
+            pickled=None if self._module is None else pickling.dumps((None, {"module": [self._module]})),
             trusted=True,
             **shipped,  # type: ignore[arg-type]
         )

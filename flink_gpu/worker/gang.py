@@ -13,11 +13,10 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
 import pyarrow as pa
 
 from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, UsageError
-from flink_gpu.runtime import memory
+from flink_gpu.runtime import memory, pickling
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.folders import Folder
@@ -154,7 +153,7 @@ class Gang:
             name: (schema_to_json(schema), writer.flush()) for name, (schema, writer) in self._outputs.items()
         }
         try:
-            pickled = cloudpickle.dumps((_on_host(value), outputs))
+            pickled = pickling.dumps((_on_host(value), outputs))
         except Exception as failure:
             raise UsageError(
                 f"The result of rank {self.rank} cannot be sent to the client ({failure}). Return plain "

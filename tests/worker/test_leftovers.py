@@ -1,5 +1,6 @@
 """No job's torch flags reach another job."""
 
+import pickle
 import sys
 
 import pyarrow as pa
@@ -95,3 +96,14 @@ def test_a_constructor_or_a_module_that_sets_a_flag_has_it_in_every_job(pool, tm
     importing = running("import doubles", "str(torch.get_default_dtype())")
     for fn, needs in ((Setting, {}), (importing, {"paths": [str(tmp_path)]})):
         assert [answer(fn, pool, **needs)[0] for _ in range(2)] == ["torch.float64"] * 2
+
+
+def test_a_function_that_names_torchs_switches_can_be_sent():
+    import torch
+
+    from flink_gpu.runtime import pickling
+
+    def reading():
+        return torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
+
+    assert pickle.loads(pickling.dumps(reading))() == reading()
