@@ -15,8 +15,8 @@ class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle only knows plain modules, and `torch.backends` and its children are of other classes.
         is_special = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_special and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        if is_special and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
 
