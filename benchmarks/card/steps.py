@@ -138,9 +138,9 @@ class Demo(Step):
         return ["-c", "from flink_gpu.cli.main import main; main()", "demo", "--device", "cuda", *file]
 
     def judge(self, folder: Path, output: str) -> Result:
-        device, mrr = (re.search(pattern, output) for pattern in (r"Device: (cuda.*)", r"\nMRR ([\d.]+)"))
+        mrr = re.search(r"\nMRR ([\d.]+)", output)
         # Chance is below 0.01 on either graph.
-        if not (device and mrr and float(mrr[1]) > 0.1):
+        if not ("Device: cuda" in output and mrr and float(mrr[1]) > 0.1):
             return Result(self.name, "failed", "it did not learn on the GPU")
         if "Training with fused kernels in a CUDA graph on" not in " ".join(output.split()):
             return Result(self.name, "failed", "it trained on a slower path")

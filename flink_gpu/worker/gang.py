@@ -195,7 +195,7 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
     context.leftovers.inspect()
     if plan["worker"].get("clears_card"):
         context.account.clear_card([reference["generation"] for reference in spec["inputs"].values()])
-    if spec.get("was_crowded"):
+    if spec["was_crowded"]:
         context.cache.device.set_budget(0)  # Its own input would only crowd the card again.
 
     def exchange(mine: dict[str, Any]) -> list[dict[str, Any]]:

@@ -86,7 +86,10 @@ class Inboxes:
     def _read(self) -> None:
         if (frame := self._channel.take()) is None:
             for source, _ in self._readable.poll():
-                os.eventfd_read(source) if source == self._alarm else self._channel.read()
+                if source == self._alarm:
+                    os.eventfd_read(source)
+                else:
+                    self._channel.read()
             frame = self._channel.take()
         while frame is not None:
             kind = frame[0]["type"]

@@ -101,13 +101,13 @@ class Link:
                 self.send_batch(piece)
             return
         slot = self.receive("free")[0]["slot"]
-        started, payload = time.perf_counter(), np.empty(size, np.uint8) if size > room else b""
-        if isinstance(payload, np.ndarray):
+        ring, started = self.ring, time.perf_counter()
+        payload: Any = b""
+        if size > room:
+            payload = np.empty(size, np.uint8)
             layout = encoding.write(payload)
         else:
-            layout = encoding.write(
-                self.ring.memory, self.ring.output_start(slot), self.settled, self.ring.address
-            )
+            layout = encoding.write(ring.memory, ring.output_start(slot), self.settled, ring.address)
         metrics.count("transferMillis", 1e3 * (time.perf_counter() - started))
         metrics.count("bytesOut", size)
         self.send({"type": "batch", "slot": slot, **layout}, payload)
