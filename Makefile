@@ -15,7 +15,7 @@ JAR := flink_gpu/jars/flink-gpu.jar
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 PRETEND := $(CURDIR)/tests/pretend_gpu/path:$(CURDIR)
 
-.PHONY: demo test test-manual test-pretend-gpu test-card test-oldest-torch test-install chaos bench
+.PHONY: demo test test-manual test-kafka test-pretend-gpu test-card test-oldest-torch test-install chaos bench
 .PHONY: lint java-test format docs jar check-tools clean
 
 demo: .venv/installed $(JAR)
@@ -23,11 +23,16 @@ demo: .venv/installed $(JAR)
 
 # Two processes, since a Flink test mostly waits. Tests on the shared cluster stay in one of them.
 test: .venv/installed-dev $(JAR)
-	$(PYTEST) -m "not manual"
+	$(PYTEST) -m "not manual and not kafka"
 
 # The manual's code blocks and the examples.
-test-manual: .venv/installed-examples $(JAR)
+test-manual: .venv/installed-dev $(JAR)
 	$(BIN)/pytest -q -m manual
+
+# A job from Kafka into Kafka, on a broker from Maven Central.
+test-kafka: .venv/installed-dev $(JAR)
+	mvn --batch-mode --quiet --file tests/kafka/pom.xml org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies
+	$(BIN)/pytest -q -m kafka
 
 # The GPU tests, and those that leave the device to `auto`, where there is no card.
 test-pretend-gpu: .venv/installed-dev $(JAR)
@@ -84,16 +89,12 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 
 # The tests import CuPy even where there is no GPU.
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA),cuda13)]"
+	$(BIN)/pip install --quiet --editable ".[dev,huggingface,onnx,$(or $(CUDA),cuda13)]"
 	touch $@
 
 .venv/oldest/site-packages: .venv/installed-dev
 	rm -rf $@
 	$(PIP_TORCH) --target $@ "torch==$(OLDEST_TORCH).*"
-
-.venv/installed-examples: .venv/installed-dev
-	$(BIN)/pip install --quiet transformers
-	touch $@
 
 .venv/baselines: benchmarks/requirements.txt .venv/installed-dev
 	rm -rf $@

@@ -1,12 +1,13 @@
 """The SQL routes against a pandas UDF: `python -m benchmarks.sql`.
 
-Every query runs in one subtask, from a cross join into a blackhole. The time of the same query over next
-to no rows is subtracted. The first route only reads both vectors, and so bounds every function of them.
+Every query runs in one subtask, from a cross join into a blackhole. A rate is its rows over the whole job's
+time, planning and start-up included, as the median of three runs after a small one. The first route only reads
+both vectors, and so bounds every function of them.
 """
 
 from __future__ import annotations
 
-import math
+import statistics
 import tempfile
 import time
 from typing import Any
@@ -18,27 +19,38 @@ from benchmarks.figures import Report, parser
 
 INNER_ROWS = 1000
 CORPUS_ROWS = 20_000
+PANDAS_ON_THE_RING = "unmodified pandas UDF on the ring"
 PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
 
 # A route's query, and the thousands of rows that it gets for vectors of 128 and of 768 floats.
 ROUTES = {
-    "CARDINALITY": (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 6000, 2000),
-    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 1000, 250),
-    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 200, 40),
-    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 6000, 1500),
-    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 250, 40),
-    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 500, 40),
+    "CARDINALITY": (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 12_000, 4000),
+    "map_batches": ("SELECT y FROM {mapped}", 8000, 1600),
+    "gpu.udf": ("SELECT normalize(v) FROM {rows}", 8000, 1600),
+    "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 8000, 1600),
+    "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 1000, 200),
+    PANDAS_ON_THE_RING: ("SELECT pandas_normalize(v) FROM {rows}", 1000, 200),
+    "VEC_COSINE": (f"SELECT VEC_COSINE(a, v) FROM {PAIRS}", 12_000, 3000),
+    "pandas cosine": (f"SELECT pandas_cosine(a, v) FROM {PAIRS}", 1000, 150),
+    "GPU_COVARIANCE": ("SELECT GPU_COVARIANCE(v) FROM {rows}", 2000, 100),
     "VECTOR_SEARCH": (
         "SELECT id FROM {rows} q, LATERAL TABLE(VECTOR_SEARCH(TABLE corpus, DESCRIPTOR(vector), q.v, 10))",
+        20,
         6,
-        2,
     ),
 }
-BASELINES = {"ML_PREDICT": ("pandas normalize", 5), "VEC_COSINE": ("pandas cosine", 50)}
+# Each baseline's route, its name in the report, and the ratio to reach.
+AS_MAP_BATCHES = [("map_batches", "map_batches", 0.7), ("pandas normalize", "pandas UDF", 20)]
+BASELINES = {
+    "gpu.udf": AS_MAP_BATCHES,
+    "ML_PREDICT": AS_MAP_BATCHES,
+    PANDAS_ON_THE_RING: [("pandas normalize", "pandas UDF", 4)],
+    "VEC_COSINE": [("pandas cosine", "pandas UDF", 50)],
+}
 
 
 def normalize(vectors: Any) -> Any:
-    return vectors / ((vectors * vectors).sum(axis=1, keepdims=True) ** 0.5)
+    return vectors / np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
 
 
 def add_pandas_functions(t_env: Any) -> None:
@@ -76,6 +88,7 @@ class Bench:
         self._random, self._width = np.random.default_rng(0), width
         self._inputs: set[int] = set()
         add_pandas_functions(t_env)
+        t_env.create_temporary_function("normalize", gpu.udf("ARRAY<FLOAT>")(normalize))
         t_env.create_temporary_view("inner_rows", self._vectors(INNER_ROWS))
         gpu.persist(self._vectors(CORPUS_ROWS), "corpus")
         t_env.execute_sql(
@@ -86,14 +99,11 @@ class Bench:
             WITH ('provider' = 'gpu', 'function' = 'benchmarks.sql:normalize')"""
         )
 
-    def start_up_seconds(self, query: str, thousands: int) -> float:
-        """The time of a job over next to no rows, after one that warms up the JVM and the worker."""
+    def rows_per_second(self, route: str, thousands: int, runs: int) -> float:
+        self._t_env.get_config().set("gpu.pandas-udfs.enabled", str(route == PANDAS_ON_THE_RING).lower())
+        query = ROUTES[route][0]
         self._seconds(query, 1 + thousands // 8)
-        return self._seconds(query, 1)
-
-    def rows_per_second(self, query: str, thousands: int, start_up: float) -> float:
-        seconds = self._seconds(query, 1 + thousands) - start_up
-        return thousands * INNER_ROWS / seconds if seconds > 0 else math.nan
+        return thousands * INNER_ROWS / statistics.median(self._seconds(query, thousands) for _ in range(runs))
 
     def _vectors(self, rows: int) -> Any:
         return gpu.from_numpy(self._t_env, self._random.standard_normal((rows, self._width), np.float32))
@@ -106,9 +116,11 @@ class Bench:
             self._inputs.add(thousands)
             t_env.create_temporary_view(outer, self._vectors(thousands))
             t_env.execute_sql(f"CREATE TEMPORARY VIEW {rows} AS SELECT v FROM {PAIRS.format(outer=outer)}")
-        table = t_env.sql_query(query.format(outer=outer, rows=rows))
-        job = table.execute_insert(TableDescriptor.for_connector("blackhole").build()).get_job_client()
+            mapped = gpu.map_batches(t_env.from_path(rows), normalize, inputs=["v"], outputs={"y": "ARRAY<FLOAT>"})
+            t_env.create_temporary_view(f"mapped_{thousands}", mapped)
         started = time.perf_counter()
+        table = t_env.sql_query(query.format(outer=outer, rows=rows, mapped=f"mapped_{thousands}"))
+        job = table.execute_insert(TableDescriptor.for_connector("blackhole").build()).get_job_client()
         job.get_job_execution_result().result()
         return time.perf_counter() - started
 
@@ -116,9 +128,9 @@ class Bench:
 def measure(width: int, device: str, quick: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         bench, rates = Bench(width, device, folder), {}
-        for route, (query, *sizes) in ROUTES.items():
-            thousands = max(1, sizes[width > 128] // (20 if quick else 1))
-            rates[route] = bench.rows_per_second(query, thousands, bench.start_up_seconds(query, thousands))
+        for route, (_, *sizes) in ROUTES.items():
+            thousands = max(1, sizes[width > 128] // (100 if quick else 1))
+            rates[route] = bench.rows_per_second(route, thousands, runs=1 if quick else 3)
         return rates
 
 
@@ -128,12 +140,9 @@ def main() -> None:
         for width in [128] if options.quick else [128, 768]:
             rates = measure(width, options.device, options.quick)
             for route, rate in rates.items():
-                if route in BASELINES:
-                    baseline, target = BASELINES[route]
-                    report.rate(
-                        f"{route}, {width} floats", rate, "rows/s", "pandas UDF", rates[baseline], target
-                    )
-                elif not route.startswith("pandas"):
+                for baseline, name, target in BASELINES.get(route, ()):
+                    report.rate(f"{route}, {width} floats", rate, "rows/s", name, rates[baseline], target)
+                if route not in BASELINES and not route.startswith("pandas"):
                     report.add(f"{route}, {width} floats", f"{rate:,.0f} rows/s")
 
 

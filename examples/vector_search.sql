@@ -1,7 +1,9 @@
 -- Embeds, persists and searches vectors in plain SQL. From the repository's root, with a cluster running:
 --   sql-client.sh --jar "$(flink-gpu jar)" -f examples/vector_search.sql
 LOAD MODULE gpu;
+CREATE CATALOG gpu WITH ('type' = 'gpu');
 
+SET 'execution.target' = 'gpu-remote';
 SET 'execution.runtime-mode' = 'batch';
 SET 'sql-client.execution.result-mode' = 'tableau';
 SET 'table.dml-sync' = 'true';
@@ -26,8 +28,11 @@ INSERT INTO directions
 SELECT id, embedding FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point));
 
 -- The three nearest to 0 and to 90 degrees.
+CREATE FUNCTION gpu.sys.standardize AS 'features:standardize' LANGUAGE PYTHON
+WITH ('returns' = 'ARRAY<FLOAT>', 'constants' = '{"center": 5}');
+
 CREATE TEMPORARY VIEW queries AS
-SELECT id AS query_id, embedding AS asked FROM directions WHERE id IN (0, 90);
+SELECT id AS query_id, gpu.sys.standardize(point) AS asked FROM points WHERE id IN (0, 90);
 
 SELECT query_id, id AS neighbor, ROUND(score, 5) AS score
 FROM queries, LATERAL TABLE(VECTOR_SEARCH(TABLE directions, DESCRIPTOR(embedding), asked, 3))

@@ -38,6 +38,7 @@ _NAMES_BY_MODULE = {
         "read_vectors",
         "write_parquet",
     ),
+    "operators.groups": ("map_groups",),
     "operators.interchange": ("from_arrow", "from_numpy", "to_arrow", "to_numpy"),
     "operators.mapping": ("flat_map_batches", "map_batches"),
     "operators.persistence": ("persist", "persisted", "unpersist"),

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,10 +34,29 @@ def parse_columns(columns_json: str) -> Schema:
     return {name: parse_type(text) for name, text in json.loads(columns_json)}
 
 
-class Bridge:
-    latest: Callable[[], Bridge | None] = staticmethod(lambda: None)
-    """The bridge that was used last, whose options a `udf` takes."""
+def client_needs(*, is_embedded: bool) -> dict[str, Any]:
+    """What a worker needs in order to run this program's functions."""
+    needs: dict[str, Any] = {"python": "{}.{}".format(*sys.version_info)}
+    if is_embedded:
+        installed = (sys.prefix, sys.base_prefix)
+        paths = [path for path in map(os.path.abspath, sys.path) if not path.startswith(installed)]
+        # PyFlink adds a folder of its own for each job with a Python UDF.
+        paths = [path for path in dict.fromkeys(paths) if "python-dist-" not in path]
+        needs |= {"executable": sys.executable, "package_path": uninstalled_package_path(), "paths": paths}
+    return needs
 
+
+def java_spec(plan: Mapping[str, Any], blobs: Sequence[bytes], settings: Any) -> Any:
+    """The Java `SessionSpec` of a plan. The blobs go through files, which is far faster than py4j."""
+    with tempfile.TemporaryDirectory(prefix="flink-gpu-blobs.") as folder:
+        files = [Path(folder, str(index)) for index in range(len(blobs))]
+        for file, blob in zip(files, blobs, strict=True):
+            file.write_bytes(blob)
+        specs = get_gateway().jvm.org.flinkgpu.session.SessionSpec
+        return specs.read(json.dumps(plan), [str(file) for file in files], settings)
+
+
+class Bridge:
     def __init__(self, t_env: TableEnvironment) -> None:
         self.t_env = t_env
         translate_everywhere()
@@ -59,7 +77,6 @@ class Bridge:
             bridge = t_env.__dict__.get("_flink_gpu_bridge")
             if bridge is None:
                 bridge = t_env.__dict__["_flink_gpu_bridge"] = Bridge(t_env)
-        Bridge.latest = weakref.ref(bridge)
         return bridge
 
     def options(self) -> Options:
@@ -75,30 +92,14 @@ class Bridge:
         return parse_columns(self.jvm.planning.TableBridge.columnsJson(table._j_table))
 
     def python_needs(self) -> dict[str, Any]:
-        """What a worker needs in order to run this program's functions."""
-        needs: dict[str, Any] = {"python": "{}.{}".format(*sys.version_info)}
-        if self.java.isEmbedded():
-            installed = (sys.prefix, sys.base_prefix)
-            paths = [path for path in map(os.path.abspath, sys.path) if not path.startswith(installed)]
-            # PyFlink adds a folder of its own for each job with a Python UDF.
-            paths = [path for path in dict.fromkeys(paths) if "python-dist-" not in path]
-            needs |= {
-                "executable": sys.executable,
-                "package_path": uninstalled_package_path(),
-                "paths": paths,
-            }
-        return needs
+        return client_needs(is_embedded=self.java.isEmbedded())
 
     def spec(self, plan: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> Any:
         """The Java `SessionSpec` of a plan."""
         self.options()
         self.add_jar(jar_path())
         complete = {**plan, "worker": {**self.python_needs(), **plan.get("worker", {})}}
-        with tempfile.TemporaryDirectory(prefix="flink-gpu-blobs.") as folder:
-            files = [Path(folder, str(index)) for index in range(len(blobs))]
-            for file, blob in zip(files, blobs, strict=True):
-                file.write_bytes(blob)
-            return self.java.spec(json.dumps(complete), [str(file) for file in files])
+        return java_spec(complete, blobs, self.java.configuration())
 
     def run(
         self,

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from pyflink.table import ExplainDetail, Table
+from pyflink.table import Table
 
 from flink_gpu.errors import DeviceError
+from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.flow import BlockSource, FileSource, Flow, FlowTable, RowSource, bridge_of
 from flink_gpu.runtime import discovery
 from flink_gpu.runtime.dispatch import choose_device
@@ -17,15 +18,16 @@ from flink_gpu.worker.plan import needed_columns
 def explain(table: Table) -> str:
     """The sessions that make the table, first to last. Nothing runs.
 
-    For a table that a Flink operation made, this is Flink's plan, whose `GPU[...]` nodes are sessions.
+    For a table that a Flink operation made, this is Flink's plan, then the GPU operators that take the
+    place of its calls, then the job's graph.
     """
-    bridge_of(table)
-    if not isinstance(table, FlowTable):
-        return table.explain(ExplainDetail.JSON_EXECUTION_PLAN)
-    flows = [table._flow]
-    while isinstance(source := flows[0].source, RowSource) and source.upstream is not None:
-        flows.insert(0, source.upstream)
-    return "\n".join(_describe(flow, number) for number, flow in enumerate(flows, start=1))
+    bridge = bridge_of(table)
+    if isinstance(table, FlowTable):
+        return "\n".join(_describe(flow, number) for number, flow in enumerate(table._flow.sessions, start=1))
+    with flink_failures("Planning the table"):
+        *operators, graph = bridge.java.route(table._j_table)
+        plan = table.explain()
+    return "\n".join([plan, "== GPU Operators ==", *(operators or ["none"]), "", "== Job Graph ==", graph])
 
 
 def _describe(flow: Flow, number: int) -> str:
@@ -64,7 +66,7 @@ def _device(flow: Flow) -> str:
         decision = choose_device(
             request,
             lambda: discovery.simulated_gpus(simulated) if simulated else _local_gpus(),
-            needs_cupy=flow.needs_cupy,
+            needs_cupy=placement.needs(flow.stages)["cupy"],
             stay_on_cpu=placement.stay_on_cpu,
         )
     except DeviceError as failure:

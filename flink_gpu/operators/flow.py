@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from pyflink.datastream import DataStream
@@ -42,6 +42,16 @@ class Placement:
         if self.device is not None:
             object.__setattr__(self, "device", check_device(self.device))
 
+    def needs(self, stages: Sequence[Stage]) -> dict[str, Any]:
+        """What a plan asks of its worker."""
+        cupy = any(stage.library == "array" for stage in stages)
+        return {
+            "device": self.device,
+            "exclusive": self.isolated,
+            "stay_on_cpu": self.stay_on_cpu,
+            "cupy": cupy,
+        }
+
     def joined(self, other: Placement, default_device: str) -> Placement | None:
         """A placement that suits both stages, or None where they cannot share a session."""
         if (self.device or default_device) != (other.device or default_device):
@@ -55,13 +65,20 @@ class Placement:
 class RowSource:
     """Rows that Flink feeds through the ring."""
 
-    rows: Any
-    """The Java `DataStream<RowData>`."""
+    plan_rows: Callable[[], Any]
+    """Gives the Java `DataStream<RowData>`, the same each time."""
     schema: Schema
     rowtime: str | None = None
     parallelism: int = SAME_PARALLELISM
     upstream: Flow | None = None
     """The session that produces the rows, where they could not stay in it."""
+    table: Any = None
+    """The Java table whose rows they are, if Flink made it."""
+
+    @property
+    def rows(self) -> Any:
+        with flink_failures("Planning the table"):
+            return self.plan_rows()
 
 
 @dataclass(frozen=True)
@@ -123,13 +140,19 @@ class Flow:
         return all(stage.shape == "map" for stage in self.stages)
 
     @property
-    def needs_cupy(self) -> bool:
-        return any(stage.library == "array" for stage in self.stages)
+    def sessions(self) -> list[Flow]:
+        """The flows whose rows lead to this one through the JVM, first to last, and this one."""
+        upstream = self.source.upstream if isinstance(self.source, RowSource) else None
+        return [self] if upstream is None else [*upstream.sessions, self]
+
+    @property
+    def uid(self) -> str | None:
+        return next((stage.uid for stage in self.stages if stage.uid is not None), None)
 
     @property
     def rowtime(self) -> str | None:
         name = self.source.rowtime if isinstance(self.source, RowSource) else None
-        is_lost = any(stage.shape == "flat" or name in stage.outputs for stage in self.stages)
+        is_lost = any(stage.shape in ("flat", "groups") or name in stage.outputs for stage in self.stages)
         return None if is_lost else name
 
     @property
@@ -165,7 +188,7 @@ class Flow:
         """A flow that starts from this one's rows in the JVM."""
         if self._is_bare:
             return self
-        return Flow(self.bridge, RowSource(self.rows(), self.schema, self.rowtime, upstream=self))
+        return Flow(self.bridge, RowSource(cache(self.rows), self.schema, self.rowtime, upstream=self))
 
     def fusable(self) -> Flow:
         """The flow that a sink may extend."""
@@ -177,22 +200,45 @@ class Flow:
             return self.source.rows
         if not (isinstance(self.source, RowSource) and self.keeps_rows):
             return self.into(plan.ring(self.schema), list(self.schema))
-        produced = [name for name in self.schema if any(name in stage.outputs for stage in self.stages)]
-        sink = plan.ring(select_columns(self.schema, produced)) | {"result": list(self.schema)}
-        return self.into(sink, produced)
+        return self.into(*self._row_by_row())
+
+    def table(self) -> Any:
+        """The flow's rows as a Java table. Flink pushes filters and projections past row-wise stages."""
+        java, flows = self.bridge.java, self.sessions
+        source, fused = flows[0].source, None
+        is_row_wise = all(flow.stages and flow.keeps_rows for flow in flows)
+        if is_row_wise and isinstance(source, RowSource) and source.table is not None:
+            rows = source.table
+        elif is_row_wise and len(flows) == 1 and not isinstance(source, RowSource):
+            # A filter is worth taking the rows through the JVM first.
+            read = Flow(self.bridge, source)
+            rows, fused = read.table(), self._spec(plan.ring(self.schema), list(self.schema))
+            flows = [replace(self, source=read.through_flink().source)]
+        else:
+            return java.table(self.rows(), self.rowtime)
+        specs = [flow._spec(*flow._row_by_row()) for flow in flows]
+        mapping = self.bridge.jvm.planning.Mapping(specs, [flow.source.parallelism for flow in flows])
+        return java.mapped(rows, mapping, fused)
 
     def into(self, sink: Mapping[str, Any], columns: Sequence[str], name: str | None = None) -> Any:
         """The Java stream of a session that ends in `sink`, which takes `columns`."""
+        spec = self._spec(sink, columns, name)
+        if isinstance(self.source, RowSource):
+            return self.bridge.jvm.operators.Sessions.feed(self.source.rows, spec, self.source.parallelism)
+        return self.bridge.java.read(spec)
+
+    def _row_by_row(self) -> tuple[dict[str, Any], list[str]]:
+        """The sink that sends only what the stages produce, and those columns. The JVM adds the rest."""
+        produced = [name for name in self.schema if any(name in stage.outputs for stage in self.stages)]
+        return plan.ring(select_columns(self.schema, produced)) | {"result": list(self.schema)}, produced
+
+    def _spec(self, sink: Mapping[str, Any], columns: Sequence[str], name: str | None = None) -> Any:
         blobs: list[bytes] = []
         # Rows that only pass through are not worth a CUDA context, unless they are to be cached.
         idle = not self.stages and self.placement.device is None and sink.get("level", "disk") == "disk"
-        spec = self.bridge.spec(
+        return self.bridge.spec(
             self.plan(sink, columns, blobs, name, Placement("cpu") if idle else None), blobs
         )
-        sessions = self.bridge.jvm.operators.Sessions
-        if isinstance(self.source, RowSource):
-            return sessions.feed(self.source.rows, spec, self.source.parallelism)
-        return sessions.read(self.bridge.java.tickets(self.shares), spec)
 
     def plan(
         self,
@@ -213,12 +259,8 @@ class Flow:
             "source": source,
             "stages": [stage.to_json(blobs) for stage in self.stages],
             "sink": sink,
-            "worker": {
-                "device": placement.device,
-                "exclusive": placement.isolated,
-                "stay_on_cpu": placement.stay_on_cpu,
-                "cupy": self.needs_cupy,
-            },
+            "worker": placement.needs(self.stages),
+            "uid": self.uid,
         }
 
 
@@ -232,7 +274,7 @@ class FlowTable(Table):
     @cached_property
     def _j_table(self) -> Any:
         with flink_failures("Planning the table"):
-            return self._flow.bridge.java.table(self._flow.rows(), self._flow.rowtime)
+            return self._flow.table()
 
 
 def bridge_of(table: Table) -> Bridge:
@@ -255,12 +297,20 @@ def schema_of_table(table: Table | DataStream) -> Schema:
 
 
 def flow_of(table: Table) -> Flow:
+    """The table's flow, for a call that takes inserts only. What Flink has to plan is planned now."""
+    flow = _unplanned_flow(table)
+    if isinstance(source := flow.sessions[0].source, RowSource):
+        _ = source.rows
+    return flow
+
+
+def _unplanned_flow(table: Table) -> Flow:
     bridge = bridge_of(table)
     if isinstance(table, FlowTable):
         return table._flow
-    with flink_failures("Planning the table"):
-        rowtime = bridge.jvm.planning.TableBridge.rowtime(table._j_table)
-        return Flow(bridge, RowSource(bridge.java.rows(table._j_table), bridge.schema(table), rowtime))
+    java = table._j_table
+    rows, rowtime = cache(lambda: bridge.java.rows(java)), bridge.jvm.planning.TableBridge.rowtime(java)
+    return Flow(bridge, RowSource(rows, bridge.schema(table), rowtime, table=java))
 
 
 def manifest_of(table: Table) -> Manifest | None:
@@ -285,7 +335,8 @@ def add_stage(
     """The table or stream after a stage, lazily."""
     placement = placement or Placement()
     if not isinstance(table, DataStream):
-        return FlowTable(flow_of(table).then(stage, placement, parallelism))
+        before = _unplanned_flow(table) if stage.shape == "map" else flow_of(table)
+        return FlowTable(before.then(stage, placement, parallelism))
     stream = _as_flow(table)
     flow = stream.flow.then(stage, placement, parallelism)
     return FlowStream(flow, stream.origin, stream.unchanged - stage.outputs.keys())
@@ -303,5 +354,5 @@ def _as_flow(stream: DataStream) -> FlowStream:
     if isinstance(stream, FlowStream) and stream.can_be_extended:
         return stream
     origin = StreamColumns.of(stream)
-    flow = Flow(origin.bridge, RowSource(origin.java.rows(), origin.schema))
+    flow = Flow(origin.bridge, RowSource(cache(origin.java.rows), origin.schema))
     return FlowStream(flow, origin, frozenset(origin.schema))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from flink_gpu.errors import DataError, UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.flow import schema_of_table
 from flink_gpu.operators.persistence import blocks_of, keep, new_generation
+from flink_gpu.runtime.batches import IrregularVectorError, dense_view
 from flink_gpu.runtime.casting import to_arrow_array, to_arrow_batch
 from flink_gpu.runtime.containers import as_array
 from flink_gpu.runtime.devices import to_host
@@ -49,18 +52,21 @@ def from_numpy(t_env: TableEnvironment, matrix: Any, *, dtype: Any = None) -> Ta
     """A table of the matrix's rows: `id BIGINT`, counting from 0, and `vector`.
 
     The vectors are `ARRAY<FLOAT>` where float32 holds every value of the matrix's type, and otherwise
-    `ARRAY<DOUBLE>`. `dtype`, float32 or float64, rounds them to that. Masked values become NULLs.
+    `ARRAY<DOUBLE>`. `dtype`, float32 or float64, rounds them to that. Masked values become NULLs. An
+    array of more dimensions gives nested arrays.
     """
     if dtype is not None and np.dtype(dtype) not in (np.float32, np.float64):
         raise UsageError(f"dtype must be float32 or float64, not {np.dtype(dtype)}.")
     matrix = np.asanyarray(to_host(as_array(matrix)))
-    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
+    if matrix.ndim < 2 or matrix.dtype.kind not in "biuf":
         raise UsageError(
-            f"A 2-D array of real numbers is needed, not one of shape {matrix.shape} and type {matrix.dtype}."
+            f"A 2-D array of real numbers, or one of more dimensions, is needed, not one of shape "
+            f"{matrix.shape} and type {matrix.dtype}."
         )
+    depth = matrix.ndim - 1
     is_narrow = np.can_cast(matrix.dtype if dtype is None else dtype, np.float32)
-    type_ = parse_type("ARRAY<FLOAT>" if is_narrow else "ARRAY<DOUBLE>")
-    step = max(1, _VALUES_PER_BATCH // max(matrix.shape[1], 1))
+    type_ = parse_type("ARRAY<" * depth + ("FLOAT" if is_narrow else "DOUBLE") + ">" * depth)
+    step = max(1, _VALUES_PER_BATCH // max(math.prod(matrix.shape[1:]), 1))
     parts = (matrix[start : start + step] for start in range(0, max(len(matrix), 1), step))
     if dtype is not None and matrix.dtype.kind != "f":
         parts = (part.astype(dtype) for part in parts)
@@ -75,9 +81,9 @@ def to_arrow(table: Table) -> pa.Table:
 
 
 def to_numpy(table: Table, column: str = "vector", order_by: str | Sequence[str] | None = None) -> np.ndarray:
-    """Run the table and return one column: vectors as a 2-D array, anything else as a 1-D one.
+    """Run the table and return one column: vectors as a 2-D array, and most else as a 1-D one.
 
-    A NULL among numbers or vectors is an error, since NumPy cannot tell it from a value.
+    Nested arrays of one shape give more dimensions. A NULL among numbers or vectors is an error, since NumPy cannot tell it from a value.
     """
     keys = [order_by] if isinstance(order_by, str) else list(order_by or ())
     type_ = select_columns(schema_of_table(table), [column, *keys])[column]
@@ -85,7 +91,7 @@ def to_numpy(table: Table, column: str = "vector", order_by: str | Sequence[str]
         rows = StoredRows(manifest)
         if not is_dense(type_):
             whole = rows.to_arrow(list(dict.fromkeys([column, *keys])))
-            values = whole[column].to_numpy()
+            values = _stacked(whole[column]) if type_.is_nested_array else whole[column].to_numpy()
             return values[_order(whole, keys)] if keys else values
         values, key_batches = _gather(rows, column, keys)
     order = _order(pa.Table.from_batches(key_batches), keys) if key_batches else None
@@ -105,6 +111,14 @@ def _gather(rows: StoredRows, column: str, keys: list[str]) -> tuple[np.ndarray,
         if keys:
             key_batches.append(batch.select(keys).copy_to_arrow())
     return values, key_batches
+
+
+def _stacked(arrays: pa.ChunkedArray) -> np.ndarray:
+    """One array of all, or of objects where they differ in shape or hold NULLs."""
+    if len(arrays) and not arrays.null_count:
+        with suppress(IrregularVectorError, ValueError):
+            return np.concatenate([dense_view(chunk) for chunk in arrays.chunks if len(chunk)])
+    return arrays.to_numpy()
 
 
 def _order(table: pa.Table, keys: list[str]) -> np.ndarray:

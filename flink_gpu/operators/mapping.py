@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyflink.table.types import DataType, _to_java_data_type
@@ -39,11 +40,15 @@ def map_batches(
     isolated: bool = False,
     keep: bool = False,
     parallelism: int | None = None,
+    batch_size: int | None = None,
+    on_error: str = "raise",
+    error_column: str | None = None,
+    uid: str | None = None,
 ) -> Rows:
     """The table's columns, plus or replaced by what `fn` computes from `inputs`. Lazy.
 
-    Vectors arrive as one 2-D array, numbers as 1-D arrays, and other columns as lists. A row with a
-    NULL input is not shown to `fn` and gets NULL outputs.
+    Numbers arrive as 1-D arrays, vectors as one 2-D array, nested arrays of one shape with more
+    dimensions, and other columns as lists. A row with a NULL input is not shown to `fn` and gets NULL outputs.
 
     Args:
         table: A Table, or a typed DataStream, which gives a DataStream of rows.
@@ -52,17 +57,22 @@ def map_batches(
         outputs: Each output's name and SQL type.
         constants: Keyword arguments for `fn`. Arrays are moved to the device once. A class takes
             those that its constructor names there, and the `torch.device` if it names `device`.
-        library: `"array"` (NumPy, or CuPy on a GPU), `"torch"`, or `"arrow"` for any type untouched,
-            NULLs included. Unset, torch for a module and array otherwise.
+        library: `"array"` (NumPy, or CuPy on a GPU), `"torch"`, `"pandas"` for Series, or `"arrow"` for
+            any type untouched, NULLs included. Unset, torch for a module and array otherwise.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
         isolated: Give each subtask a process of its own, for code that holds the GIL or may crash.
         keep: Let later jobs use the same instance and constants, for a model that is slow to load. Whatever
             it has read from files then stays as it was.
         parallelism: Deal the rows to this many subtasks first, which loses their order.
+        batch_size: Give `fn` exactly this many rows, except at the end of the input or at a flush.
+        on_error: `"null"` gives each row that `fn` fails on NULL outputs, instead of failing the job.
+        error_column: With that, the name of one more output, which holds such a row's error.
+        uid: Flink's uid for the operator.
     """
     if is_generator(fn):
         raise UsageError(f"{name_of(fn)} is a generator. Use flat_map_batches for it.")
-    stage = _checked_stage(table, fn, "map", inputs, outputs, constants, library, keep)
+    stage = checked_stage(table, fn, "map", inputs, outputs, constants, library, keep)
+    stage = with_batching(stage, batch_size, on_error, error_column, uid)
     return add_stage(table, stage, Placement(device, isolated), _dealt_to(parallelism))
 
 
@@ -78,13 +88,16 @@ def flat_map_batches(
     isolated: bool | None = None,
     keep: bool = False,
     parallelism: int | None = None,
+    batch_size: int | None = None,
+    uid: str | None = None,
 ) -> Rows:
     """A table of the `outputs` only, with as many rows as `fn` returns or yields. Lazy.
 
     The arguments are those of `map_batches`. A generator's defaults differ: it runs on the CPU, in a
     process of its own for each subtask, and its input is dealt to all of the environment's subtasks.
     """
-    stage = _checked_stage(table, fn, "flat", inputs, outputs, constants, library, keep)
+    stage = checked_stage(table, fn, "flat", inputs, outputs, constants, library, keep)
+    stage = with_batching(stage, batch_size, "raise", None, uid)
     if is_generator(fn):
         device, isolated = device or "cpu", isolated is not False
         if parallelism is None and (default := default_parallelism(table)) > 1:
@@ -105,7 +118,7 @@ def function_stage(
         raise UsageError(f"A function, class or torch module is needed, not a {type(fn).__name__}.")
     library = library or ("torch" if _is_module_or_its_class(fn) else "array")
     if library not in LIBRARIES:
-        raise UsageError(f"Unknown library {library!r}. Use 'array', 'torch' or 'arrow'.")
+        raise UsageError(f"Unknown library {library!r}. Use 'array', 'torch', 'pandas' or 'arrow'.")
     if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(key, str) for key in outputs):
         raise UsageError('outputs maps each new column to its type, as in {"score": "FLOAT"}.')
     return Stage(
@@ -116,6 +129,33 @@ def function_stage(
         library=library,
         keep=bool(keep),
         pickled=pickle_function(name_of(fn), (fn, dict(constants or {}))),
+    )
+
+
+def with_batching(
+    stage: Stage, batch_size: int | None, on_error: str, error_column: str | None, uid: str | None
+) -> Stage:
+    if on_error not in ("raise", "null"):
+        raise UsageError(f"on_error must be 'raise' or 'null', not {on_error!r}.")
+    for name, value in {"error_column": error_column, "uid": uid}.items():
+        if value is not None and not (isinstance(value, str) and value):
+            raise UsageError(f"{name} must be text that is not empty, not {value!r}.")
+    if error_column is not None and on_error != "null":
+        raise UsageError('error_column is only filled with on_error="null". Pass that too.')
+    if error_column in stage.outputs:
+        raise UsageError(f"The error column {error_column!r} is an output too. Rename it.")
+    required = [name for name, type_ in stage.outputs.items() if not type_.nullable]
+    if required and on_error == "null":
+        raise UsageError(
+            f"Output {required[0]!r} is declared NOT NULL, but a bad row gets NULL. Remove NOT NULL."
+        )
+    return replace(
+        stage,
+        outputs=stage.outputs | ({} if error_column is None else {error_column: parse_type("STRING")}),
+        batch_size=None if batch_size is None else check_count(batch_size, "batch_size"),
+        on_error=on_error,
+        error_column=error_column,
+        uid=uid,
     )
 
 
@@ -152,7 +192,7 @@ def _dealt_to(parallelism: int | None) -> int:
     return SAME_PARALLELISM if parallelism is None else check_count(parallelism, "parallelism")
 
 
-def _checked_stage(
+def checked_stage(
     table: Rows,
     fn: Callable[..., Any],
     shape: Shape,

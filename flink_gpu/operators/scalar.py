@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import os
+import gc
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
-from pyflink.java_gateway import get_gateway
+from pyflink.table import StreamTableEnvironment, TableEnvironment
 from pyflink.table.types import DataType
-from pyflink.table.udf import ScalarFunction, UserDefinedScalarFunctionWrapper
+from pyflink.table.udf import UserDefinedScalarFunctionWrapper
 
-from flink_gpu.errors import FlinkGpuError, UsageError
-from flink_gpu.operators.bridge import Bridge
+from flink_gpu.errors import SetupError, UsageError
+from flink_gpu.operators.bridge import Bridge, client_needs, java_spec
 from flink_gpu.operators.failures import mark, translate_everywhere
 from flink_gpu.operators.flow import Placement
-from flink_gpu.operators.mapping import function_stage, name_of, output_type
-from flink_gpu.worker.forwarder import Forwarder
+from flink_gpu.operators.gateway import start_jvm
+from flink_gpu.operators.mapping import function_stage, name_of, output_type, with_batching
+from flink_gpu.runtime.types import Schema
+from flink_gpu.worker import plan
 from flink_gpu.worker.functions import is_generator
+from flink_gpu.worker.plan import Stage
 
 
 def udf(
@@ -30,74 +32,67 @@ def udf(
     isolated: bool = False,
     keep: bool = False,
     deterministic: bool = True,
+    batch_size: int | None = None,
+    on_error: str = "raise",
+    uid: str | None = None,
 ) -> Callable[[Callable[..., Any]], UserDefinedScalarFunctionWrapper]:
-    """Make a SQL scalar function of a function that `map_batches` would take.
+    """Make a SQL scalar function of a function that `map_batches` would take, with the same arguments.
 
-    A numeric literal arrives as an array of length one, which broadcasts against the columns. The
-    function takes its `gpu.` options and `python.files` from the environment that this package
-    used last before it is registered.
+    Beside columns, a numeric literal arrives as an array of length one, which broadcasts against them.
 
     Args:
-        input_types: The arguments' SQL types. Without them an integer column that holds NULLs arrives
-            as float64, as pandas has it.
-        deterministic: False keeps Flink from computing a repeated call once.
+        input_types: SQL types to convert the arguments to. Unset, each arrives in its own type.
+        deterministic: False keeps Flink from computing a repeated call once, or one call twice.
     """
     if callable(result_type):
         raise UsageError('udf needs the type of the result, as in @gpu.udf("ARRAY<FLOAT>").')
     placement = Placement(device, isolated)
     result = output_type(result_type)
-    declared = None if input_types is None else [output_type(type_) for type_ in input_types]
+    declared = {str(position): output_type(type_) for position, type_ in enumerate(input_types or ())}
 
     def decorate(fn: Callable[..., Any]) -> UserDefinedScalarFunctionWrapper:
         if is_generator(fn):
             raise UsageError(f"{name_of(fn)} is a generator, and a udf returns one value for each row.")
         stage = function_stage(fn, "map", (), {"result": result.text}, constants, library, keep)
-        needs = {"device": placement.device, "exclusive": isolated, "cupy": stage.library == "array"}
-        function = _Forwarding(Forwarder(stage=stage, input_types=declared, needs=needs), deterministic)
-        return _Registered(function, None, result.text, "pandas", deterministic, stage.name)
+        return _Function(
+            with_batching(stage, batch_size, on_error, None, uid), declared, placement, deterministic
+        )
 
     return decorate
 
 
-class _Forwarding(ScalarFunction):
-    """A subclass, since PyFlink cannot give a plain pandas function a literal first (FLINK-41753)."""
+class _Function(UserDefinedScalarFunctionWrapper):
+    """What PyFlink takes for a scalar function. Flink gets a `GpuScalarFunction`."""
 
-    def __init__(self, forwarder: Forwarder, deterministic: bool) -> None:
-        self.forwarder, self._deterministic = forwarder, deterministic
-
-    def eval(self, *arguments: Any) -> Any:
-        try:
-            return self.forwarder(*arguments)
-        except FlinkGpuError as error:
-            self.close()
-            raise RuntimeError(mark(error)) from None
-
-    def close(self) -> None:
-        self.forwarder.close()
-
-    def is_deterministic(self) -> bool:
-        return self._deterministic
-
-
-class _Registered(UserDefinedScalarFunctionWrapper):
-    """Takes the settings of the current environment each time that Flink asks for the function."""
-
-    _func: _Forwarding
+    def __init__(self, stage: Stage, declared: Schema, placement: Placement, deterministic: bool) -> None:
+        result = stage.outputs["result"].text
+        super().__init__(refuse_pandas_route, None, result, "pandas", bool(deterministic), stage.name)
+        self._stage, self._declared, self._placement = stage, declared, placement
 
     def _java_user_defined_function(self) -> Any:
-        java = get_gateway().jvm
+        jvm = start_jvm()
         translate_everywhere()
-        plain = self._func
-        forwarder = replace(
-            plain.forwarder, client=(os.getpid(), java.java.lang.ProcessHandle.current().pid())
-        )
-        if (bridge := Bridge.latest()) is not None:
-            code = bridge.spec({}).code()
-            forwarder.options = bridge.options().given
-            forwarder.code = code.digest(), bytes(code.archive())
-            forwarder.needs = {**bridge.python_needs(), **forwarder.needs}
-        self._func, self._judf_placeholder = _Forwarding(forwarder, plain.is_deterministic()), None
-        try:
-            return super()._java_user_defined_function()
-        finally:
-            self._func = plain
+        # PyFlink does not say for which environment it asks, and that one's jobs must be routed.
+        for candidate in gc.get_referrers(TableEnvironment, StreamTableEnvironment):
+            if isinstance(candidate, TableEnvironment) and hasattr(candidate, "_j_tenv"):
+                Bridge.of(candidate)
+        stage, blobs = self._stage, list[bytes]()
+        template = {
+            "uid": stage.uid,
+            "source": plan.ring(self._declared),
+            "stages": [stage.to_json(blobs)],
+            "sink": plan.ring(stage.outputs),
+            "worker": client_needs(is_embedded=True) | self._placement.needs([stage]),
+        }
+        spec = java_spec(template, blobs, jvm.org.apache.flink.configuration.Configuration())
+        return jvm.org.flinkgpu.sql.functions.GpuScalarFunction(spec, self._deterministic)
+
+
+def refuse_pandas_route() -> NoReturn:
+    """What PyFlink runs where the operator was not replaced. Its route would change values."""
+    message = (
+        "A GPU function was left to PyFlink's operator, which would change its values. Call "
+        "gpu.attach(t_env) in Python or Gpu.on(tables) in Java. In the SQL client, run "
+        "SET 'execution.target' = 'gpu-remote'."
+    )
+    raise RuntimeError(mark(SetupError(message)))

@@ -12,12 +12,13 @@ _WORKER_NEEDS = "$internal.flink-gpu.worker"
 
 
 def load_module(bridge: Bridge) -> None:
-    """Run `LOAD MODULE gpu` unless that is done, and let SQL share this program's workers.
+    """Add the module and the catalog `gpu` unless they are there, and let SQL share this program's workers.
 
     They get the import path as it is now, so call this again after changing `sys.path`.
     """
     t_env = bridge.t_env
     t_env.get_config().set(_WORKER_NEEDS, json.dumps(bridge.python_needs()))
+    bridge.java.addCatalog()
     if all(entry.name() != MODULE for entry in t_env.list_full_modules()):
         # Unlike a statement, this does not start the SQL parser.
         t_env._j_tenv.loadModule(MODULE, bridge.jvm.sql.GpuModule())

@@ -52,7 +52,12 @@ class FlowStream(DataStream):
 
     @cached_property
     def _j_data_stream(self) -> Any:
-        return self.origin.java.records(self.flow.rows(), sorted(self.unchanged))
+        records = self.origin.java.records(self.flow.rows(), sorted(self.unchanged))
+        uid = next((flow.uid for flow in self.flow.sessions if flow.uid is not None), None)
+        for number, step in enumerate(self.origin.java.steps(records) if uid is not None else ()):
+            if step.getUid() is None:
+                step.setUid(f"{uid}-{number}")
+        return records
 
     @property
     def can_be_extended(self) -> bool:

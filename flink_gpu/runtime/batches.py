@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -161,6 +161,12 @@ class Batch:
         columns = {name: ArrowColumn(type_, batch.column(name)) for name, type_ in schema.items()}
         return Batch(dict(columns), batch.num_rows)
 
+    @staticmethod
+    def joined(batches: Sequence[Batch]) -> Batch:
+        """The rows of all, in memory of their own on the host."""
+        columns = {name: _joined([each.columns[name] for each in batches]) for name in batches[0].columns}
+        return Batch(columns, sum(each.rows for each in batches))
+
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
@@ -175,14 +181,27 @@ class Batch:
             return
         count = -(-self.rows // most_rows)
         for piece in range(count):
-            start, stop = self.rows * piece // count, self.rows * (piece + 1) // count
-            columns = {name: column.slice(start, stop) for name, column in self.columns.items()}
-            yield Batch(columns, stop - start)
+            yield self.slice(self.rows * piece // count, self.rows * (piece + 1) // count)
+
+    def slice(self, start: int, stop: int) -> Batch:
+        return Batch({name: column.slice(start, stop) for name, column in self.columns.items()}, stop - start)
+
+    def complete_rows(self, names: Iterable[str]) -> np.ndarray | None:
+        """The positions of the rows without a NULL in these columns; None where that is all of them."""
+        masks = [mask for name in names if (mask := self.columns[name].valid()) is not None]
+        return np.flatnonzero(np.logical_and.reduce(masks)) if masks else None
 
     def copy_to_arrow(self) -> pa.RecordBatch:
         """A copy that outlives the ring slot or the function's buffer."""
         arrays = [pa.concat_arrays([column.arrow()]) for column in self.columns.values()]
         return pa.RecordBatch.from_arrays(arrays, list(self.columns))
+
+
+def _joined(columns: Sequence[Column]) -> Column:
+    dense = [to_host(column.values) for column in columns if isinstance(column, DenseColumn)]
+    if len(dense) == len(columns) and len({values.shape[1:] for values in dense}) == 1:
+        return DenseColumn(columns[0].type, np.concatenate(dense), unshared=True)
+    return ArrowColumn(columns[0].type, pa.concat_arrays([column.arrow() for column in columns]))
 
 
 def check_width(values: Array, width: int | None) -> Array:
@@ -199,7 +218,7 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 
 
 def dense_view(array: pa.Array, width: int | None = None) -> np.ndarray:
-    """Numbers or vectors without NULL rows as a NumPy array, sharing their memory where possible."""
+    """Numbers, or arrays of one shape, without NULL rows as a NumPy array, sharing their memory where possible."""
     if not pa.types.is_list(array.type):
         if pa.types.is_decimal(array.type):
             # Arrow's direct cast is inexact: it gives 0.30000000000000004 for 0.3.
@@ -215,7 +234,8 @@ def dense_view(array: pa.Array, width: int | None = None) -> np.ndarray:
     elements = array.values.slice(offsets[0], offsets[-1] - offsets[0])
     if elements.null_count:
         raise IrregularVectorError(elements.is_null().index(True).as_py() // width)
-    return dense_view(elements).reshape(len(array), width)
+    inner = dense_view(elements)
+    return inner.reshape(len(array), width, *inner.shape[1:])
 
 
 def arrow_from_dense(values: np.ndarray) -> pa.Array:

@@ -5,6 +5,7 @@ Arrow's own cast parses text, matches a row's fields by position, and drops the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -122,6 +123,8 @@ def _first(array: pa.Array) -> str:
 
 def _decoded(array: pa.Array) -> pa.Array:
     """The same values in one of the layouts that Arrow can compute on."""
+    if isinstance(array.type, pa.FixedShapeTensorType) and len(array.type.shape) > 1:
+        return _nested_lists(array)
     if isinstance(array.type, pa.BaseExtensionType):
         return _decoded(array.storage)
     if _types.is_dictionary(array.type):
@@ -131,6 +134,21 @@ def _decoded(array: pa.Array) -> pa.Array:
     if any(test(array.type) for test in _VIEWS):
         return pa.array(array.to_pylist(), pa.list_(array.type.value_type) if array.type.num_fields else None)
     return array
+
+
+def _nested_lists(tensors: pa.ExtensionArray) -> pa.Array:
+    """Each tensor as lists of lists, in its logical order."""
+    shape, count = tensors.type.shape, len(tensors) - tensors.null_count
+    elements = tensors.storage.flatten()
+    if order := tensors.type.permutation:
+        places = np.arange(len(elements)).reshape(count, *shape).transpose(0, *(axis + 1 for axis in order))
+        elements, shape = elements.take(places.ravel()), places.shape[1:]
+    for depth in reversed(range(1, len(shape))):
+        lengths = np.full(count * math.prod(shape[:depth]), shape[depth])
+        elements = lists_of(lengths, elements, pa.list_(elements.type), None)
+    missing = tensors.is_null().to_numpy(zero_copy_only=False)
+    lengths = np.where(missing, 0, shape[0])
+    return lists_of(lengths, elements, pa.list_(elements.type), missing if missing.any() else None)
 
 
 def _conform_lists(array: pa.Array, target: pa.DataType, missing: np.ndarray | None) -> pa.Array:

@@ -59,6 +59,12 @@ class SqlType:
         return pa.types.is_list(self.arrow) and _dtype(self.arrow.value_type) is not None
 
     @cached_property
+    def is_nested_array(self) -> bool:
+        """Whether it is an array of vectors, or of such arrays."""
+        element = self.children[0] if pa.types.is_list(self.arrow) else None
+        return element is not None and (element.is_vector or element.is_nested_array)
+
+    @cached_property
     def dtype(self) -> np.dtype | None:
         """The NumPy type of a number, a boolean or a vector's elements; None for other types."""
         return _dtype(self.arrow.value_type if self.is_vector else self.arrow)
@@ -227,6 +233,9 @@ def _sql_text(arrow: pa.DataType) -> str:
     for text, plain in _PLAIN.items():
         if arrow == plain:
             return text
+    if isinstance(arrow, pa.FixedShapeTensorType):
+        depth = max(len(arrow.shape), 1)
+        return "ARRAY<" * depth + _sql_text(arrow.value_type) + ">" * depth
     if kinds.is_unsigned_integer(arrow):
         return {8: "SMALLINT", 16: "INT"}.get(arrow.bit_width, "BIGINT")
     if kinds.is_float16(arrow):

@@ -1,4 +1,4 @@
-"""The stage that gives a SQL model's arguments their declared types."""
+"""The stages that give the arguments of a SQL model or function their declared types."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ def converted(*columns: pa.Array, declared: Sequence[Mapping[str, str]]) -> tupl
         column.cast(target, safe=False) if _is_rounded(column.type, target) else column
         for column, target in zip(columns, targets, strict=True)
     )
+
+
+def as_rows(*fields: pa.Array, declared: Sequence[Mapping[str, str]]) -> pa.Array:
+    """The outputs of a function that has several, as the row that another function takes."""
+    (row,) = schema_from_json(declared).values()
+    return pa.StructArray.from_arrays(fields, fields=list(row.arrow))
 
 
 def _is_rounded(source: pa.DataType, target: pa.DataType) -> bool:

@@ -1,4 +1,4 @@
-"""A session opened from Python rather than by a Flink operator: how a `udf` reaches the worker."""
+"""A session opened from Python rather than by a Flink operator, as `flink-gpu doctor` does."""
 
 from __future__ import annotations
 

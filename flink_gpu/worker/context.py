@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from flink_gpu.runtime.devices import Device, Role
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.store import Manifest, Store
 from flink_gpu.runtime.stored import StoredRows
+from flink_gpu.worker import output
 from flink_gpu.worker.protocol import Header, shortened
 
 if TYPE_CHECKING:
@@ -52,6 +53,13 @@ class Context:
         self.faults = memory.MemoryFaults(self.options, self.subtask)
         self.cancelled = threading.Event()
         self.resources = ExitStack()
+        self.log: output.SessionLog | None = None
+        if "log" in self.task and (
+            opening["plan"].get("stages") or opening["plan"]["sink"]["kind"] == "gang"
+        ):
+            self.log = output.SessionLog(echoes=self.task["log"] == "both")
+        self.own_metrics: list[Callable[[], Mapping[str, float]]] = []
+        """What pandas UDFs count for themselves."""
         self._counters: metrics.Counters = defaultdict(float, fallbacks=bool(grant["is_fallback"]))
         self._labels = {"device": grant["device"], "deviceReason": grant["reason"]}
         self._manifests: dict[str, Manifest] = {}
@@ -67,7 +75,7 @@ class Context:
     def in_thread(self, role: Role = "compute") -> Iterator[None]:
         """Make this thread one of the session's: on its device, and counted."""
         self.device.adopt_thread(role)
-        with metrics.counting(self._counters):
+        with metrics.counting(self._counters), output.writing_to(self.log):
             yield
 
     def check_cancelled(self) -> None:
@@ -95,4 +103,5 @@ class Context:
             self._gauges["deviceMemoryBytes"] = memory.reserved_bytes(self.device)
             self._gauges_due = time.monotonic() + _MEMORY_GAUGE_SECONDS
         counts = {name: round(value) for name, value in list(self._counters.items())}
-        return counts | self._gauges | self._labels
+        own = {path: value for read in self.own_metrics for path, value in read().items()}
+        return counts | self._gauges | self._labels | ({"own": own} if own else {})

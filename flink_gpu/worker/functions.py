@@ -169,20 +169,22 @@ def _build(stage: Stage, key: _Key, tables: Mapping[str, Any]) -> tuple[Function
     target, pickled_constants = unpickle(stage.pickled) if stage.pickled else (None, {})
     if stage.function is not None:
         target = _resolve(stage.function)
-    constants = {name: _place(value, stage.library, device) for name, value in pickled_constants.items()}
+    constants = {name: _place(value, stage, device) for name, value in pickled_constants.items()}
     constants |= {**stage.constants, **stage.blobs, **tables}
 
     is_class = inspect.isclass(target)
     if is_class:
         accepted = inspect.signature(target).parameters
-        arguments = {name: constants.pop(name) for name in list(constants) if name in accepted}
+        arguments = {
+            name: constants.pop(name) for name in list(constants) if name in accepted or stage.is_pyflinks
+        }
         if "device" in accepted:
             arguments.setdefault("device", device.torch)
         target = target(**arguments)
     if not callable(target):
         raise UsageError(f"{stage.name} is not callable. Give it a __call__ method.")
     if stage.trusted:
-        return Function(target, constants, None, None), is_class
+        return Function(target, constants, None, None), is_class and not stage.is_pyflinks
     if is_module(target):
         target = target.to(device.torch)
     is_shared = is_class or is_module(target) or stage.keep
@@ -198,15 +200,14 @@ def is_generator(fn: Callable[..., Any]) -> bool:
     return inspect.isgeneratorfunction(fn) or inspect.isgeneratorfunction(call)
 
 
-def _place(value: Any, library: str, device: Device) -> Any:
+def _place(value: Any, stage: Stage, device: Device) -> Any:
     """Numeric constants follow the function to its device."""
     if is_module(value):
         return value.to(device.torch)
-    if library != "arrow" and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return in_library(device.put(value), library, device)
-    if library != "arrow" and is_tensor(value):
-        tensor = value.detach().to(device.torch)
-        return in_library(tensor, library, device)
+    if not stage.is_on_host and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return in_library(device.put(value), stage.library, device)
+    if not stage.is_on_host and is_tensor(value):
+        return in_library(value.detach().to(device.torch), stage.library, device)
     return value
 
 

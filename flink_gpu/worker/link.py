@@ -40,8 +40,11 @@ class Link:
         for slot in range(ring.slots):
             self._inboxes.put("free", ({"slot": slot}, b""))
         geometry = {"slots": ring.slots, "slot_bytes": ring.slot_bytes, "batch_bytes": ring.batch_bytes}
-        self.send({"type": "ready", "ring": ring.path, **geometry, **description})
+        log = self._context.log
+        self.send({"type": "ready", "ring": ring.path, "log": log and log.path, **geometry, **description})
         self.receive("mapped")
+        if log is not None:
+            log.hand_over()
 
     def release_ring(self) -> None:
         """Give the ring's memory back now, since an idle worker may never collect its garbage."""

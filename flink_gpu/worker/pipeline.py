@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flink_gpu.errors import WorkerError
 from flink_gpu.runtime import metrics
@@ -30,6 +30,8 @@ class _Step(NamedTuple):
     """Bytes of the ring that will not change until the subtask has read those results."""
     most_rows: int = 2**31
     """The most rows to hand to the sink at once."""
+    release: Literal["flush", "end"] | None = None
+    """Why the stages must now compute the rows that they hold."""
 
 
 class Pipeline:
@@ -70,6 +72,9 @@ class Pipeline:
                 metrics.count("batches")
                 metrics.count("rowsIn", step.batch.rows)
                 self._advance(step.batch, 0, step)
+            for position, runner in enumerate(self._runners if step.release else ()):
+                for result in runner.release(is_end=step.release == "end"):
+                    self._advance(result, position + 1, step)
             if step.then is not None:
                 self._deliver(step.then)
 
@@ -96,11 +101,13 @@ class Pipeline:
                 case "read":
                     yield from self._share(header["ticket"])
                     yield answer
+                case "release":
+                    yield answer._replace(release="flush")
                 case "flush":
-                    yield _Step(None, self._sink.flush)
+                    yield _Step(None, self._sink.flush, release="flush")
                     yield answer
                 case "end":
-                    yield _Step(None, self._sink.finish)
+                    yield _Step(None, self._sink.finish, release="end")
                     return
                 case unknown:
                     raise WorkerError(f"The worker got an unknown message: {unknown!r}.")
@@ -112,7 +119,7 @@ class Pipeline:
         most_rows = self._context.options["gpu.batch.max-rows"] if self._overlaps else 2**31
         for batch in self.source.read(ticket):
             yield _Step(batch, most_rows=most_rows)
-        yield _Step(None, self._sink.flush)
+        yield _Step(None, self._sink.flush, release="end")
 
     def _slot(self, header: Header, payload: bytes) -> _Step:
         ring = self._link.ring

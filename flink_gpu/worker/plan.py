@@ -1,19 +1,21 @@
 """A session's plan: a source, a list of stages and a sink, as JSON with numbered blobs.
 
-The JVM reads only `name`, `worker`, and the columns of the source and sink. docs/architecture.md
-lists the kinds of source and sink.
+The JVM writes plans too, in `sql/calls/`. docs/architecture.md lists the kinds of source and sink.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from flink_gpu.runtime.types import Schema, parse_type, schema_from_json, schema_to_json
 
-Shape = Literal["map", "flat", "expand"]
-LIBRARIES = ("array", "torch", "arrow")
+Shape = Literal["map", "flat", "expand", "groups"]
+LIBRARIES = ("array", "torch", "pandas", "arrow")
+POSITION = "$position"
+"""The column that counts the rows of each group from 1, for a `groups` stage."""
 RECEIPT: Schema = {"receipt": parse_type("STRING")}
 CROWDED, NO_GRAPHS = "crowded", "no-graphs"
 """Files by which a failed rank says that its gang could succeed on a cleared card, or without CUDA graphs."""
@@ -25,7 +27,8 @@ class Stage:
 
     A `map` gives one result for each row, and keeps the other columns. A `flat` gives any number of
     rows, of its outputs only. An `expand` returns `(parents, *outputs)`, where `parents` are the
-    ascending positions of the input rows whose other columns each output row repeats.
+    ascending positions of the input rows whose other columns each output row repeats. A `groups`
+    is called for each group, and gives any number of rows, of the group's `keys` and its outputs.
     """
 
     name: str
@@ -52,8 +55,37 @@ class Stage:
     shrinks: int = 1
     """How many times smaller the outputs are than the inputs. Batches from blocks grow by as much."""
 
+    batch_size: int | None = None
+    """Exactly how many rows the function gets, except at an end or a flush."""
+    on_error: str = "raise"
+    """With "null", a row that a `map` fails on gets NULL outputs."""
+    error_column: str | None = None
+    """The label of the output that holds such a row's error."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """What the user calls each output, where its column has another name."""
+    keys: Sequence[str] = ()
+    is_pyflinks: bool = False
+    """Whether it runs PyFlink's UDFs, which each session builds, closes and reads metrics from."""
+    uid: str | None = None
+    """Flink's uid for the operator that runs it."""
+
+    @cached_property
+    def returned(self) -> Schema:
+        """The outputs that the function itself gives."""
+        return {name: type_ for name, type_ in self.outputs.items() if self.label(name) != self.error_column}
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the function takes its inputs in the host's memory on any device."""
+        return self.library in ("arrow", "pandas")
+
+    def label(self, output: str) -> str:
+        return self.labels.get(output, output)
+
     def result_schema(self, schema: Schema) -> Schema:
-        return dict(self.outputs) if self.shape == "flat" else schema | self.outputs
+        if self.shape in ("flat", "groups"):
+            return {name: schema[name] for name in self.keys} | self.outputs
+        return schema | self.outputs
 
     def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
         return {
@@ -71,6 +103,10 @@ class Stage:
             "keep": self.keep,
             "literals": list(self.literals),
             "shrinks": self.shrinks,
+            "batch_size": self.batch_size,
+            "on_error": self.on_error,
+            "error_column": self.error_column,
+            "keys": list(self.keys),
         }
 
     @staticmethod
@@ -93,7 +129,8 @@ def needed_columns(stages: Sequence[Stage], wanted: Sequence[str]) -> list[list[
     needed = [list(wanted)]
     for stage in reversed(stages):
         kept = [] if stage.shape == "flat" else [name for name in needed[0] if name not in stage.outputs]
-        needed.insert(0, list(dict.fromkeys([*stage.inputs, *kept])))
+        grouping = [*stage.keys, POSITION] if stage.shape == "groups" else []
+        needed.insert(0, list(dict.fromkeys([*stage.inputs, *kept, *grouping])))
     return needed
 
 

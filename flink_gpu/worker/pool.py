@@ -56,16 +56,9 @@ def _ensure_private(folder: Path) -> None:
 
 
 def _start(folder: Path, owner: int) -> subprocess.Popen[bytes]:
-    # A UDF's process has the folders of one job on its path, and the supervisor outlives that job.
-    inherited = [path for path in os.environ.get("PYTHONPATH", "").split(":") if "python-dist-" not in path]
-    paths = ":".join(filter(None, [uninstalled_package_path(), *inherited]))
-    # Flink waits for the pipes of a UDF's process to close, so they must not be passed on.
-    output = None if owner == os.getpid() else subprocess.DEVNULL
+    paths = ":".join(filter(None, [uninstalled_package_path(), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, "-m", "flink_gpu.worker.supervisor", str(folder), str(owner)],
         env={**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": paths},
-        cwd=None if owner == os.getpid() else f"/proc/{owner}/cwd",
         stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=output,
     )

@@ -13,12 +13,22 @@ import pyarrow as pa
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.containers import is_table, named_columns
 from flink_gpu.runtime.devices import is_tensor
+from flink_gpu.runtime.types import SqlType
 from flink_gpu.worker.plan import Stage
 
 
 def by_output(result: Any, stage: Stage) -> list[Any]:
-    """What the result holds for each of the stage's outputs, in their order."""
-    names = list(stage.outputs)
+    """What the result holds for each of the outputs that the stage's function gives, in their order."""
+    values = _by_label(result, stage)
+    if stage.library == "pandas":
+        values = [_from_pandas(*each, stage) for each in zip(values, stage.returned.values(), strict=True)]
+    if stage.shape == "groups":
+        values = list(map(_as_rows, values, stage.returned.values()))
+    return values
+
+
+def _by_label(result: Any, stage: Stage) -> list[Any]:
+    names = list(map(stage.label, stage.returned))
     is_single = len(names) == 1
     if is_single and (type(result) is np.ndarray or is_tensor(result)):
         return [result]
@@ -28,7 +38,7 @@ def by_output(result: Any, stage: Stage) -> list[Any]:
         columns = result if isinstance(result, Mapping) else named_columns(result)
         if set(columns) == set(names):
             return [columns[name] for name in names]
-        declared = stage.outputs[names[0]]
+        declared = next(iter(stage.returned.values()))
         if is_single and (pa.types.is_struct(declared.arrow) or (declared.is_vector and is_table(result))):
             return [result]
         found = f"the columns {list(columns)}"
@@ -43,6 +53,47 @@ def by_output(result: Any, stage: Stage) -> list[Any]:
     raise DataError(
         f"{stage.name} returned {found}, but its outputs are {names}. Return one array for each "
         "output, in a tuple or a dict."
+    )
+
+
+def _from_pandas(value: Any, type_: SqlType, stage: Stage) -> Any:
+    """As pandas itself would read a column: rows by their index, and NaN among objects as missing."""
+    if not hasattr(value, "iloc"):
+        return value
+    if stage.shape == "map" and value.index.dtype.kind == "i" and not value.index.is_monotonic_increasing:
+        ordered = value.sort_index()
+        value = ordered if np.array_equal(ordered.index, np.arange(len(value))) else value
+    holds_objects = value.ndim == 1 and value.dtype == object
+    return (
+        value.where(value.notna(), None) if holds_objects and not pa.types.is_floating(type_.arrow) else value
+    )
+
+
+def _as_rows(value: Any, type_: SqlType) -> Any:
+    """A single value, such as a group's sum or mean vector, is one row."""
+    depth, leaf = 0, type_
+    while pa.types.is_list(leaf.arrow):
+        depth, leaf = depth + 1, leaf.children[0]
+    if hasattr(value, "ndim") and not hasattr(value, "iloc") and not isinstance(value, (str, bytes)):
+        holds_rows = value.ndim != depth or (depth and getattr(value.dtype, "kind", "") == "O")
+        return value if holds_rows else value[None]
+    inner = value
+    for _ in range(depth):
+        if not isinstance(inner, (list, tuple)) or not inner:
+            return value
+        inner = inner[0]
+    if isinstance(inner, Mapping):  # A dict of lists is a table of a row's fields.
+        is_single = not pa.types.is_struct(leaf.arrow) or not any(map(_is_sequence, inner.values()))
+    else:
+        is_single = not _is_sequence(inner) and (inner is not None or not depth)
+    return [value] if is_single else value
+
+
+def _is_sequence(value: Any) -> bool:
+    return (
+        hasattr(value, "__len__")
+        and not isinstance(value, (str, bytes, pa.Scalar))
+        and getattr(value, "ndim", 1) > 0
     )
 
 

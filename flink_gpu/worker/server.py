@@ -19,7 +19,7 @@ from pathlib import Path
 from flink_gpu.errors import FlinkGpuError, StorageError, WorkerError
 from flink_gpu.runtime.cache import BlockCache
 from flink_gpu.runtime.store import Store
-from flink_gpu.worker import user_code
+from flink_gpu.worker import output, user_code
 from flink_gpu.worker.account import Account
 from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.leftovers import Leftovers
@@ -98,6 +98,8 @@ class Worker:
             pass
         except BaseException as failure:
             last_word = error_header(_explained(failure))
+        if context.log is not None:
+            context.log.close()
         link.release_ring()
         healthy = self._leftovers.end_session(context.device) and not still_locked
         report = {"files": user_code.loaded_files(), "holds": self._holdings(), "healthy": healthy}
@@ -164,6 +166,7 @@ def main() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     os.set_inheritable(control, False)
+    output.install()
     Worker(folder, Channel(socket.socket(fileno=control))).run()
 
 

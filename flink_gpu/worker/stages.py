@@ -5,12 +5,15 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.errors import DataError, FlinkGpuError, FunctionError, OutOfMemoryError
+from flink_gpu.errors import FlinkGpuError, OutOfMemoryError
 from flink_gpu.runtime import memory, metrics
 from flink_gpu.runtime.batches import (
     ArrowColumn,
@@ -21,17 +24,21 @@ from flink_gpu.runtime.batches import (
     UploadedColumn,
 )
 from flink_gpu.runtime.casting import to_column
-from flink_gpu.runtime.devices import CPU, Array, copy_of, to_host
+from flink_gpu.runtime.devices import CPU, to_host
 from flink_gpu.runtime.stored import is_dense
 from flink_gpu.runtime.types import parse_type
-from flink_gpu.worker import inference
-from flink_gpu.worker.context import Context
-from flink_gpu.worker.functions import Function, blame, in_library, load_function
-from flink_gpu.worker.plan import Stage
+from flink_gpu.worker import bad_rows, inference
+from flink_gpu.worker.bad_rows import ROW_ERRORS, RowCountError
+from flink_gpu.worker.context import Context, logger
+from flink_gpu.worker.cutting import cutter_for
+from flink_gpu.worker.functions import Function, blame, blaming, load_function
+from flink_gpu.worker.inputs import Inputs, IrregularInputError, rows_between
+from flink_gpu.worker.plan import POSITION, Stage
 from flink_gpu.worker.results import by_output, is_kept, owner_of
 
 _EXHAUSTED: Any = object()
 _UNLIMITED = 2**31
+_MOST_LOGGED_BATCHES = 10
 # The first result of an `expand` stage. No column has this name.
 _PARENTS = ""
 
@@ -44,12 +51,15 @@ class StageRunner:
         self._device = context.device
         self._function: Function | None = None
         parents = {_PARENTS: parse_type("BIGINT")} if stage.shape == "expand" else {}
-        self._result_types = parents | stage.outputs
-        self._widths: dict[str, int] = {}
-        self._rows_done = 0
-        self._gave_input_away = self._in_users_hands = False
+        self._result_types = parents | stage.returned
+        self._inputs, self._cutter = Inputs(stage, keeps, context), cutter_for(stage)
+        self._in_users_hands = self._has_worked = False
+        self._bad_batches = 0
         self._most_rows = _UNLIMITED
         context.resources.callback(self._unload)
+        # A stream's first row may be long in coming, and its tables must not be collected meanwhile.
+        for table in stage.tables.values():
+            context.open_table(table)
         if not stage.trusted:
             context.resources.enter_context(inference.hooks)
 
@@ -57,14 +67,15 @@ class StageRunner:
     def device_inputs(self) -> Sequence[str]:
         """The inputs that the function takes on an accelerator, if they are numbers or vectors."""
         stage = self.stage
-        if stage.library == "arrow" or not self._device.is_accelerator:
+        if stage.is_on_host or not self._device.is_accelerator:
             return ()
         return [name for name in stage.inputs if name not in stage.literals]
 
     def uploaded(self, batch: Batch) -> Batch:
         """The batch with its inputs on the device. What needs more than a copy is left to `run`."""
         device, columns = self._context.device, dict(batch.columns)
-        if batch.rows > self._most_rows or _complete_rows(batch, self.device_inputs) is not None:
+        will_be_cut = batch.rows > self._most_rows or self.stage.batch_size or self.stage.shape == "groups"
+        if will_be_cut or batch.complete_rows(self.device_inputs) is not None:
             return batch
         for name in dict.fromkeys(self.device_inputs):
             column = columns[name]
@@ -77,25 +88,36 @@ class StageRunner:
         return Batch(columns, batch.rows)
 
     def run(self, batch: Batch) -> Iterator[Batch]:
-        """The batch's results. Out of memory, it evicts, then halves, then moves to the CPU."""
+        """The results that are due with this batch."""
+        for piece in self._cutter.add(batch):
+            yield from self._run(piece)
+
+    def release(self, *, is_end: bool) -> Iterator[Batch]:
+        """The results of the rows that were waiting for more."""
+        for piece in self._cutter.release(is_end):
+            yield from self._run(piece)
+
+    def _run(self, batch: Batch) -> Iterator[Batch]:
+        """Out of memory, it evicts, then halves, then moves to the CPU."""
         pending = [batch]
         while pending:
             piece = pending.pop()
-            if piece.rows > self._most_rows:
+            if piece.rows > self._most_rows and self.stage.shape != "groups":
                 pending += reversed(list(piece.pieces(self._most_rows)))
                 continue
-            produced = self._gave_input_away = self._in_users_hands = False
+            produced = self._inputs.gave_away = self._in_users_hands = False
             try:
                 for result in self._apply(piece):
                     produced = True
                     yield result
-                if not self._rows_done:
+                if not self._inputs.rows_done:
                     self._context.leftovers.inspect()
-                self._rows_done += piece.rows
+                self._inputs.rows_done += piece.rows
                 continue
             except Exception as failure:
                 is_out_of_memory = memory.is_out_of_memory(failure)
                 if not is_out_of_memory and (produced or not self._may_run_on_cpu_only(failure)):
+                    self._name_row(failure, piece)
                     raise
                 cause = (str(failure).strip() or "allocation failed").splitlines()[0]
             # Outside the handler, the traceback no longer holds the failed attempt's arrays.
@@ -109,11 +131,7 @@ class StageRunner:
         """Whether to try on the CPU a function that failed, as NumPy's and scikit-learn's do on a GPU."""
         if self.stage.trusted or self._device.kind != "cuda" or not self._in_users_hands:
             return False
-        if not isinstance(failure, (FunctionError, DataError)):
-            return False
-        try:
-            self._device.synchronize()
-        except RuntimeError:  # A kernel failed, and took the context with it.
+        if not isinstance(failure, ROW_ERRORS) or not self._device_works():
             return False
         if not self._context.may_fall_back and self.stage.library == "array":
             _add_advice(
@@ -121,14 +139,45 @@ class StageRunner:
             )
         return self._context.may_fall_back
 
+    def _device_works(self) -> bool:
+        try:
+            self._device.synchronize()
+        except RuntimeError:  # A kernel failed, and took the context with it.
+            return False
+        return True
+
+    def _name_row(self, failure: Exception, batch: Batch) -> None:
+        """Say under the error's first line which row the user's function fails on."""
+        stage, function = self.stage, self._function
+        is_of_a_row = isinstance(failure, ROW_ERRORS) and not isinstance(
+            failure, (RowCountError, IrregularInputError)
+        )
+        if (
+            not is_of_a_row
+            or function is None
+            or stage.trusted
+            or stage.shape != "map"
+            or not self._device_works()
+        ):
+            return
+        shown = self._shown(batch)
+        with suppress(Exception):  # The first error is the one to report.
+            rows = np.arange(batch.rows) if shown is None else shown
+            row = bad_rows.first_bad_row(partial(self._mapped, function, batch), rows)
+            if row is not None:
+                cause, _, rest = str(failure).partition("\n")
+                values = bad_rows.describe(batch, row, stage.inputs)
+                place = f"The first row that it fails on is {self._inputs.place_of(row)}: {values}."
+                failure.args = (f"{cause}\n{place}\n{rest}".rstrip(),)
+
     def _recover(self, piece: Batch, cause: str, produced: bool) -> None:
         context, device = self._context, self._device
         problem = f"{self.stage.name} ran out of memory on {device} ({cause})"
         if produced:
             raise OutOfMemoryError(f"{problem} after it had produced rows. Lower gpu.batch.size.")
-        if self._gave_input_away:
+        if self._inputs.gave_away:
             raise OutOfMemoryError(f"{problem}. Lower gpu.batch.size, or add memory.")
-        can_halve = piece.rows > 1 and self._function is not None
+        can_halve = piece.rows > 1 and self._function is not None and self.stage.shape != "groups"
         # A run of blocks is only that large because it was cached, which is no reason to evict.
         is_oversized = can_halve and piece.rows > self._usual_rows(piece)
         if not is_oversized and context.account.give_way(device):
@@ -159,6 +208,10 @@ class StageRunner:
         function = load_function(stage, self._device, tables, context.task["job"])
         self._in_users_hands = False
         context.leftovers.inspect()
+        if stage.is_pyflinks:
+            udfs: Any = function.target
+            context.own_metrics.append(udfs.metrics)
+            context.resources.callback(blaming(f"Closing {stage.name}")(udfs.close))
         return function
 
     def _unload(self) -> None:
@@ -170,42 +223,103 @@ class StageRunner:
         stage = self.stage
         if self._function is None:
             self._function = self._load()
-        shown = None if stage.library == "arrow" else _complete_rows(batch, stage.inputs)
+        function, shown = self._function, self._shown(batch)
         rows = batch.rows if shown is None else len(shown)
-        if stage.shape == "flat":
-            for outputs in self._results(self._function, batch, shown) if rows else ():
+        if stage.shape in ("flat", "groups"):
+            results = self._results if stage.shape == "flat" else self._group_results
+            for outputs in results(function, batch, shown) if rows else ():
                 if outputs.rows:
                     yield outputs.select(self._keeps)
             return
-        outputs = next(self._results(self._function, batch, shown)) if rows else self._no_outputs()
-        if stage.shape == "map":
-            self._check_rows(outputs, rows)
-            parents, sources = None, shown
-        else:
+        parents, sources, errors = None, shown, {}
+        if stage.shape == "expand":
+            outputs = next(self._results(function, batch, shown)) if rows else self._no_outputs()
             sources = outputs.columns[_PARENTS].dense(CPU) if rows else np.empty(0, np.int64)
             parents, sources = _with_hidden_rows(sources, shown, batch.rows)
+        elif rows and stage.on_error == "null":
+            outputs, sources, errors = self._mapped_without_bad_rows(function, batch, shown)
+        else:
+            outputs = self._mapped(function, batch, shown) if rows else self._no_outputs()
         total = batch.rows if parents is None else len(parents)
-        columns = {
-            name: _spread(outputs.columns[name], sources, total)
-            if name in stage.outputs
-            else _repeat(self._passed_on(name, batch.columns[name]), parents)
-            for name in self._keeps
-        }
+        columns = {}
+        for name in self._keeps:
+            if name in stage.returned:
+                columns[name] = _spread(outputs.columns[name], sources, total)
+            elif name in stage.outputs:
+                texts = ArrowColumn(stage.outputs[name], pa.array(errors.values(), pa.string()))
+                columns[name] = _spread(texts, np.fromiter(errors, np.int64), total)
+            else:
+                columns[name] = _repeat(self._passed_on(name, batch.columns[name]), parents)
         if total:
             yield Batch(columns, total)
 
-    def _results(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Batch]:
-        """The outputs of the function's result, or of each of a generator's."""
+    def _shown(self, batch: Batch) -> np.ndarray | None:
+        """The positions of the rows that the function sees; None where that is all of them."""
+        return None if self.stage.library == "arrow" else batch.complete_rows(self.stage.inputs)
+
+    def _mapped(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Batch:
+        self._context.check_cancelled()
+        outputs = next(self._results(function, batch, shown))
+        self._check_rows(outputs, batch.rows if shown is None else len(shown))
+        self._has_worked = True
+        return outputs
+
+    def _mapped_without_bad_rows(
+        self, function: Function, batch: Batch, shown: np.ndarray | None
+    ) -> tuple[Batch, np.ndarray | None, dict[int, str]]:
+        """The outputs of the good rows, their positions, and the error at each other position."""
+        rows = np.arange(batch.rows) if shown is None else shown
+        attempt = partial(self._mapped, function, batch)
+        self._inputs.expect_usual_lengths(batch, rows)
+        try:
+            return attempt(shown), shown, {}
+        except ROW_ERRORS as failure:
+            if isinstance(failure, RowCountError) or not self._device_works():
+                raise
+            # Until it has worked on a GPU, it may be a function that only runs on the CPU.
+            if not self._has_worked and self._may_run_on_cpu_only(failure):
+                samples = np.unique(rows[[0, len(rows) // 2, -1]])[:, None]
+                if all(isinstance(bad_rows.outcome_of(attempt, row), str) for row in samples):
+                    raise
+            message = bad_rows.first_line(failure)
+        outcomes = list(bad_rows.sift(attempt, rows)) if len(rows) > 1 else [(rows, message)]
+        good = [(run, outcome) for run, outcome in outcomes if isinstance(outcome, Batch)]
+        errors = {int(run[0]): outcome for run, outcome in outcomes if isinstance(outcome, str)}
+        self._report(batch, errors)
+        if not good:
+            return self._no_outputs(), rows[:0], errors
+        return (
+            Batch.joined([outputs for _, outputs in good]),
+            np.concatenate([run for run, _ in good]),
+            errors,
+        )
+
+    def _report(self, batch: Batch, errors: dict[int, str]) -> None:
+        metrics.count("badRows", len(errors))
+        self._bad_batches += bool(errors)
+        if errors and self._bad_batches <= _MOST_LOGGED_BATCHES:
+            row, error = next(iter(errors.items()))
+            values = bad_rows.describe(batch, row, self.stage.inputs)
+            logger.warning(
+                "flink-gpu: %s gets NULL outputs (%s): %s", self._inputs.place_of(row), values, error
+            )
+
+    def _arguments(self, batch: Batch, shown: np.ndarray | None) -> list[Any]:
         stage, context = self.stage, self._context
         if context.faults.applies_to(self._device):
             needed = batch.select(stage.inputs).nbytes
             context.faults.allocate(self._device, needed + context.cache.device.used)
-        arguments = [self._argument(name, batch.columns[name], shown) for name in stage.inputs]
-        given = [id(owner_of(argument)) for argument in arguments]
+        arguments = self._inputs.of(batch, shown, self._device)
         if not stage.trusted:
             # Complete inputs are safe on whatever stream the function's libraries use.
             self._device.synchronize()
         self._in_users_hands = True
+        return arguments
+
+    def _results(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Batch]:
+        """The outputs of the function's result, or of each of a generator's."""
+        arguments = self._arguments(batch, shown)
+        given = [id(owner_of(argument)) for argument in arguments]
         first = self._take_turn(function, lambda: function.target(*arguments, **function.constants), given)
         if isinstance(first, Batch):
             yield first
@@ -213,8 +327,36 @@ class StageRunner:
         while (
             outputs := self._take_turn(function, lambda: next(first, _EXHAUSTED), given)
         ) is not _EXHAUSTED:
-            context.check_cancelled()
+            self._context.check_cancelled()
             yield outputs
+
+    def _group_results(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Batch]:
+        """The outputs of each group, beside its keys. The arguments are converted once for all groups."""
+        starts = np.flatnonzero(batch.columns[POSITION].dense(CPU) == 1)
+        bounds = np.append(starts, batch.rows)
+        bounds = bounds if shown is None else np.searchsorted(shown, bounds)
+        arguments = self._arguments(batch, shown)
+        given = [id(owner_of(argument)) for argument in arguments]
+        results, sizes = [], np.zeros(len(starts), np.int64)
+        for group, (start, stop) in enumerate(pairwise(bounds.tolist())):
+            if start == stop:
+                continue
+            self._context.check_cancelled()
+            parts = [rows_between(argument, start, stop) for argument in arguments]
+            try:
+                results.append(
+                    self._take_turn(function, partial(function.target, *parts, **function.constants), given)
+                )
+            except ROW_ERRORS as failure:
+                keys = bad_rows.describe(batch, starts[group], self.stage.keys)
+                _add_advice(failure, f"The group is that of {keys}.")
+                raise
+            sizes[group] = results[-1].rows
+        outputs, parents = Batch.joined(results), np.repeat(starts, sizes)
+        repeated = {
+            name: batch.columns[name].take(parents) for name in self._keeps if name not in outputs.columns
+        }
+        yield Batch(outputs.columns | repeated, outputs.rows)
 
     def _take_turn(self, function: Function, step: Callable[[], Any], given: Collection[int]) -> Any:
         """Compute a result, and make it safe before anyone else calls the function.
@@ -258,40 +400,9 @@ class StageRunner:
         metrics.count("computeMillis", 1e3 * (time.perf_counter() - started))
         return result
 
-    def _argument(self, name: str, column: Column, shown: np.ndarray | None) -> Any:
-        stage, device = self.stage, self._device
-        if stage.library == "arrow":
-            return column.arrow() if stage.trusted else pa.concat_arrays([column.arrow()])
-        if shown is not None:
-            column = column.take(shown)
-        if not is_dense(column.type):
-            return column.arrow().to_pylist()
-        if name in stage.literals:
-            column = column.slice(0, 1)
-        try:
-            values = column.dense(device, self._widths.get(name))
-        except IrregularVectorError as irregular:
-            row = self._rows_done + int(irregular.row if shown is None else shown[irregular.row])
-            raise irregular.explain(name, f"row {row:,} of subtask {self._context.subtask}") from None
-        self._widths[name] = values.shape[-1]
-        return in_library(values if stage.trusted else self._own(name, column, values), stage.library, device)
-
-    def _own(self, name: str, column: Column, values: Array) -> Array:
-        """Values that the function may change or keep: a copy, unless nothing will read them again."""
-        stage = self.stage
-        read_again = stage.inputs.count(name) > 1 or (name in self._keeps and name not in stage.outputs)
-        # On a GPU, a retry must find the input unchanged. An upload has its original on the host.
-        is_upload = type(column) is UploadedColumn
-        if is_upload or not (read_again or self._context.device.is_accelerator):
-            given = column.give_away(values)
-            if given is not None:
-                self._gave_input_away |= not is_upload
-                return given
-        return copy_of(values)
-
     def _column(self, name: str, value: Any, is_exposed: bool, is_held: bool) -> Column:
         """An output. Where it `is_exposed` to the function's next call, it is in memory of its own."""
-        column = to_column(value, self._result_types[name], name)
+        column = to_column(value, self._result_types[name], self.stage.label(name))
         is_new = type(value) is np.ndarray and value.base is None and not is_held
         if is_exposed and not is_new:
             column, is_new = column.copy(), True
@@ -305,12 +416,12 @@ class StageRunner:
             if len(column) != rows:
                 advice = (
                     "Give every output the same number of rows."
-                    if self.stage.shape == "flat"
+                    if self.stage.shape in ("flat", "groups")
                     else "Return one result for each row, or use flat_map_batches to change the row count."
                 )
-                raise DataError(
-                    f"{self.stage.name} returned {len(column)} rows for column {name!r} where {rows} were "
-                    f"expected.\n{advice}"
+                raise RowCountError(
+                    f"{self.stage.name} returned {len(column)} rows for column {self.stage.label(name)!r} "
+                    f"where {rows} were expected.\n{advice}"
                 )
 
     def _passed_on(self, name: str, column: Column) -> Column:
@@ -319,18 +430,12 @@ class StageRunner:
         return column.slice(0, len(column)) if is_exposed else column
 
     def _no_outputs(self) -> Batch:
-        outputs = self.stage.outputs.items()
+        outputs = self.stage.returned.items()
         return Batch({name: ArrowColumn(type_, pa.nulls(0, type_.arrow)) for name, type_ in outputs}, 0)
 
 
 def _add_advice(failure: FlinkGpuError, advice: str) -> None:
     failure.args = (f"{failure}\n{advice}",)
-
-
-def _complete_rows(batch: Batch, names: Sequence[str]) -> np.ndarray | None:
-    """The positions of the rows without a NULL in these columns; None where that is all of them."""
-    masks = [mask for name in names if (mask := batch.columns[name].valid()) is not None]
-    return np.flatnonzero(np.logical_and.reduce(masks)) if masks else None
 
 
 def _with_hidden_rows(

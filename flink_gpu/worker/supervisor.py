@@ -33,10 +33,11 @@ TICK_SECONDS = 0.1
 CANCEL_GRACE_SECONDS = {"exclusive": 0.5, "shared": 2.0}
 # A card may have been full, or its driver busy, so a failed probe is only believed for this long.
 REPROBE_SECONDS = 5.0
+EXIT_WHEN_IDLE_SECONDS = 30.0
 
 
 class Supervisor:
-    def __init__(self, folder: Path, owner: int, stderr: int) -> None:
+    def __init__(self, folder: Path, owner: int, stderr: int, exits_when_idle: bool) -> None:
         self._folder, self._owner, self._stderr = folder, owner, stderr
         self._owner_start = processes.start_time(owner)
         self._children: list[Child] = []
@@ -45,7 +46,7 @@ class Supervisor:
         self._change = asyncio.Event()
         self._gpus: dict[str, tuple[list[discovery.DeviceInfo], float]] = {}
         self._probing = asyncio.Lock()
-        self._granted_gpus: list[str] | None = None
+        self._exits_when_idle, self._busy_at, self._claimants = exits_when_idle, time.monotonic(), 0
         self._announced: set[Decision] = set()
         self._stopping = False
 
@@ -64,6 +65,10 @@ class Supervisor:
 
     def _reap(self) -> None:
         self._children = [child for child in self._children if child.obituary is None]
+        if self._children or self._claimants:
+            self._busy_at = time.monotonic()
+        # Its folder holds one job's archives and packages, which no later job may want.
+        self._stopping |= self._exits_when_idle and time.monotonic() - self._busy_at > EXIT_WHEN_IDLE_SECONDS
         for child in self._children:
             child.kill_if_suspended()
             idle = time.monotonic() - child.idle_since > child.idle_timeout
@@ -74,6 +79,7 @@ class Supervisor:
                 child.kill()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._claimants += 1
         try:
             if protocol.is_same_user(writer.get_extra_info("socket")):
                 await self._lend(await receive(reader), reader, writer)
@@ -85,6 +91,7 @@ class Supervisor:
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         finally:
+            self._claimants -= 1
             writer.close()
 
     async def _lend(
@@ -93,12 +100,10 @@ class Supervisor:
         _check_versions(request)
         needs, options, index = request["needs"], Options(request["options"]), request["task"]["index"]
         asked = needs.get("device") or options["gpu.device"]
-        # A `udf` cannot ask Flink for its GPUs, so it gets those of the operators before it.
-        if request.get("gpus") is not None:
-            self._granted_gpus = request["gpus"]
-        environment = self._environment()
+        granted = request.get("gpus")
+        environment = _environment(granted)
         on_cpu = asked == "cpu" or (asked == "auto" and needs.get("stay_on_cpu"))
-        gpus = [] if on_cpu else await self._find_gpus(options, environment)
+        gpus = [] if on_cpu else await self._find_gpus(options, environment, granted)
         await self._until(lambda: not any(map(_is_settling, self._children)))
 
         # No waiting from here until the lease is recorded, so that the load stays true.
@@ -197,23 +202,15 @@ class Supervisor:
             child.retired = True
         self._notify()
 
-    def _environment(self) -> dict[str, str]:
-        # Otherwise torch compiles some ordinary operations with Triton, which fails without a C compiler.
-        environment = {"TORCH_DISABLE_NATIVE_JIT": "1", **os.environ}
-        if self._granted_gpus is not None:
-            # Flink's discovery scripts count as nvidia-smi does.
-            environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._granted_gpus)
-        return environment
-
-    async def _find_gpus(self, options: Options, environment: dict[str, str]) -> list[discovery.DeviceInfo]:
-        if self._granted_gpus == []:
+    async def _find_gpus(
+        self, options: Options, environment: dict[str, str], granted: list[str] | None
+    ) -> list[discovery.DeviceInfo]:
+        if granted == []:
             return discovery.no_gpu(
                 "Flink manages the external resource gpu, and gave this TaskManager none; its log says why"
             )
         if simulated := options["gpu.testing.simulated-gpus"]:
             gpus = discovery.simulated_gpus(simulated)
-            granted = self._granted_gpus
             return [gpu for gpu in gpus if not granted or gpu.name.partition(":")[2] in granted]
         async with self._probing:
             visible = repr(environment.get("CUDA_VISIBLE_DEVICES"))
@@ -234,6 +231,17 @@ class Supervisor:
                 while not condition():
                     await self._change.wait()
         return condition()
+
+
+def _environment(granted: list[str] | None) -> dict[str, str]:
+    """A worker's variables. `granted` are the GPUs that Flink gave the TaskManager, if it manages them."""
+    # Otherwise torch compiles some ordinary operations with Triton, which fails without a C compiler.
+    environment = {"TORCH_DISABLE_NATIVE_JIT": "1", **os.environ}
+    if granted is not None:
+        # Flink's discovery scripts count as nvidia-smi does.
+        environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(granted)
+    return environment
 
 
 def _is_settling(child: Child) -> bool:
@@ -287,8 +295,11 @@ def main() -> None:
         with suppress(OSError):
             _remove_orphaned_folders(folder.parent)
         try:
-            asyncio.run(Supervisor(folder, owner, _open_stderr(owner)).run())
+            asyncio.run(Supervisor(folder, owner, _open_stderr(owner), "--exit-when-idle" in sys.argv).run())
         finally:
+            # A successor may need the name before a large folder is gone.
+            with suppress(OSError):
+                folder = folder.rename(f"{folder}-{os.getpid()}")
             shutil.rmtree(folder, ignore_errors=True)
 
 

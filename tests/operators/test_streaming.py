@@ -1,9 +1,9 @@
 import itertools
 
 import pytest
-from pyflink.java_gateway import get_gateway
 
 import flink_gpu as gpu
+from tests.support.saved_job import stop_with_savepoint
 from tests.support.sessions import eventually
 from tests.support.tables import rows_by_id
 
@@ -49,8 +49,23 @@ def test_a_slow_endless_stream_flows_and_cannot_be_persisted(make_env):
         gpu.persist(out)
     with pytest.raises(gpu.UsageError, match=r"train.* needs a table that ends"):
         gpu.train(out, lambda ctx: None)
+    counts = t_env.sql_query("SELECT id, COUNT(*) FROM endless GROUP BY id")
     with pytest.raises(gpu.UsageError, match="The table is updating"):
-        doubled(t_env.sql_query("SELECT id, COUNT(*) FROM endless GROUP BY id"))
+        gpu.flat_map_batches(counts, lambda n: n, inputs=["id"], outputs={"n": "INT"})
+
+
+def test_a_stream_gets_exact_batches_and_the_rest_after_the_delay(make_env, tmp_path):
+    t_env = make_env(1, streaming=True, config={"gpu.batch.max-delay": "1 s"})
+    (tmp_path / "rows").write_text("".join(f"{n},{'' if n % 10 == 0 else n}\n" for n in range(100)))
+    t_env.execute_sql(
+        f"""CREATE TEMPORARY TABLE watched (id INT, x INT) WITH ('connector' = 'filesystem', 'format' = 'csv',
+            'csv.null-literal' = '', 'path' = '{tmp_path}', 'source.monitor-interval' = '1 h')"""
+    )
+    sizes = gpu.map_batches(
+        t_env.from_path("watched"), lambda x: [len(x)] * len(x), inputs=["x"], outputs={"n": "INT"}, batch_size=32
+    )
+    with sizes.execute().collect() as rows:
+        assert [row[2] for row in itertools.islice(rows, 100) if row[1]] == [32] * 64 + [26] * 26
 
 
 def test_a_savepoint_restores_at_another_parallelism(make_env, tmp_path):
@@ -70,9 +85,7 @@ def test_a_savepoint_restores_at_another_parallelism(make_env, tmp_path):
 
     job = start(2, 20, {}).get_job_client()
     eventually(committed, 60)
-    # PyFlink's own stop_with_savepoint calls a method that Flink no longer has.
-    canonical = get_gateway().jvm.org.apache.flink.core.execution.SavepointFormatType.CANONICAL
-    savepoint = job._j_job_client.stopWithSavepoint(False, str(tmp_path / "savepoints"), canonical).get()
+    savepoint = stop_with_savepoint(job, tmp_path / "savepoints")
     assert len(committed()) < 1000
     start(3, 10_000, {"execution.state-recovery.path": savepoint}).wait()
     assert sorted(committed()) == sorted(f"{n},{2.0 * n}" for n in range(1000))

@@ -43,3 +43,11 @@ def failing(ids):
 
 def exiting(ids):
     os._exit(3)
+
+
+def parse(texts, *, base=10):
+    return [int(text, base) for text in texts]
+
+
+def negated(rows):
+    return [-row["batch_rows"] for row in rows]

@@ -68,7 +68,7 @@ def opt_folder(tmp_path):
 
 def test_the_sql_client(opt_folder, run, tmp_path):
     script = tmp_path / "script.sql"
-    starved = """EXPLAIN SELECT * FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point),
+    starved = """SHOW JOBS; SET 'execution.target' = 'remote'; EXPLAIN SELECT * FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point),
         MAP['max-concurrent-operations', '10']);"""
     script.write_text((ROOT / "examples" / "vector_search.sql").read_text() + starved)
     options = ["-hist", tmp_path / "history", "-Dparallelism.default=4"]
@@ -78,6 +78,7 @@ def test_the_sql_client(opt_folder, run, tmp_path):
     assert printed_rows(output) == [*NEIGHBORS, ["0.0", "180.0"]]
     example, _, explained = output.partition("180.0")
     assert "calls in flight" not in example
+    assert "FINISHED" in explained
     assert "ML_PREDICT may have only 10 calls in flight" in explained
 
 

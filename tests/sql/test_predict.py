@@ -21,7 +21,11 @@ def predict(source, name, columns="v", config=""):
     return f"SELECT * FROM ML_PREDICT(TABLE {source}, MODEL {name}, DESCRIPTOR({columns}){config})"
 
 
-def test_a_function_sees_large_batches_and_no_nulls(either):
+@pytest.mark.parametrize(
+    ("mode", "config"), [("batch", ""), ("streaming", ""), ("streaming", ", MAP['timeout', '2 min', 'max-concurrent-operations', '4096']")]
+)
+def test_a_function_sees_large_batches_and_no_nulls(environments, mode, config):
+    either = environments[mode]
     matrix = random_rows(9000, 8)
     names = [None if row == 7 else f"né{row}" for row in range(len(matrix))]
     source = view(either, v=vectors(matrix, null_at=[3]), name=names)
@@ -33,8 +37,11 @@ def test_a_function_sees_large_batches_and_no_nulls(either):
         constants='{"factor": 3}',
     )
 
-    result = query(either, predict(source, name, "v, name"))
+    text = predict(source, name, "v, name", config)
+    result = query(either, text)
 
+    # Only Flink's own operator has a timeout.
+    assert (f"GPU[{MODELS}:describe] on the ring" in gpu.explain(either.sql_query(text))) == (not config)
     complete = np.setdiff1d(np.arange(len(matrix)), [3, 7])
     assert result["id"].to_pylist() == list(range(len(matrix)))
     assert np.array_equal(matrix_of(result["scaled"].take(complete)), matrix[complete] * 3)
@@ -51,6 +58,70 @@ def test_a_limit_that_the_user_set_is_kept(make_env, where):
     result = query(t_env, predict(view(t_env, x=range(40)), name, "id", config))
     assert len(result) == 40
     assert max(result["batch_rows"].to_pylist()) <= 3
+
+
+def test_columns_that_are_not_null_or_in_another_order_and_exact_batches(make_env):
+    t_env = make_env(1)
+    t_env.execute_sql(
+        f"CREATE TEMPORARY VIEW fixed AS SELECT 'a' AS name, id, ARRAY[CAST(id AS FLOAT)] AS v FROM {view(t_env, x=range(10))}"
+    )
+    outputs = "y ARRAY<FLOAT>, loud STRING, batch_rows INT"
+    name = model(t_env, "v ARRAY<FLOAT>, name STRING", outputs, function=f"{MODELS}:describe")
+    rows = query(t_env, predict("fixed", name, "v, name", ", MAP['batch-size', '4']")).to_pydict()
+    assert (rows["y"], rows["loud"], rows["batch_rows"]) == (rows["v"], ["A"] * 10, [4] * 8 + [2] * 2)
+    with pytest.raises(UsageError, match="ML_PREDICT has no option 'batchsize'"):
+        query(t_env, predict("fixed", name, "v, name", ", MAP['batchsize', '4']"))
+
+
+def test_a_bad_row_gets_null_and_its_error(streaming):
+    options = {"function": f"{MODELS}:parse", "on_error": "null", "error_column": "problem"}
+    name = model(streaming, "text STRING", "problem STRING, n INT", **options)
+    rows = query(streaming, predict(view(streaming, text=["1", "x", None, "4"]), name, "text")).to_pydict()
+    assert rows["n"] == [1, None, None, 4]
+    assert [problem and "ValueError: invalid literal" in problem for problem in rows["problem"]] == [None, True, None, None]
+
+
+def test_sql_alone_declares_functions_and_calls_models_as_functions(make_env):
+    t_env = make_env(1, streaming=True)
+    for statement in [
+        f"CREATE FUNCTION gpu.sys.hex AS '{MODELS}:parse' WITH ('returns' = 'INT', 'constants' = '{{\"base\": 16}}')",
+        f"CREATE FUNCTION gpu.sys.negated AS '{MODELS}:negated' LANGUAGE PYTHON WITH ('returns' = 'INT')",
+        f"""CREATE MODEL gpu.sys.described INPUT (v ARRAY<FLOAT>, name STRING) OUTPUT (y ARRAY<FLOAT>, loud STRING, batch_rows INT)
+            WITH ('provider' = 'gpu', 'function' = '{MODELS}:describe', 'batch-size' = '1')""",
+    ]:
+        t_env.execute_sql(statement)
+    described = "gpu.sys.described(ARRAY[id, 0.5], text)"
+    text = f"SELECT id, gpu.sys.hex(text) AS n, {described} AS d, gpu.sys.negated({described}) AS m FROM {view(t_env, text=['ff'])}"
+    assert query(t_env, text).to_pylist() == [{"id": 0, "n": 255, "d": {"y": [0, 0.5], "loud": "FF", "batch_rows": 1}, "m": -1}]
+    for definition, message in {
+        "'a:b'": "needs the type of its result",
+        "'a:b' WITH ('returns' = 'INT', 'devise' = 'cpu')": "no option 'devise'",
+        "'a:b' WITH ('returns' = 'VECTOR')": "not a SQL type",
+        "'a.b' WITH ('returns' = 'INT')": "package.module:name",
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            t_env.execute_sql(f"CREATE FUNCTION gpu.sys.wrong AS {definition}")
+
+
+def test_a_text_encoder_gives_the_mean_of_its_tokens(batch, tmp_path):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "green", "fox"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    tokenizer = BertTokenizer.from_pretrained(tmp_path)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    encoder = BertModel(BertConfig(vocab_size=len(words), max_position_embeddings=16, **sizes)).eval()
+    for part in (tokenizer, encoder):
+        part.save_pretrained(tmp_path)
+    texts = ["red fox", None, "", "green " * 40]
+    name = model(batch, "text STRING", "v ARRAY<FLOAT>", huggingface=tmp_path, device="cpu")
+
+    found = query(batch, predict(view(batch, text=texts), name, "text"))["v"].to_pylist()
+
+    assert found.pop(1) is texts.pop(1)
+    for text, vector in zip(texts, found, strict=True):
+        tokens = encoder(**tokenizer(text, truncation=True, max_length=16, return_tensors="pt")).last_hidden_state
+        np.testing.assert_allclose(vector, tokens[0].mean(dim=0).detach(), atol=1e-5)
 
 
 def test_arguments_are_converted_to_the_declared_types(batch):
@@ -174,6 +245,10 @@ def test_failures_reach_the_client(batch, function, options, error, message):
         ("y INT", {"weights": "w.npy", "library": "torch"}, "only goes with 'function'"),
         ("y INT, z INT", {"weights": "w.npy"}, "one input vector and one output"),
         ("y INT", {"trained": " "}, "empty path"),
+        ("y INT", {"huggingface": "a/b"}, "one STRING input and one ARRAY<FLOAT> output"),
+        ("y INT", {"function": "a:b", "on_error": "skip"}, "Use 'raise' or 'null'"),
+        ("y INT", {"function": "a:b", "on_error": "null", "error_column": "e"}, "Add it to the other OUTPUT"),
+        ("y INT", {"function": "a:b", "batch_size": 0}, "at least 1"),
     ],
 )
 def test_bad_models_are_refused_before_a_job(batch, outputs, options, message):

@@ -13,7 +13,8 @@ from flink_gpu.runtime import leases
 from flink_gpu.runtime.store import Store
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.naming import NamedSource
-from flink_gpu.worker.serving import ExportedProgram, TrainedModel, WeightMatrix
+from flink_gpu.worker.serving.tensors import ExportedProgram, OnnxModel, WeightMatrix
+from flink_gpu.worker.serving.trained import TrainedModel
 
 
 def columns(**types):
@@ -131,3 +132,25 @@ def test_a_declaration_must_hold_every_stored_value(tmp_path, declared):
         resolve(store, declared)
     generation = publish(store, "ARRAY<INT NOT NULL> NOT NULL")
     assert resolve(store, "ARRAY<INT>") == generation
+
+
+@pytest.mark.parametrize("rows", ["any", 4])
+def test_an_onnx_model_takes_and_gives_tensors_by_name(tmp_path, rows):
+    from onnx import TensorProto, helper, save
+
+    def tensor(name, *shape):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, *shape])
+
+    nodes = [helper.make_node("Sub", ["b", "a"], ["difference"]), helper.make_node("Neg", ["a"], ["unused"])]
+    graph = helper.make_graph(nodes, "g", [tensor("b", 2, 3), tensor("a", 2, 3)], [tensor("unused", 2, 3), tensor("difference", 2, 3)])
+    save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
+    inputs = columns(a="ARRAY<DOUBLE>", b="ARRAY<ARRAY<FLOAT>>")
+    a, b = torch.randn(9, 6, dtype=torch.float64), torch.randn(9, 2, 3)
+
+    (found,) = load(OnnxModel, tmp_path / "m.onnx", inputs, columns(difference="ARRAY<FLOAT>"))(a, b)
+
+    assert torch.equal(found, b.reshape(9, 6) - a.float())
+    with pytest.raises(UsageError, match="takes 2 arguments"):
+        load(OnnxModel, tmp_path / "m.onnx")
+    with pytest.raises(StorageError, match="cannot be loaded as an ONNX model"):
+        load(OnnxModel, __file__)

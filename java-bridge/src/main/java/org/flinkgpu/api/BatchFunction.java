@@ -2,11 +2,15 @@ package org.flinkgpu.api;
 
 import java.util.ArrayList;
 import java.util.List;
+import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.RowType;
+import org.apache.flink.table.types.logical.VarCharType;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.session.Json;
+import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.sql.calls.Batching;
 import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
@@ -31,6 +35,8 @@ public final class BatchFunction {
   private List<String> inputs = List.of();
   private String library = "array";
   private boolean keep;
+  private String uid;
+  private Batching batching = Batching.DEFAULT;
   private Placement placement = Placement.on(null);
 
   private BatchFunction(String target, ModelFile file) {
@@ -49,6 +55,16 @@ public final class BatchFunction {
   /** A file of {@code torch.export.save}, at a path that every TaskManager sees. */
   public static BatchFunction torchExport(String path) {
     return new BatchFunction(path, ModelFile.TORCH_EXPORT);
+  }
+
+  /** An ONNX file, at a path that every TaskManager sees. */
+  public static BatchFunction onnx(String path) {
+    return new BatchFunction(path, ModelFile.ONNX);
+  }
+
+  /** A text encoder: its name on the Hugging Face Hub, or a folder that every TaskManager sees. */
+  public static BatchFunction huggingFace(String model) {
+    return new BatchFunction(model, ModelFile.HUGGINGFACE);
   }
 
   /** The folder of a model that flink-gpu trained, at a path that every TaskManager sees. */
@@ -78,7 +94,7 @@ public final class BatchFunction {
     return this;
   }
 
-  /** What a Python function takes: {@code array} (the default), {@code torch} or {@code arrow}. */
+  /** What a Python function takes: {@code array} (the default), {@code torch}, {@code pandas} or {@code arrow}. */
   public BatchFunction library(String name) {
     requirePython("library");
     library = name;
@@ -104,12 +120,31 @@ public final class BatchFunction {
     return this;
   }
 
-  Placement placement() {
-    return placement;
+  /** Gives it exactly this many rows at once, except at the end of the input or at a flush. */
+  public BatchFunction batchSize(int rows) {
+    batching = new Batching(rows, batching.nullOnError(), batching.errorColumn());
+    return this;
   }
 
-  /** The stage for rows of the type {@code available}. */
-  Stage stage(RowType available) {
+  /** Gives a row that it fails on NULL outputs, instead of failing the job. */
+  public BatchFunction nullOnError() {
+    return nullOnError(null);
+  }
+
+  /** Also adds a STRING column, which holds the error of such a row. */
+  public BatchFunction nullOnError(String errorColumn) {
+    batching = new Batching(batching.size(), true, errorColumn);
+    return this;
+  }
+
+  /** Flink's uid for its operator. */
+  public BatchFunction uid(String id) {
+    uid = id;
+    return this;
+  }
+
+  /** The session that applies it to rows of the type {@code available}. */
+  SessionSpec session(RowType available, ReadableConfig settings) {
     if (inputs.isEmpty() || outputs.isEmpty()) {
       throw GpuException.usage(target + " needs both inputs(...) and output(...).");
     }
@@ -118,12 +153,20 @@ public final class BatchFunction {
     if (file != null && read.getFieldCount() < inputs.size()) {
       throw GpuException.usage("The inputs " + inputs + " repeat. Select the column twice.");
     }
-    Stage stage =
+    List<RowType.RowField> all = new ArrayList<>(outputs);
+    if (batching.errorColumn() != null) {
+      if (returned.getFieldIndex(batching.errorColumn()) >= 0) {
+        throw GpuException.usage("The error column '" + batching.errorColumn() + "' is an output too. Rename it.");
+      }
+      all.add(new RowType.RowField(batching.errorColumn(), VarCharType.STRING_TYPE));
+    }
+    Stage plain =
         file == null
             ? Stage.python(target, library, inputs, returned, constants, keep)
-            : file.stage("Model " + target, target, read, returned);
+            : file.stage("Model " + target, target, read, returned, settings);
+    Stage stage = plain.with(batching, new RowType(false, all));
     stage.requireNullableOutputs();
-    return stage;
+    return Plans.edited(Plans.mapping(available, stage, placement, settings), plan -> plan.put("uid", uid));
   }
 
   private void requirePython(String setting) {

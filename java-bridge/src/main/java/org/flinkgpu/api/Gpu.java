@@ -1,22 +1,24 @@
 package org.flinkgpu.api;
 
 import java.util.Arrays;
+import java.util.List;
 import java.util.Map;
 import java.util.concurrent.ExecutionException;
-import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.table.api.DataTypes;
 import org.apache.flink.table.api.Schema;
 import org.apache.flink.table.api.Table;
 import org.apache.flink.table.api.TableDescriptor;
 import org.apache.flink.table.api.TableEnvironment;
 import org.apache.flink.table.catalog.CatalogTable;
-import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.operations.SourceQueryOperation;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.utils.TypeConversions;
 import org.apache.flink.util.ExceptionUtils;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.operators.Sessions;
+import org.flinkgpu.planning.Mapping;
 import org.flinkgpu.planning.TableBridge;
+import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.GpuModule;
 import org.flinkgpu.sql.cache.GpuCacheFactory;
 
@@ -39,21 +41,20 @@ public final class Gpu {
     this.bridge = new TableBridge(environment);
   }
 
-  /** Also loads the SQL functions, unless they are loaded. */
+  /** Also adds the SQL functions and the catalog, and puts the environment's SQL calls on the ring. */
   public static Gpu on(TableEnvironment environment) {
     if (Arrays.stream(environment.listFullModules())
         .noneMatch(module -> module.name().equals(GpuModule.NAME))) {
       environment.loadModule(GpuModule.NAME, new GpuModule());
     }
-    return new Gpu(environment);
+    Gpu gpu = new Gpu(environment);
+    gpu.bridge.addCatalog();
+    return gpu;
   }
 
   /** The table's columns, plus or replaced by the function's outputs. Row time is kept. */
   public Table mapBatches(Table table, BatchFunction function) {
-    RowType outputs = function.stage(TableBridge.rowType(table)).outputs();
-    DataStream<RowData> rows = GpuStreams.mapBatches(bridge.rows(table), function);
-    String rowtime = TableBridge.rowtime(table);
-    return bridge.table(rows, outputs.getFieldNames().contains(rowtime) ? null : rowtime);
+    return mapped(table, function.session(TableBridge.rowType(table), bridge.configuration()));
   }
 
   /**
@@ -67,9 +68,8 @@ public final class Gpu {
 
   /** The table's columns, plus or replaced by {@code output}: {@code column} times the weights. */
   public Table matmul(Table table, String column, Weights weights, String output) {
-    DataStream<RowData> rows = GpuStreams.matmul(bridge.rows(table), column, weights, output);
-    String rowtime = TableBridge.rowtime(table);
-    return bridge.table(rows, output.equals(rowtime) ? null : rowtime);
+    RowType type = TableBridge.rowType(table);
+    return mapped(table, GpuStreams.product(type, column, weights, output, bridge.configuration()));
   }
 
   /**
@@ -123,6 +123,10 @@ public final class Gpu {
         .inputs(inputs)
         .output(
             output, inputs.length == 1 ? DataTypes.ARRAY(DataTypes.FLOAT()) : DataTypes.FLOAT());
+  }
+
+  private Table mapped(Table table, SessionSpec session) {
+    return bridge.mapped(table, new Mapping(List.of(session), List.of(Sessions.SAME_PARALLELISM)), null);
   }
 
   private static TableDescriptor.Builder cache(String name, Schema schema) {

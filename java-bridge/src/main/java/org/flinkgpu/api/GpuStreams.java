@@ -1,18 +1,16 @@
 package org.flinkgpu.api;
 
 import java.util.ArrayList;
-import java.util.LinkedHashSet;
 import java.util.List;
 import java.util.Map;
-import java.util.Set;
-import java.util.concurrent.TimeUnit;
 import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
-import org.apache.flink.streaming.api.datastream.AsyncDataStream;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.datastream.DataStreamSink;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
+import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.data.utils.JoinedRowData;
 import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
 import org.apache.flink.table.types.logical.ArrayType;
 import org.apache.flink.table.types.logical.DoubleType;
@@ -23,12 +21,14 @@ import org.apache.flink.table.types.logical.LogicalTypeFamily;
 import org.apache.flink.table.types.logical.LogicalTypeRoot;
 import org.apache.flink.table.types.logical.RowType;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.operators.Calls;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.cache.CachedTable;
 import org.flinkgpu.sql.cache.Search;
-import org.flinkgpu.sql.calls.InFlight;
+import org.flinkgpu.sql.calls.Batching;
+import org.flinkgpu.sql.calls.CallOptions;
 import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
@@ -42,7 +42,8 @@ public final class GpuStreams {
 
   /** Each row, plus or replaced by the function's outputs. Order and timestamps are kept. */
   public static DataStream<RowData> mapBatches(DataStream<RowData> rows, BatchFunction function) {
-    return apply(rows, function.stage(Sessions.rowType(rows)), function.placement());
+    return Sessions.feed(
+        rows, function.session(Sessions.rowType(rows), settings(rows)), Sessions.SAME_PARALLELISM);
   }
 
   /** Each row, with the predictions of a trained model. Unknown names give NULL. */
@@ -54,7 +55,13 @@ public final class GpuStreams {
   /** Each row, with {@code column} times {@code weights} as the column {@code output}. */
   public static DataStream<RowData> matmul(
       DataStream<RowData> rows, String column, Weights weights, String output) {
-    RowType input = Plans.select(Sessions.rowType(rows), List.of(column));
+    SessionSpec spec = product(Sessions.rowType(rows), column, weights, output, settings(rows));
+    return Sessions.feed(rows, spec, Sessions.SAME_PARALLELISM);
+  }
+
+  static SessionSpec product(
+      RowType type, String column, Weights weights, String output, ReadableConfig settings) {
+    RowType input = Plans.select(type, List.of(column));
     boolean floats = elementOf(input, column).is(LogicalTypeRoot.FLOAT);
     RowType result =
         Plans.row(List.of(output), new ArrayType(floats ? new FloatType() : new DoubleType()));
@@ -64,15 +71,16 @@ public final class GpuStreams {
     Stage stage =
         new Stage(
             "matmul",
-            "flink_gpu.worker.serving:WeightMatrix",
+            "flink_gpu.worker.serving.tensors:WeightMatrix",
             "torch",
             List.of(column),
             result,
             constants,
             Map.of("contents", weights.npy()),
             true,
-            false);
-    return apply(rows, stage, Placement.on(null));
+            false,
+            Batching.DEFAULT);
+    return Plans.mapping(type, stage, Placement.on(null), settings);
   }
 
   /**
@@ -98,7 +106,6 @@ public final class GpuStreams {
       }
       fields.add(field);
     }
-    int inFlight = InFlight.VECTOR_SEARCH.preferred();
     Search search =
         Search.of(
                 new CachedTable(corpus, corpusType, settings(queries)),
@@ -106,19 +113,15 @@ public final class GpuStreams {
                 List.of(knn.idColumn()),
                 knn.metric(),
                 Placement.on(knn.device()),
-                inFlight)
+                new CallOptions(null, false, null))
             .withQueries(query.getTypeAt(0));
-    NeighborFunction function =
-        new NeighborFunction(search, knn.k(), type.getFieldIndex(knn.queryColumn()));
-    var found =
-        AsyncDataStream.orderedWait(queries, function, 0, TimeUnit.SECONDS, inFlight)
-            .name("GPU[knn]");
-    found.getTransformation().setOutputType(InternalTypeInfo.of(new RowType(false, fields)));
-    found
-        .getTransformation()
-        .setParallelism(
-            queries.getParallelism(), queries.getTransformation().isParallelismConfigured());
-    return found;
+    int k = knn.k();
+    List<Calls.Argument> arguments =
+        List.of(
+            Calls.Argument.constant(new IntType(), () -> k),
+            Calls.Argument.column(query.getTypeAt(0), type.getFieldIndex(knn.queryColumn())));
+    return Sessions.call(
+        queries, search.calls(arguments, GpuStreams::ranked), new RowType(false, fields));
   }
 
   /** Adds a sink that replaces the persisted table {@code name} when the bounded stream ends. */
@@ -139,16 +142,13 @@ public final class GpuStreams {
         .read(env, columns, Math.max(1, env.getParallelism()));
   }
 
-  private static DataStream<RowData> apply(
-      DataStream<RowData> rows, Stage stage, Placement placement) {
-    RowType type = Sessions.rowType(rows);
-    Set<String> result = new LinkedHashSet<>(type.getFieldNames());
-    result.addAll(stage.outputs().getFieldNames());
-    ObjectNode sink = Plans.ring(stage.outputs()).set("result", Json.of(result));
-    ObjectNode source = Plans.ring(Plans.select(type, stage.inputs()));
-    SessionSpec spec =
-        Plans.session(stage.name(), source, List.of(stage), sink, placement, settings(rows));
-    return Sessions.feed(rows, spec, Sessions.SAME_PARALLELISM);
+  /** Each match with its rank, or one row of NULLs where there is none. */
+  private static List<RowData> ranked(List<RowData> matches) {
+    List<RowData> rows = new ArrayList<>();
+    for (RowData match : matches) {
+      rows.add(new JoinedRowData(match, GenericRowData.of(rows.size() + 1)));
+    }
+    return rows.isEmpty() ? List.of(new GenericRowData(3)) : rows;
   }
 
   private static LogicalType elementOf(RowType vectors, String column) {

@@ -29,7 +29,7 @@ final class GangOperator extends FeedOperator {
   @Override
   public void open() throws Exception {
     super.open();
-    scheduleTick();
+    feed.listenAlways();
   }
 
   @Override
@@ -45,11 +45,6 @@ final class GangOperator extends FeedOperator {
 
   @Override
   public void processWatermarkStatus(WatermarkStatus status) {}
-
-  @Override
-  boolean needsAttention() {
-    return true;
-  }
 
   @Override
   public JsonNode exchange(JsonNode announcement) throws Exception {

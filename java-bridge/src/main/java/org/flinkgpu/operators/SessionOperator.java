@@ -14,7 +14,7 @@ import org.flinkgpu.session.TaskIdentity;
 
 /** An operator that holds one session, and emits the rows that the worker sends. */
 abstract class SessionOperator extends AbstractStreamOperator<RowData>
-    implements OneInputStreamOperator<RowData, RowData>, BoundedOneInput, Session.Listener {
+    implements OneInputStreamOperator<RowData, RowData>, BoundedOneInput, Session.Listener, GpuOperator {
   private static final long serialVersionUID = 1L;
 
   final SessionSpec spec;
@@ -24,6 +24,21 @@ abstract class SessionOperator extends AbstractStreamOperator<RowData>
   SessionOperator(SessionSpec spec, RowType inputType) {
     this.spec = spec;
     this.inputType = inputType;
+  }
+
+  @Override
+  public String label() {
+    return spec.plan().path("name").asText("GPU");
+  }
+
+  @Override
+  public String uid() {
+    return spec.plan().path("uid").asText(null);
+  }
+
+  @Override
+  public boolean isPlanned() {
+    return spec.plan().path("planned").asBoolean();
   }
 
   @Override

@@ -5,6 +5,7 @@ import java.util.List;
 import org.apache.flink.api.common.RuntimeExecutionMode;
 import org.apache.flink.api.common.functions.Partitioner;
 import org.apache.flink.api.common.typeinfo.TypeInformation;
+import org.apache.flink.api.common.typeutils.TypeSerializer;
 import org.apache.flink.api.dag.Transformation;
 import org.apache.flink.api.java.functions.KeySelector;
 import org.apache.flink.configuration.BatchExecutionOptions;
@@ -13,15 +14,18 @@ import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.streaming.api.operators.ChainingStrategy;
+import org.apache.flink.streaming.api.operators.OneInputStreamOperator;
 import org.apache.flink.streaming.api.transformations.OneInputTransformation;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.data.StringData;
+import org.apache.flink.table.runtime.typeutils.InternalSerializers;
 import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.logical.VarCharType;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.routing.Routing;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
 
@@ -49,13 +53,19 @@ public final class Sessions {
     if (result.isMissingNode()) {
       return attach(dealt, new FeedOperator(spec, inputType, streaming), received, parallelism);
     }
+    RowType type = resultType(inputType, spec);
+    return attach(dealt, new MapOperator(spec, inputType, type, streaming), type, parallelism);
+  }
+
+  /** The columns that a plan's {@code result} lists, each the session's or else the input's. */
+  public static RowType resultType(RowType input, SessionSpec spec) {
+    RowType received = spec.receivedType();
     List<RowType.RowField> fields = new ArrayList<>();
-    for (JsonNode name : result) {
-      RowType origin = received.getFieldIndex(name.asText()) >= 0 ? received : inputType;
+    for (JsonNode name : spec.plan().path("sink").path("result")) {
+      RowType origin = received.getFieldIndex(name.asText()) >= 0 ? received : input;
       fields.add(origin.getFields().get(origin.getFieldIndex(name.asText())));
     }
-    RowType type = new RowType(false, fields);
-    return attach(dealt, new MapOperator(spec, inputType, type, streaming), type, parallelism);
+    return new RowType(false, fields);
   }
 
   /** One ticket for each of {@code shares} subtasks. */
@@ -131,20 +141,33 @@ public final class Sessions {
         == RuntimeExecutionMode.BATCH;
   }
 
+  /** Gives each row, whole, to {@code calls}, whose rows have the type {@code result}. */
+  public static DataStream<RowData> call(DataStream<RowData> input, Calls calls, RowType result) {
+    TypeSerializer<RowData> rows = InternalSerializers.create(rowType(input));
+    CallOperator operator = CallOperator.keepingAll(rows, calls, !isBatch(input));
+    return attach(input, operator, result, SAME_PARALLELISM);
+  }
+
   /** Builds the transformation without registering it, so it only runs where a sink needs it. */
-  private static DataStream<RowData> attach(
-      DataStream<RowData> input, SessionOperator operator, RowType type, int parallelism) {
+  private static <O extends OneInputStreamOperator<RowData, RowData> & GpuOperator>
+      DataStream<RowData> attach(
+          DataStream<RowData> input, O operator, RowType type, int parallelism) {
+    Routing.install(input.getExecutionEnvironment());
     Transformation<RowData> upstream = input.getTransformation();
     boolean same = parallelism == SAME_PARALLELISM;
     OneInputTransformation<RowData, RowData> transformation =
         new OneInputTransformation<>(
             upstream,
-            operator.spec.plan().path("name").asText("GPU"),
+            operator.label(),
             operator,
             InternalTypeInfo.of(type),
             same ? upstream.getParallelism() : parallelism,
             !same || upstream.isParallelismConfigured());
     transformation.setChainingStrategy(ChainingStrategy.ALWAYS);
+    // Here too, since an environment that forbids generated ids checks before submission.
+    if (operator.uid() != null) {
+      transformation.setUid(operator.uid());
+    }
     return new DataStream<>(input.getExecutionEnvironment(), transformation);
   }
 }

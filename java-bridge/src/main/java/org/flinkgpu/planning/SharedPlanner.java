@@ -2,6 +2,7 @@ package org.flinkgpu.planning;
 
 import java.io.IOException;
 import java.util.List;
+import java.util.function.Function;
 import org.apache.flink.api.dag.Transformation;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.table.api.ExplainDetail;
@@ -9,7 +10,6 @@ import org.apache.flink.table.api.ExplainFormat;
 import org.apache.flink.table.api.PlanReference;
 import org.apache.flink.table.api.TableEnvironment;
 import org.apache.flink.table.api.internal.TableEnvironmentImpl;
-import org.apache.flink.table.catalog.CatalogManager;
 import org.apache.flink.table.catalog.UnresolvedIdentifier;
 import org.apache.flink.table.delegation.InternalPlan;
 import org.apache.flink.table.delegation.Parser;
@@ -20,6 +20,7 @@ import org.apache.flink.table.operations.Operation;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.util.function.SupplierWithException;
+import org.flinkgpu.FlinkInternals;
 
 /**
  * Lets any thread use an environment's planner, one at a time.
@@ -34,21 +35,33 @@ public final class SharedPlanner implements Planner, Parser {
 
   private SharedPlanner(Planner planner) {
     this.planner = planner;
-    cluster = Reflection.call(Reflection.call(planner, "plannerContext"), "getCluster");
+    cluster = FlinkInternals.CLUSTER.of(FlinkInternals.PLANNER_CONTEXT.of(planner));
   }
 
   public static void install(TableEnvironment environment) {
     TableEnvironmentImpl tables = (TableEnvironmentImpl) environment;
     if (!(tables.getPlanner() instanceof SharedPlanner)) {
       SharedPlanner shared = new SharedPlanner(tables.getPlanner());
-      Reflection.set(TableEnvironmentImpl.class, tables, "planner", shared);
-      Reflection.set(CatalogManager.class, tables.getCatalogManager(), "parser", shared);
+      FlinkInternals.PLANNER.set(tables, shared);
+      FlinkInternals.PARSER.set(tables.getCatalogManager(), shared);
     }
   }
 
   /** PyFlink asks the planner for this by name. */
   public StreamExecutionEnvironment getExecEnv() {
-    return Reflection.call(planner, "getExecEnv");
+    return FlinkInternals.EXECUTION_ENVIRONMENT.of(planner);
+  }
+
+  /** Calls on Flink's own planner, in turn where it is shared. */
+  static <T> T withOwn(Planner planner, Function<Planner, T> call) {
+    return planner instanceof SharedPlanner shared
+        ? shared.inTurn(() -> call.apply(shared.planner))
+        : call.apply(planner);
+  }
+
+  /** Flink's own planner. */
+  static Planner unwrapped(Planner planner) {
+    return planner instanceof SharedPlanner shared ? shared.planner : planner;
   }
 
   @Override
@@ -110,8 +123,8 @@ public final class SharedPlanner implements Planner, Parser {
   private synchronized <T, E extends Exception> T inTurn(SupplierWithException<T, E> call)
       throws E {
     // Setting the provider is what stores it for the calling thread.
-    Object provider = Reflection.call(cluster, "getMetadataProvider");
-    Reflection.call(cluster, "setMetadataProvider", provider);
+    Object provider = FlinkInternals.GET_METADATA.of(cluster);
+    FlinkInternals.SET_METADATA.of(cluster, provider);
     return call.get();
   }
 }

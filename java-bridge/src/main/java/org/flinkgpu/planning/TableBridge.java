@@ -1,11 +1,9 @@
 package org.flinkgpu.planning;
 
-import java.io.IOException;
-import java.nio.file.Files;
-import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import org.apache.flink.api.common.RuntimeExecutionMode;
 import org.apache.flink.api.connector.source.Boundedness;
 import org.apache.flink.api.dag.Transformation;
@@ -16,6 +14,7 @@ import org.apache.flink.configuration.ExecutionOptions;
 import org.apache.flink.configuration.PipelineOptions;
 import org.apache.flink.configuration.RestOptions;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
+import org.apache.flink.runtime.jobgraph.SavepointRestoreSettings;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.streaming.api.functions.sink.v2.DiscardingSink;
@@ -30,18 +29,32 @@ import org.apache.flink.table.api.TableException;
 import org.apache.flink.table.api.bridge.java.internal.StreamTableEnvironmentImpl;
 import org.apache.flink.table.api.config.ExecutionConfigOptions;
 import org.apache.flink.table.api.internal.TableEnvironmentImpl;
+import org.apache.flink.table.catalog.CatalogTable;
 import org.apache.flink.table.catalog.Column;
+import org.apache.flink.table.catalog.ContextResolvedTable;
+import org.apache.flink.table.catalog.ResolvedCatalogTable;
+import org.apache.flink.table.catalog.ResolvedSchema;
+import org.apache.flink.table.catalog.SchemaTranslator;
+import org.apache.flink.table.connector.ChangelogMode;
 import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.operations.SourceQueryOperation;
 import org.apache.flink.table.resource.ResourceManager;
 import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.logical.utils.LogicalTypeChecks;
 import org.apache.flink.table.types.utils.DataTypeUtils;
+import org.apache.flink.table.types.utils.TypeConversions;
+import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.operators.Sessions;
+import org.flinkgpu.routing.JobRewriter;
+import org.flinkgpu.routing.Routing;
+import org.flinkgpu.routing.Savepoint;
+import org.flinkgpu.session.GpuOptions;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.sql.functions.GpuCatalog;
 
 /**
  * Moves between the tables of any table environment and streams of {@link RowData}.
@@ -52,12 +65,29 @@ import org.flinkgpu.session.SessionSpec;
 public final class TableBridge {
   private final TableEnvironmentImpl tables;
   private final StreamExecutionEnvironment original;
+  private final ResourceManager resources;
   private final boolean streaming;
 
   public TableBridge(TableEnvironment environment) {
     tables = (TableEnvironmentImpl) environment;
-    original = Reflection.call(tables.getPlanner(), "getExecEnv");
-    streaming = internal("isStreamingMode");
+    original = FlinkInternals.EXECUTION_ENVIRONMENT.of(SharedPlanner.unwrapped(tables.getPlanner()));
+    streaming = FlinkInternals.IS_STREAMING.of(tables);
+    resources = FlinkInternals.RESOURCES.of(tables);
+    Routing.install(original, tables.getConfig());
+    PythonPlanning.provide(resources.getUserClassLoader());
+  }
+
+  /** Adds the catalog {@code gpu}, unless there is one of that name. */
+  public void addCatalog() {
+    if (!List.of(tables.listCatalogs()).contains(GpuCatalog.NAME)) {
+      tables.getCatalogManager().registerCatalog(GpuCatalog.NAME, new GpuCatalog(GpuCatalog.NAME, tables.getConfig()));
+    }
+  }
+
+  /** What this jar needs of Flink's internals and does not find. */
+  public List<String> missingInternals() {
+    ClassLoader planner = SharedPlanner.unwrapped(tables.getPlanner()).getClass().getClassLoader();
+    return FlinkInternals.missing(List.of(resources.getUserClassLoader(), planner));
   }
 
   public boolean isStreaming() {
@@ -71,7 +101,7 @@ public final class TableBridge {
     copy.set(
         ExecutionOptions.RUNTIME_MODE,
         streaming ? RuntimeExecutionMode.STREAMING : RuntimeExecutionMode.BATCH);
-    return copy;
+    return Routing.withRealTarget(copy);
   }
 
   /** The {@code gpu.} options that are set, known or not, as JSON. */
@@ -92,15 +122,6 @@ public final class TableBridge {
         configuration.get(ExecutionConfigOptions.TABLE_EXEC_RESOURCE_DEFAULT_PARALLELISM);
     return Math.max(
         1, forTables > 0 ? forTables : configuration.get(CoreOptions.DEFAULT_PARALLELISM));
-  }
-
-  /** A spec whose blobs come from files, which is far faster than passing them through py4j. */
-  public SessionSpec spec(String plan, List<String> blobFiles) throws IOException {
-    List<byte[]> blobs = new ArrayList<>();
-    for (String file : blobFiles) {
-      blobs.add(Files.readAllBytes(Path.of(file)));
-    }
-    return SessionSpec.of(plan, blobs, configuration());
   }
 
   /** The table's columns, with time attributes as plain timestamps. */
@@ -134,19 +155,76 @@ public final class TableBridge {
   /** Plans the table now, and returns its rows. */
   public DataStream<RowData> rows(Table table) {
     try {
-      RowType type = rowType(table);
-      DataStream<RowData> rows =
-          converter(scratch()).toDataStream(table, DataTypeUtils.toInternalDataType(type));
-      rows.getTransformation().setOutputType(InternalTypeInfo.of(type));
-      return rows;
+      return rows(table, ChangelogMode.insertOnly());
     } catch (TableException refused) {
       if (String.valueOf(refused.getMessage()).contains("doesn't support consuming")) {
         throw GpuException.usage(
-            "The table is updating (as a streaming aggregate or outer join is), but GPU operators"
-                + " take inserts only. Use batch mode or a window.");
+            "The table is updating (as a streaming aggregate or outer join is), but this call"
+                + " takes inserts only. Use batch mode or a window.");
       }
       throw refused;
     }
+  }
+
+  /** The table's rows, from within the translation of another query. */
+  DataStream<RowData> rowsWhilePlanning(Table table, ChangelogMode changes) {
+    // Each translation ends by clearing these, and the outer one still needs its own.
+    Configuration settings = tables.getConfig().getConfiguration();
+    Map<String, String> ofTheQuery = settings.toMap();
+    ofTheQuery.keySet().removeIf(key -> !key.startsWith("__table."));
+    List<Object> pending =
+        FlinkInternals.EXTRA_TRANSFORMATIONS.of(SharedPlanner.unwrapped(tables.getPlanner()));
+    List<Object> before = List.copyOf(pending);
+    pending.clear();
+    try {
+      return rows(table, changes);
+    } finally {
+      ofTheQuery.forEach(settings::setString);
+      pending.addAll(before);
+    }
+  }
+
+  /**
+   * The table after row-wise calls.
+   *
+   * @param fused null, or a session in which the workers read {@code input} and map it themselves
+   */
+  public Table mapped(Table input, Mapping mapping, SessionSpec fused) {
+    Changes changes =
+        streaming && fused == null
+            ? SharedPlanner.withOwn(tables.getPlanner(), planner -> Changes.of(input, planner))
+            : Changes.NONE;
+    if (changes.isUpdating() && mapping.dealsRows()) {
+      throw GpuException.usage(
+          "The table is updating, and parallelism= would reorder the changes of a row. Remove it.");
+    }
+    String rowtime = mapping.outputs().contains(rowtime(input)) ? null : rowtime(input);
+    if (!changes.isUpdating() && !pushesDown(mapping)) {
+      return table(fused == null ? mapping.apply(rows(input)) : read(fused), rowtime);
+    }
+    RowType type = mapping.resultType(rowType(input));
+    Schema.Builder schema = watermarked(rowtime).fromRowDataType(TypeConversions.fromLogicalToDataType(type));
+    MappedTable source = new MappedTable(this, input, changes.isUpdating(), mapping, fused, type.getFieldNames());
+    CatalogTable carrier = new MappedTableFactory.Carrier(schema.build(), source);
+    ResolvedSchema columns = tables.getCatalogManager().resolveCatalogTable(carrier).getResolvedSchema();
+    ResolvedCatalogTable resolved =
+        new ResolvedCatalogTable(carrier, changes.keyed(columns, mapping.outputs()));
+    return tables.createTable(new SourceQueryOperation(ContextResolvedTable.anonymous(resolved)));
+  }
+
+  /** The rows of a session whose source the workers read themselves. */
+  public DataStream<RowData> read(SessionSpec spec) {
+    return Sessions.read(tickets(spec.plan().at("/source/shares").asInt()), spec);
+  }
+
+  /** A line for each GPU operator of the table's job, and then the job's graph as JSON. */
+  public List<String> route(Table table) {
+    StreamExecutionEnvironment env = scratch();
+    converter(env).toChangelogStream(table).sinkTo(new DiscardingSink<>()).name("End");
+    StreamGraph graph = env.getStreamGraph();
+    List<String> lines = new ArrayList<>(JobRewriter.rewrite(graph, configuration()));
+    lines.add(graph.getStreamingPlanAsJSON());
+    return lines;
   }
 
   public StreamColumns columnsOf(DataStream<Object> records) {
@@ -160,10 +238,7 @@ public final class TableBridge {
 
   /** The rows as a table of the user's environment. {@code rowtime} may be null. */
   public Table table(DataStream<RowData> rows, String rowtime) {
-    Schema.Builder schema = Schema.newBuilder();
-    if (rowtime != null && streaming) {
-      schema.watermark(rowtime, "SOURCE_WATERMARK()");
-    }
+    Schema.Builder schema = watermarked(rowtime);
     Table converted =
         converter(rows.getExecutionEnvironment()).fromDataStream(rows, schema.build());
     return tables.createTable(converted.getQueryOperation());
@@ -188,7 +263,6 @@ public final class TableBridge {
    */
   public SubmittedJob job(DataStream<RowData> rows, String name, Map<String, String> overrides)
       throws Exception {
-    ResourceManager resources = internal("resourceManager");
     resources.addJarConfiguration(tables.getConfig());
     Configuration configuration = configuration();
     // The job runs once, from the start: it neither takes nor restores checkpoints.
@@ -225,6 +299,32 @@ public final class TableBridge {
     return new SubmittedJob(() -> env.executeAsync(graph), slots, configuration);
   }
 
+  private DataStream<RowData> rows(Table table, ChangelogMode changes) {
+    RowType type = rowType(table);
+    Object internalRows =
+        SchemaTranslator.createProducingResult(
+            tables.getCatalogManager().getDataTypeFactory(),
+            table.getResolvedSchema(),
+            DataTypeUtils.toInternalDataType(type));
+    DataStream<RowData> rows = FlinkInternals.TO_STREAM.of(converter(scratch()), table, internalRows, changes, null);
+    rows.getTransformation().setOutputType(InternalTypeInfo.of(type));
+    return rows;
+  }
+
+  private Schema.Builder watermarked(String rowtime) {
+    Schema.Builder schema = Schema.newBuilder();
+    return rowtime != null && streaming ? schema.watermark(rowtime, "SOURCE_WATERMARK()") : schema;
+  }
+
+  /** A job that is restored keeps the plan that its state was made with. */
+  private boolean pushesDown(Mapping mapping) {
+    Configuration settings = configuration();
+    Optional<Savepoint> savepoint =
+        Savepoint.toRestore(SavepointRestoreSettings.fromConfiguration(settings), resources.getUserClassLoader());
+    return GpuOptions.from(settings).flag("gpu.pushdown.enabled")
+        && savepoint.stream().noneMatch(saved -> mapping.functions().anyMatch(saved::ranUnplanned));
+  }
+
   @SuppressWarnings("deprecation")
   private static boolean isUnbounded(Transformation<?> step) {
     // An input format always ends, though streaming mode labels it unbounded.
@@ -248,9 +348,8 @@ public final class TableBridge {
     // The original's loader knows how to submit in application mode too.
     PipelineExecutorServiceLoader executors =
         isEmbedded()
-            ? new EmbeddedExecutors()
-            : Reflection.field(StreamExecutionEnvironment.class, original, "executorServiceLoader");
-    ResourceManager resources = internal("resourceManager");
+            ? Routing.around(new EmbeddedExecutors())
+            : FlinkInternals.EXECUTORS.of(original);
     return new StreamExecutionEnvironment(executors, configuration, resources.getUserClassLoader());
   }
 
@@ -258,17 +357,13 @@ public final class TableBridge {
   private StreamTableEnvironmentImpl converter(StreamExecutionEnvironment env) {
     return new StreamTableEnvironmentImpl(
         tables.getCatalogManager(),
-        internal("moduleManager"),
-        internal("resourceManager"),
-        internal("functionCatalog"),
+        FlinkInternals.MODULES.of(tables),
+        resources,
+        FlinkInternals.FUNCTIONS.of(tables),
         tables.getConfig(),
         env,
         tables.getPlanner(),
-        internal("execEnv"),
+        FlinkInternals.EXECUTOR.of(tables),
         streaming);
-  }
-
-  private <T> T internal(String field) {
-    return Reflection.field(TableEnvironmentImpl.class, tables, field);
   }
 }

@@ -5,8 +5,10 @@ import java.io.InputStream;
 import java.io.Serializable;
 import java.io.UncheckedIOException;
 import java.nio.charset.StandardCharsets;
+import java.nio.file.Path;
 import java.time.Duration;
 import java.util.Collections;
+import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
 import org.apache.flink.configuration.Configuration;
@@ -48,6 +50,29 @@ public final class GpuOptions implements Serializable {
     TreeMap<String, String> merged = new TreeMap<>(fallback.values);
     merged.putAll(values);
     return new GpuOptions(merged);
+  }
+
+  /** Workers may have another current directory than this JVM. */
+  GpuOptions withAbsolutePaths() {
+    TreeMap<String, String> absolute = new TreeMap<>(values);
+    for (String key : List.of("gpu.persist.dir", "gpu.ring.dir")) {
+      absolute.computeIfPresent(key, (unused, location) -> absolute(location.strip()));
+    }
+    return new GpuOptions(absolute);
+  }
+
+  /** The location as any process would find it. A URI or a path from {@code ~} stays as it is. */
+  public static String absolute(String location) {
+    boolean asGiven = location.contains("://") || location.startsWith("~");
+    return asGiven ? location : Path.of(location).toAbsolutePath().toString();
+  }
+
+  public boolean flag(String key) {
+    if (!get(key).strip().matches("(?i)true|false")) {
+      throw GpuException.usage(
+          "Option '" + key + "' is '" + get(key) + "', but must be 'true' or 'false'.");
+    }
+    return Boolean.parseBoolean(get(key).strip());
   }
 
   /** The option's value or default; null where it has neither. */

@@ -5,9 +5,13 @@ import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayDeque;
 import java.util.Objects;
+import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
 import java.util.stream.Stream;
 import org.apache.flink.core.memory.MemorySegment;
 import org.apache.flink.core.memory.MemorySegmentFactory;
+import org.apache.flink.metrics.Histogram;
+import org.apache.flink.runtime.metrics.DescriptiveStatisticsHistogram;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.table.data.RowData;
@@ -30,6 +34,7 @@ import org.slf4j.LoggerFactory;
 public final class Session implements AutoCloseable {
   private static final Logger LOG = LoggerFactory.getLogger(Session.class);
   private static final long EXIT_REPORT_MILLIS = 5_000;
+  private static final int LATENCY_WINDOW = 1024;
 
   /** Receives what the worker sends. */
   public interface Listener {
@@ -46,6 +51,13 @@ public final class Session implements AutoCloseable {
   private final BatchWriter writer;
   private final RowType receivedType;
   private final ArrayDeque<Integer> freeSlots = new ArrayDeque<>();
+  private final Histogram latency = new DescriptiveStatisticsHistogram(LATENCY_WINDOW);
+  private final int smallestExactBatch;
+  private Consumer<JsonNode> onMetrics = latest -> {};
+  private TaskIdentity task;
+  private WorkerLog log;
+  private long[] fillingSince;
+  private boolean workerMayHoldRows;
   private GpuOptions options;
   private Channel lease;
   private Channel worker;
@@ -63,6 +75,7 @@ public final class Session implements AutoCloseable {
     this.listener = listener;
     this.writer = new BatchWriter(inputType, spec.sentPositions(inputType));
     this.receivedType = spec.receivedType();
+    this.smallestExactBatch = spec.smallestExactBatch();
   }
 
   /** Takes a worker from the pool, and opens a session whose input rows have {@code inputType}. */
@@ -93,6 +106,21 @@ public final class Session implements AutoCloseable {
     return metrics;
   }
 
+  /** Has {@code observer} called with each new set of counters. */
+  void observeMetrics(Consumer<JsonNode> observer) {
+    onMetrics = observer;
+  }
+
+  /** The milliseconds from each batch's first row to its last result. */
+  public Histogram latency() {
+    return latency;
+  }
+
+  /** Lets a batch leave as soon as it has the rows that a stage's {@code batch_size} asks for. */
+  public void sendExactBatchesAtOnce() {
+    batchRows = Math.min(batchRows, smallestExactBatch);
+  }
+
   /** The size at which a batch leaves. */
   public int batchBytes() {
     return batchBytes;
@@ -108,9 +136,14 @@ public final class Session implements AutoCloseable {
     return filling >= 0;
   }
 
+  /** Whether rows wait for more, here or in the worker, until {@link #release}. */
+  public boolean holdsRows() {
+    return isFilling() || workerMayHoldRows;
+  }
+
   /** Whether the worker owes results for batches that have left. */
   public boolean isAwaitingResults() {
-    return freeSlots.size() + (isFilling() ? 1 : 0) < usableSlots;
+    return unanswered > 0 || freeSlots.size() + (isFilling() ? 1 : 0) < usableSlots;
   }
 
   /** Adds a row to the current batch, which leaves when full. Waits while all slots are busy. */
@@ -123,6 +156,7 @@ public final class Session implements AutoCloseable {
         return;
       }
       filling = freeSlots.pop();
+      fillingSince[filling] = System.nanoTime();
       writer.begin(ring.input(filling));
     }
     writer.append(row);
@@ -143,9 +177,20 @@ public final class Session implements AutoCloseable {
       header.set("nodes", Json.of(layout.nodes()));
       header.set("buffers", Json.of(layout.buffers()));
       filling = -1;
+      workerMayHoldRows = smallestExactBatch < Integer.MAX_VALUE;
       send(header, payload);
     }
     poll(0);
+  }
+
+  /** Has every row appended so far computed, even if a stage then gets fewer than it asks for. */
+  public void release() throws Exception {
+    sendBatch();
+    if (workerMayHoldRows && !finished) {
+      workerMayHoldRows = false;
+      unanswered++;
+      send(Json.message("release"), new byte[0]);
+    }
   }
 
   /** Delivers the results that are ready, waiting at most this long for the first. */
@@ -157,7 +202,7 @@ public final class Session implements AutoCloseable {
 
   /** Delivers the results of every row appended so far. */
   public void drain() throws Exception {
-    sendBatch();
+    release();
     while (!finished && isAwaitingResults()) {
       receive(Channel.FOREVER);
     }
@@ -187,7 +232,8 @@ public final class Session implements AutoCloseable {
   }
 
   private void start(SessionSpec spec, TaskIdentity task) throws Exception {
-    options = spec.options().orElse(GpuOptions.from(task.taskManager()));
+    this.task = task;
+    options = spec.options().orElse(GpuOptions.from(task.taskManager())).withAbsolutePaths();
     JsonNode plan = spec.plan();
     JsonNode grant = acquire(spec, plan.path("worker"), task);
     if (grant.path("announce").asBoolean()) {
@@ -210,11 +256,13 @@ public final class Session implements AutoCloseable {
     while (ready == null) {
       receive(Channel.FOREVER);
     }
+    batchRows = Math.min(batchRows, plan.path("most_rows").asInt(batchRows));
   }
 
   private JsonNode acquire(SessionSpec spec, JsonNode needs, TaskIdentity task) throws Exception {
     String python =
         Stream.of(
+                task.dependencies().holds(spec.python()) ? spec.python() : null,
                 options.get("gpu.python.executable"),
                 needs.path("executable").asText(null),
                 spec.python(),
@@ -223,7 +271,8 @@ public final class Session implements AutoCloseable {
             .findFirst()
             .orElseThrow();
     Duration timeout = options.duration("gpu.worker.start-timeout");
-    lease = WorkerPool.connect(python, needs.path("package_path").asText(null), timeout);
+    String packagePath = needs.path("package_path").asText(null);
+    lease = WorkerPool.connect(python, packagePath, task.dependencies(), timeout);
     ObjectNode request =
         Json.message("acquire")
             .put("version", GpuOptions.VERSION)
@@ -250,6 +299,7 @@ public final class Session implements AutoCloseable {
   private void request(JsonNode message) throws Exception {
     sendBatch();
     if (!finished) {
+      workerMayHoldRows = false;
       unanswered++;
       send(message, new byte[0]);
     }
@@ -280,6 +330,7 @@ public final class Session implements AutoCloseable {
     JsonNode header = frame.header();
     if (header.has("metrics")) {
       metrics = header.get("metrics");
+      onMetrics.accept(metrics);
     }
     switch (frame.type()) {
       case "ready" -> mapRing(header);
@@ -290,11 +341,20 @@ public final class Session implements AutoCloseable {
           send(
               Json.message("peers").set("peers", listener.exchange(header.get("value"))),
               new byte[0]);
-      case "finished" -> finished = true;
-      case "error" -> throw error(header);
+      case "finished", "error" -> end(header);
       default -> throw GpuException.worker("The worker sent an unknown message: " + frame.type());
     }
     return true;
+  }
+
+  private void end(JsonNode lastWord) throws InterruptedException {
+    if (log != null) {
+      log.awaitEnd();
+    }
+    if (lastWord.has("kind")) {
+      throw error(lastWord);
+    }
+    finished = true;
   }
 
   private void mapRing(JsonNode header) throws InterruptedException {
@@ -304,6 +364,9 @@ public final class Session implements AutoCloseable {
               Path.of(header.get("ring").asText()),
               header.get("slots").asInt(),
               header.get("slot_bytes").asInt());
+      if (header.hasNonNull("log")) {
+        log = new WorkerLog(header.get("log").asText(), task);
+      }
     } catch (IOException gone) {
       throw workerLost();
     }
@@ -311,6 +374,7 @@ public final class Session implements AutoCloseable {
       freeSlots.add(slot);
     }
     usableSlots = ring.slots();
+    fillingSince = new long[ring.slots()];
     batchBytes = header.get("batch_bytes").asInt();
     batchRows = header.get("batch_rows").asInt();
     ready = header;
@@ -323,10 +387,12 @@ public final class Session implements AutoCloseable {
 
   /** A function that kept a view of its input keeps the slot too. */
   private void reclaim(JsonNode consumed) {
+    int slot = consumed.get("slot").asInt();
+    latency.update(TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - fillingSince[slot]));
     if (consumed.get("kept").asBoolean()) {
       usableSlots--;
     } else {
-      freeSlots.push(consumed.get("slot").asInt());
+      freeSlots.push(slot);
     }
   }
 

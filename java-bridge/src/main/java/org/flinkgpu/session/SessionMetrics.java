@@ -1,9 +1,12 @@
 package org.flinkgpu.session;
 
+import java.util.HashSet;
 import java.util.List;
+import java.util.Set;
 import org.apache.flink.api.common.functions.RuntimeContext;
 import org.apache.flink.metrics.Gauge;
 import org.apache.flink.metrics.MetricGroup;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 
 /** Publishes a session's counters. The worker counts them in {@code runtime/metrics.py}. */
 public final class SessionMetrics {
@@ -20,6 +23,7 @@ public final class SessionMetrics {
           "bytesFromDevice",
           "fallbacks",
           "retries",
+          "badRows",
           "cacheHits",
           "cacheMisses",
           "unlockedRings");
@@ -35,6 +39,19 @@ public final class SessionMetrics {
     COUNTERS.forEach(name -> registerNumber(group, session, name));
     registerNumber(group, session, "deviceMemoryBytes");
     registerNumber(group, session, "workerPid");
+    group.histogram("latencyMillis", session.latency());
+    Set<String> registered = new HashSet<>();
+    session.observeMetrics(
+        latest ->
+            latest
+                .path("own")
+                .fieldNames()
+                .forEachRemaining(
+                    path -> {
+                      if (registered.add(path)) {
+                        registerOwn(operator, session, path);
+                      }
+                    }));
   }
 
   /** Adds a finished session's counters to the job's accumulators, which outlive the job. */
@@ -49,6 +66,21 @@ public final class SessionMetrics {
         .ready()
         .path("cards")
         .forEach(card -> context.getLongCounter("gpu.cards." + card.asText()).add(1));
+  }
+
+  /** A pandas UDF's own metric. Its path is JSON: groups, as names or pairs, and then its name. */
+  private static void registerOwn(MetricGroup operator, Session session, String path) {
+    JsonNode parts = Json.parse(path);
+    MetricGroup group = operator;
+    for (int depth = 0; depth < parts.size() - 1; depth++) {
+      JsonNode part = parts.get(depth);
+      group =
+          part.isArray()
+              ? group.addGroup(part.get(0).asText(), part.get(1).asText())
+              : group.addGroup(part.asText());
+    }
+    Gauge<Number> value = () -> session.metrics().path("own").path(path).numberValue();
+    group.gauge(parts.get(parts.size() - 1).asText(), value);
   }
 
   private static void registerNumber(MetricGroup group, Session session, String name) {

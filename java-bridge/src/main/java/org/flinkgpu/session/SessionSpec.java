@@ -1,6 +1,9 @@
 package org.flinkgpu.session;
 
+import java.io.IOException;
 import java.io.Serializable;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import org.apache.flink.configuration.Configuration;
@@ -30,8 +33,27 @@ public record SessionSpec(
         configuration.getString("python.executable", null));
   }
 
+  /** A spec whose blobs lie in files. */
+  public static SessionSpec read(String planJson, List<String> blobFiles, Configuration configuration)
+      throws IOException {
+    List<byte[]> blobs = new ArrayList<>();
+    for (String file : blobFiles) {
+      blobs.add(Files.readAllBytes(Path.of(file)));
+    }
+    return of(planJson, blobs, configuration);
+  }
+
   public JsonNode plan() {
     return Json.parse(planJson);
+  }
+
+  /** The least {@code batch_size} of any stage, or the largest int. */
+  int smallestExactBatch() {
+    int smallest = Integer.MAX_VALUE;
+    for (JsonNode stage : plan().path("stages")) {
+      smallest = Math.min(smallest, stage.path("batch_size").asInt(smallest));
+    }
+    return smallest;
   }
 
   /** Whether the session's rows come from the JVM. */
@@ -48,11 +70,20 @@ public record SessionSpec(
     return names.stream().mapToInt(input::getFieldIndex).toArray();
   }
 
+  /** The columns that the worker reads. */
+  public RowType sentType() {
+    return columnsOf("source");
+  }
+
   /** The columns that the worker sends back. */
   public RowType receivedType() {
+    return columnsOf("sink");
+  }
+
+  private RowType columnsOf(String end) {
     ClassLoader loader = Thread.currentThread().getContextClassLoader();
     List<RowType.RowField> fields = new ArrayList<>();
-    for (JsonNode column : plan().path("sink").path("columns")) {
+    for (JsonNode column : plan().path(end).path("columns")) {
       String type = column.get("type").asText();
       fields.add(
           new RowType.RowField(column.get("name").asText(), LogicalTypeParser.parse(type, loader)));

@@ -18,13 +18,15 @@ import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
  * @param host the TaskManager's address, on which a gang listens; empty when embedded
  * @param gpus what Flink's external resource {@code gpu} gives this TaskManager
  * @param taskManager the configuration that the TaskManager was started with
+ * @param dependencies what the job ships for its Python code
  */
 public record TaskIdentity(
     String job,
     TaskInfo task,
     String host,
     Set<ExternalResourceInfo> gpus,
-    Configuration taskManager) {
+    Configuration taskManager,
+    Dependencies dependencies) {
 
   public static TaskIdentity of(StreamingRuntimeContext context) {
     TaskManagerRuntimeInfo taskManager = context.getTaskManagerRuntimeInfo();
@@ -33,7 +35,8 @@ public record TaskIdentity(
         context.getTaskInfo(),
         taskManager.getTaskManagerExternalAddress(),
         context.getExternalResourceInfos("gpu"),
-        taskManager.getConfiguration());
+        taskManager.getConfiguration(),
+        new Dependencies(context.getJobConfiguration(), context.getDistributedCache()));
   }
 
   ObjectNode toJson() {
@@ -42,6 +45,7 @@ public record TaskIdentity(
         .put("index", task.getIndexOfThisSubtask())
         .put("parallelism", task.getNumberOfParallelSubtasks())
         .put("attempt", task.getAttemptNumber())
+        .put("log", host.isEmpty() ? "both" : "flink")
         .put("host", host.isEmpty() ? "127.0.0.1" : host);
   }
 

@@ -3,13 +3,17 @@ package org.flinkgpu.session;
 import java.io.ByteArrayOutputStream;
 import java.io.IOException;
 import java.io.InputStream;
+import java.io.OutputStream;
 import java.io.Serializable;
 import java.nio.charset.StandardCharsets;
+import java.security.DigestOutputStream;
 import java.security.MessageDigest;
 import java.security.NoSuchAlgorithmException;
 import java.util.Arrays;
 import java.util.Comparator;
 import java.util.HexFormat;
+import java.util.List;
+import java.util.zip.Deflater;
 import java.util.zip.ZipEntry;
 import java.util.zip.ZipOutputStream;
 import org.apache.flink.configuration.Configuration;
@@ -30,16 +34,16 @@ public record UserCode(byte[] archive) implements Serializable {
       return new UserCode(new byte[0]);
     }
     ByteArrayOutputStream bytes = new ByteArrayOutputStream();
-    try (ZipOutputStream zip = new ZipOutputStream(bytes)) {
-      int index = 0;
-      for (String file : files.split(",")) {
-        Path path = new Path(file.strip());
-        add(zip, path.getFileSystem().getFileStatus(path), index++ + "/");
-      }
-    } catch (IOException failure) {
-      throw GpuException.usage("An entry of python.files cannot be read: " + failure.getMessage());
-    }
+    pack(List.of(files.split(",")), bytes, Deflater.DEFAULT_COMPRESSION, "python.files");
     return new UserCode(bytes.toByteArray());
+  }
+
+  /** The digest of files that may be too large to hold. */
+  static String digestOf(List<String> files) {
+    MessageDigest digest = sha256();
+    OutputStream digesting = new DigestOutputStream(OutputStream.nullOutputStream(), digest);
+    pack(files, digesting, Deflater.NO_COMPRESSION, "python.archives or python.requirements");
+    return HexFormat.of().formatHex(digest.digest());
   }
 
   /** Changes whenever a file's name or contents do. */
@@ -52,10 +56,28 @@ public record UserCode(byte[] archive) implements Serializable {
   }
 
   private static String shortDigest(byte[] bytes) {
+    return HexFormat.of().formatHex(sha256().digest(bytes), 0, 8);
+  }
+
+  private static MessageDigest sha256() {
     try {
-      return HexFormat.of().formatHex(MessageDigest.getInstance("SHA-256").digest(bytes), 0, 8);
+      return MessageDigest.getInstance("SHA-256");
     } catch (NoSuchAlgorithmException impossible) {
       throw new AssertionError(impossible);
+    }
+  }
+
+  private static void pack(List<String> files, OutputStream target, int level, String option) {
+    try (ZipOutputStream zip = new ZipOutputStream(target)) {
+      zip.setLevel(level);
+      int index = 0;
+      for (String file : files) {
+        Path path = new Path(file.strip());
+        add(zip, path.getFileSystem().getFileStatus(path), index++ + "/");
+      }
+    } catch (IOException failure) {
+      throw GpuException.usage(
+          "An entry of " + option + " cannot be read: " + failure.getMessage());
     }
   }
 

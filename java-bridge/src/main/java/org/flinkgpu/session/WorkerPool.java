@@ -13,6 +13,7 @@ import java.time.Duration;
 import java.util.Objects;
 import java.util.Set;
 import java.util.concurrent.TimeUnit;
+import org.apache.flink.util.FileUtils;
 import org.flinkgpu.GpuException;
 
 /**
@@ -24,16 +25,30 @@ import org.flinkgpu.GpuException;
 final class WorkerPool {
   private static final Set<PosixFilePermission> PRIVATE =
       PosixFilePermissions.fromString("rwx------");
+  private static final String SHIPPED = "shipped";
   private static final Path SELF = Path.of("/proc/self");
 
   private WorkerPool() {}
 
   /** Connects to the supervisor. {@code packagePath} locates a package that is not installed. */
-  static Channel connect(String python, String packagePath, Duration timeout)
+  static Channel connect(
+      String python, String packagePath, Dependencies dependencies, Duration timeout)
       throws IOException, InterruptedException {
-    Path interpreter = locate(python);
-    Path folder = folder(interpreter);
-    long deadline = System.nanoTime() + timeout.toNanos();
+    Path interpreter = dependencies.holds(python) ? Path.of(python) : locate(python);
+    Path folder = folder(interpreter, dependencies.key());
+    if (dependencies.key().isEmpty()) {
+      return connect(folder, interpreter, packagePath, dependencies, timeout);
+    }
+    // One subtask unpacks for all. An interned string is the same in every job's class loader.
+    synchronized (folder.toString().intern()) {
+      return connect(folder, interpreter, packagePath, dependencies, timeout);
+    }
+  }
+
+  private static Channel connect(
+      Path folder, Path interpreter, String packagePath, Dependencies dependencies, Duration timeout)
+      throws IOException, InterruptedException {
+    long deadline = 0;
     Process starting = null;
     while (true) {
       ensurePrivate(folder);
@@ -42,7 +57,8 @@ final class WorkerPool {
       } catch (IOException notListening) {
         // Of several supervisors started at once, all but the lock's holder exit with 0.
         if (starting == null) {
-          starting = start(interpreter, folder, packagePath);
+          starting = start(interpreter, folder, packagePath, dependencies);
+          deadline = System.nanoTime() + timeout.toNanos();
         } else if (!starting.isAlive() && starting.exitValue() != 0) {
           discard(folder);
           throw startFailure(interpreter, starting);
@@ -74,16 +90,15 @@ final class WorkerPool {
             python, GpuOptions.VERSION));
   }
 
-  private static Path folder(Path interpreter) throws IOException {
+  private static Path folder(Path interpreter, String dependencies) throws IOException {
     String stat = Files.readString(SELF.resolve("stat"), StandardCharsets.ISO_8859_1);
     String startTime = stat.substring(stat.lastIndexOf(')') + 2).split(" ")[19];
     // The folder tells virtual environments apart; the real path joins python and python3.
-    String key =
-        interpreter.getParent().toRealPath()
-            + "\n"
-            + interpreter.toRealPath()
-            + "\n"
-            + GpuOptions.VERSION;
+    String python =
+        interpreter.isAbsolute()
+            ? interpreter.getParent().toRealPath() + "\n" + interpreter.toRealPath()
+            : interpreter.toString();
+    String key = python + "\n" + GpuOptions.VERSION + dependencies;
     String name =
         String.format(
             "flink-gpu-%d-%s-%s",
@@ -107,23 +122,35 @@ final class WorkerPool {
     }
   }
 
-  private static Process start(Path interpreter, Path folder, String packagePath)
-      throws IOException {
-    String pid = Long.toString(ProcessHandle.current().pid());
+  private static Process start(
+      Path interpreter, Path folder, String packagePath, Dependencies dependencies)
+      throws IOException, InterruptedException {
     ProcessBuilder builder =
-        new ProcessBuilder(
-                interpreter.toString(), "-m", "flink_gpu.worker.supervisor", folder.toString(), pid)
+        new ProcessBuilder()
             .redirectInput(new File("/dev/null"))
             .redirectOutput(ProcessBuilder.Redirect.INHERIT);
     builder.environment().put("PYTHONSAFEPATH", "1");
-    if (packagePath != null) {
-      builder.environment().merge("PYTHONPATH", packagePath, (old, added) -> added + ":" + old);
+    Dependencies.prepend(builder, "PYTHONPATH", packagePath);
+    Path shipped = folder.resolve(SHIPPED);
+    String python = Dependencies.workingFolder(shipped).resolve(interpreter).toString();
+    String pid = Long.toString(ProcessHandle.current().pid());
+    builder.command(python, "-m", "flink_gpu.worker.supervisor", folder.toString(), pid);
+    try {
+      if (!dependencies.key().isEmpty()) {
+        FileUtils.deleteDirectory(shipped.toFile());
+        dependencies.prepare(shipped, interpreter, builder);
+        builder.command().add("--exit-when-idle");
+      }
+      return builder.start();
+    } catch (IOException | InterruptedException | GpuException failure) {
+      discard(folder);
+      throw failure;
     }
-    return builder.start();
   }
 
   private static void discard(Path folder) {
     try {
+      FileUtils.deleteDirectory(folder.resolve(SHIPPED).toFile());
       Files.deleteIfExists(folder);
     } catch (IOException inUse) {
       // Another subtask's supervisor has moved in, and will clean up.

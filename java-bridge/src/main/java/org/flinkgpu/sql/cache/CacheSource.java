@@ -15,6 +15,7 @@ import org.apache.flink.table.connector.source.search.AsyncVectorSearchFunctionP
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.sql.calls.CallOptions;
 import org.flinkgpu.sql.calls.InFlight;
 import org.flinkgpu.sql.calls.Placement;
 
@@ -63,11 +64,12 @@ final class CacheSource
     return (AsyncVectorSearchFunctionProvider)
         () -> {
           int inFlight = InFlight.VECTOR_SEARCH.resolve(table.settings(), context.runtimeConfig());
+          CallOptions options = InFlight.VECTOR_SEARCH.options(table.settings(), context.runtimeConfig());
           InFlight.VECTOR_SEARCH.restore(table.settings());
           List<String> columns = selected.getFieldNames();
           String vector = columns.get(context.getSearchColumns()[0][0]);
-          return new GpuSearchFunction(
-              Search.of(table, vector, columns, metric, placement, inFlight));
+          Search search = Search.of(table, vector, columns, metric, placement, options);
+          return new GpuSearchFunction(search, inFlight, options.hasTimeout(), null);
         };
   }
 

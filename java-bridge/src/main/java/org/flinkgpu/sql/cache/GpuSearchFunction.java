@@ -1,6 +1,8 @@
 package org.flinkgpu.sql.cache;
 
 import java.util.Collection;
+import java.util.List;
+import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
@@ -9,30 +11,53 @@ import org.apache.flink.table.functions.FunctionContext;
 import org.apache.flink.table.functions.SpecializedFunction;
 import org.apache.flink.table.functions.UserDefinedFunction;
 import org.apache.flink.table.types.DataType;
+import org.flinkgpu.operators.Calls;
+import org.flinkgpu.sql.calls.AsyncCall;
 import org.flinkgpu.sql.calls.Batcher;
 import org.flinkgpu.sql.calls.Subtask;
 
-/** {@code VECTOR_SEARCH} through the device worker. */
+/** {@code VECTOR_SEARCH}: on the ring operator where the job is routed, and else on Flink's own. */
 public final class GpuSearchFunction extends AsyncVectorSearchFunction
-    implements SpecializedFunction {
+    implements SpecializedFunction, AsyncCall {
   private static final long serialVersionUID = 1L;
 
   private final Search search;
+  private final int inFlight;
+  private final boolean hasTimeout;
+  private final List<Calls.Argument> arguments;
   private transient Batcher batcher;
 
-  GpuSearchFunction(Search search) {
+  GpuSearchFunction(Search search, int inFlight, boolean hasTimeout, List<Calls.Argument> arguments) {
     this.search = search;
+    this.inFlight = inFlight;
+    this.hasTimeout = hasTimeout;
+    this.arguments = arguments;
   }
 
   @Override
   public UserDefinedFunction specialize(SpecializedContext context) {
     DataType queries = context.getCallContext().getArgumentDataTypes().get(1);
-    return new GpuSearchFunction(search.withQueries(queries.getLogicalType()));
+    return new GpuSearchFunction(
+        search.withQueries(queries.getLogicalType()),
+        inFlight,
+        hasTimeout,
+        AsyncCall.argumentsOf(context.getCallContext()));
+  }
+
+  @Override
+  public Optional<Calls> onTheRing(boolean isOuter) {
+    int width = search.width();
+    return hasTimeout
+        ? Optional.empty()
+        : Optional.of(
+            search.calls(
+                arguments,
+                matches -> isOuter && matches.isEmpty() ? List.of(new GenericRowData(width)) : matches));
   }
 
   @Override
   public void open(FunctionContext context) throws Exception {
-    batcher = search.open(Subtask.of(context));
+    batcher = search.open(Subtask.of(context), inFlight);
   }
 
   /** Overridden to spare each query a second future, and each error a dump of its query. */

@@ -2,28 +2,29 @@ package org.flinkgpu.sql.cache;
 
 import java.io.Serializable;
 import java.util.ArrayList;
-import java.util.Collection;
 import java.util.List;
 import java.util.UUID;
-import java.util.concurrent.CompletableFuture;
 import org.apache.flink.api.common.functions.AggregateFunction;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.table.data.ArrayData;
-import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
+import org.apache.flink.table.data.utils.JoinedRowData;
 import org.apache.flink.table.types.logical.ArrayType;
 import org.apache.flink.table.types.logical.DoubleType;
 import org.apache.flink.table.types.logical.IntType;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.LogicalTypeRoot;
 import org.apache.flink.table.types.logical.RowType;
+import org.apache.flink.util.function.SerializableFunction;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.operators.Calls;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.Session;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.calls.Batcher;
+import org.flinkgpu.sql.calls.CallOptions;
 import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
@@ -37,10 +38,13 @@ import org.flinkgpu.sql.calls.Subtask;
  * @param width the number of columns in a match
  */
 public record Search(
-    String id, SessionSpec resolver, SessionSpec spec, RowType arguments, int width, int inFlight)
+    String id, SessionSpec resolver, SessionSpec spec, RowType arguments, int width)
     implements Serializable {
 
   private static final List<String> ARGUMENTS = List.of("k", "query");
+
+  /** A batch's result has {@code k} rows of the table for each of them. */
+  private static final int MOST_QUERIES = 1024;
 
   /** A search of the column {@code vector} that returns the columns {@code returned}. */
   public static Search of(
@@ -49,7 +53,7 @@ public record Search(
       List<String> returned,
       String metric,
       Placement placement,
-      int inFlight) {
+      CallOptions options) {
     LogicalType vectorType = Plans.select(table.columns(), List.of(vector)).getTypeAt(0);
     if (!(vectorType instanceof ArrayType array)
         || !array.getElementType().isAnyOf(LogicalTypeRoot.FLOAT, LogicalTypeRoot.DOUBLE)) {
@@ -74,9 +78,10 @@ public record Search(
             Plans.row(
                 List.of("matches"), new ArrayType(RowType.of(match.toArray(LogicalType[]::new)))),
             constants);
-    SessionSpec spec = Plans.call(arguments, stage, placement, table.settings());
+    SessionSpec whole = Plans.call(arguments, stage, placement, table.settings());
+    SessionSpec spec = options.applyTo(Plans.edited(whole, plan -> plan.put("most_rows", MOST_QUERIES)));
     return new Search(
-        UUID.randomUUID().toString(), table.resolver(1), spec, arguments, match.size(), inFlight);
+        UUID.randomUUID().toString(), table.resolver(1), spec, arguments, match.size());
   }
 
   static String checkMetric(String metric) {
@@ -90,23 +95,37 @@ public record Search(
   public Search withQueries(LogicalType type) {
     RowType actual = Plans.row(ARGUMENTS, new IntType(), type);
     SessionSpec converting = Plans.converting(spec, actual, arguments);
-    return new Search(id, resolver, converting, actual, width, inFlight);
+    return new Search(id, resolver, converting, actual, width);
   }
 
-  /** Starts to search the generation that the job's first subtask found. */
-  public Batcher open(Subtask subtask) throws Exception {
+  /** This search for the ring operator. {@code rows} makes a query's output of its matches. */
+  public Calls calls(List<Calls.Argument> topKAndQuery, SerializableFunction<List<RowData>, List<RowData>> rows) {
+    return Calls.single(
+        spec,
+        this::bound,
+        arguments,
+        topKAndQuery,
+        (query, values, output) -> {
+          for (RowData match : rows.apply(matches(values, ARGUMENTS.size()))) {
+            output.accept(new JoinedRowData(query.getRowKind(), query, match));
+          }
+        });
+  }
+
+  /** This search for Flink's asynchronous operator. */
+  Batcher open(Subtask subtask, int inFlight) throws Exception {
+    return new Batcher(subtask, bound(subtask), arguments, inFlight, answer -> matches(answer, 0));
+  }
+
+  /** The session that searches the generation which the job's first subtask found. */
+  private SessionSpec bound(Subtask subtask) throws Exception {
     JsonNode table = agreeOnGeneration(subtask);
-    SessionSpec bound =
-        Plans.edited(
-            spec,
-            plan -> {
-              JsonNode stages = plan.get("stages");
-              ((ObjectNode) stages.get(stages.size() - 1)).putObject("tables").set("corpus", table);
-            });
-    Batcher batcher = new Batcher(subtask, bound, arguments, inFlight, this::matches);
-    // The worker leases the table at its first row, and a stream's may be long in coming.
-    batcher.submit(new GenericRowData(ARGUMENTS.size()), new CompletableFuture<>());
-    return batcher;
+    return Plans.edited(
+        spec,
+        plan -> {
+          JsonNode stages = plan.get("stages");
+          ((ObjectNode) stages.get(stages.size() - 1)).putObject("tables").set("corpus", table);
+        });
   }
 
   private JsonNode agreeOnGeneration(Subtask subtask) throws Exception {
@@ -128,11 +147,11 @@ public record Search(
     return found.get(1);
   }
 
-  private Collection<RowData> matches(RowData answer) {
-    if (answer.isNullAt(0)) {
+  private List<RowData> matches(RowData answer, int position) {
+    if (answer.isNullAt(position)) {
       return List.of();
     }
-    ArrayData matches = answer.getArray(0);
+    ArrayData matches = answer.getArray(position);
     List<RowData> rows = new ArrayList<>(matches.size());
     for (int rank = 0; rank < matches.size(); rank++) {
       rows.add(matches.getRow(rank, width));

@@ -120,7 +120,7 @@ public final class Batcher implements AutoCloseable {
         for (Call call : calls) {
           session.append(call.arguments());
         }
-        session.sendBatch();
+        session.release();
       }
       session.finish();
     } catch (Throwable cause) {

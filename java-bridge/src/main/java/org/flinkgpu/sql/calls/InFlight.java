@@ -14,6 +14,7 @@ import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.table.api.TableConfig;
 import org.apache.flink.table.api.config.MLPredictRuntimeConfigOptions;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.routing.Routing;
 import org.slf4j.LoggerFactory;
 
 /** Flink's limit on an asynchronous function's unanswered calls, which also caps its batches. */
@@ -44,16 +45,12 @@ public enum InFlight {
     this.preferred = preferred;
   }
 
-  public int preferred() {
-    return preferred;
-  }
-
   /**
    * Raises the limit and lifts the timeout, each unless the user has set it. A call's time would
    * include that of all the calls before it, and a lost worker is noticed without a timer.
    */
   public void raise(ReadableConfig settings) {
-    if (settings instanceof TableConfig session) {
+    if (settings instanceof TableConfig session && !Routing.isOn(settings)) {
       setIfUnset(session, limit, preferred);
       setIfUnset(session, timeout, Duration.ZERO);
     }
@@ -75,7 +72,28 @@ public enum InFlight {
     }
   }
 
-  /** The limit that a call runs with. A low one is reported. */
+  /** What the user asks of a call. An option that is not known is an error. */
+  public CallOptions options(ReadableConfig settings, ReadableConfig call) {
+    Declaration.requireKnown(
+        toString(),
+        call,
+        List.of(
+            MLPredictRuntimeConfigOptions.ASYNC,
+            MLPredictRuntimeConfigOptions.ASYNC_OUTPUT_MODE,
+            MLPredictRuntimeConfigOptions.ASYNC_TIMEOUT,
+            PER_CALL,
+            CallOptions.BATCH_SIZE));
+    Duration longest =
+        call.getOptional(MLPredictRuntimeConfigOptions.ASYNC_TIMEOUT)
+            .or(() -> settings.getOptional(timeout))
+            .orElse(Duration.ZERO);
+    return new CallOptions(
+        call.getOptional(PER_CALL).or(() -> settings.getOptional(limit)).orElse(null),
+        !longest.isZero(),
+        new Batching(call.get(CallOptions.BATCH_SIZE), false, null).size());
+  }
+
+  /** The limit that a call runs with on Flink's operator. A low one is reported if it is used. */
   public int resolve(ReadableConfig settings, ReadableConfig call) {
     int calls = call.getOptional(PER_CALL).orElseGet(() -> settings.get(limit));
     if (calls < 1) {
@@ -83,6 +101,7 @@ public enum InFlight {
           String.format("%s may have %d calls in flight. Allow at least one.", this, calls));
     }
     warning(calls)
+        .filter(text -> !Routing.isOn(settings) || options(settings, call).hasTimeout())
         .ifPresent(
             text -> {
               LoggerFactory.getLogger(InFlight.class).warn(text);

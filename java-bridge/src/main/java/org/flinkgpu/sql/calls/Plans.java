@@ -1,9 +1,12 @@
 package org.flinkgpu.sql.calls;
 
 import java.util.ArrayList;
+import java.util.LinkedHashSet;
 import java.util.List;
+import java.util.Set;
 import java.util.function.Consumer;
 import org.apache.flink.configuration.Configuration;
+import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ArrayNode;
@@ -21,7 +24,35 @@ public final class Plans {
   /** What a Python client's workers need, as JSON. {@code operators/sql.py} sets it. */
   private static final String CLIENT_NEEDS = "$internal.flink-gpu.worker";
 
+  public static final String CONVERSION = "flink_gpu.worker.arguments:converted";
+
+  /** Needs that only hold where the workers share a machine with the client. */
+  private static final List<String> CLIENT_PATHS = List.of("executable", "package_path", "paths");
+
   private Plans() {}
+
+  /** What a worker needs in a job with these settings, for a call that asks for {@code own}. */
+  public static ObjectNode needs(Configuration settings, JsonNode own) {
+    ObjectNode needs = (ObjectNode) Json.parse(settings.getString(CLIENT_NEEDS, "{}"));
+    needs.setAll((ObjectNode) own);
+    return "local".equals(settings.get(DeploymentOptions.TARGET)) ? needs : needs.without(CLIENT_PATHS);
+  }
+
+  /** A session of one stage that gets its inputs later, from the call that it stands for. */
+  public static SessionSpec template(Stage stage, Placement placement) {
+    return call(new RowType(List.of()), stage, placement, new Configuration());
+  }
+
+  /** A stage of {@code worker/arguments.py}, which gives columns the {@code declared} types. */
+  public static Stage argumentStage(String function, RowType declared) {
+    return Stage.builtIn(
+        "The conversion of the arguments",
+        function,
+        "arrow",
+        declared.getFieldNames(),
+        declared,
+        Json.object().set("declared", columns(declared)));
+  }
 
   public static SessionSpec session(
       String name,
@@ -54,6 +85,16 @@ public final class Plans {
         stage.name(), ring(arguments), List.of(stage), ring(stage.outputs()), placement, settings);
   }
 
+  /** A session that adds the stage's outputs to rows of the type {@code input}. */
+  public static SessionSpec mapping(
+      RowType input, Stage stage, Placement placement, ReadableConfig settings) {
+    Set<String> result = new LinkedHashSet<>(input.getFieldNames());
+    result.addAll(stage.outputs().getFieldNames());
+    ObjectNode sink = ring(stage.outputs()).set("result", Json.of(result));
+    ObjectNode source = ring(select(input, stage.inputs()));
+    return session(stage.name(), source, List.of(stage), sink, placement, settings);
+  }
+
   /**
    * A call's session for rows of the type {@code actual}. Flink lets an INT stand for a declared
    * DOUBLE, or floats for doubles, without converting them, so the worker does.
@@ -69,15 +110,7 @@ public final class Plans {
     if (differing.isEmpty()) {
       return call;
     }
-    RowType converted = new RowType(differing);
-    Stage conversion =
-        Stage.builtIn(
-            "The conversion of the arguments",
-            "flink_gpu.worker.arguments:converted",
-            "arrow",
-            converted.getFieldNames(),
-            converted,
-            Json.object().set("declared", columns(converted)));
+    Stage conversion = argumentStage(CONVERSION, new RowType(differing));
     return edited(
         call,
         plan -> {

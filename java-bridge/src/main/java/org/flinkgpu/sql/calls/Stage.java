@@ -28,7 +28,8 @@ public record Stage(
     JsonNode constants,
     Map<String, byte[]> blobs,
     boolean trusted,
-    boolean keep) {
+    boolean keep,
+    Batching batching) {
 
   private static final String DOTTED = "[\\p{L}_][\\p{L}\\p{N}_]*(\\.[\\p{L}_][\\p{L}\\p{N}_]*)*";
 
@@ -44,12 +45,12 @@ public record Stage(
       throw GpuException.usage(
           "'" + function + "' names no Python function. Write it as package.module:name.");
     }
-    if (!List.of("array", "torch", "arrow").contains(library)) {
+    if (!List.of("array", "torch", "pandas", "arrow").contains(library)) {
       throw GpuException.usage(
-          "Unknown library '" + library + "'. Use 'array', 'torch' or 'arrow'.");
+          "Unknown library '" + library + "'. Use 'array', 'torch', 'pandas' or 'arrow'.");
     }
     return new Stage(
-        function, function, library, inputs, outputs, constants, Map.of(), false, keep);
+        function, function, library, inputs, outputs, constants, Map.of(), false, keep, Batching.DEFAULT);
   }
 
   /** A function of this package that takes no blobs. */
@@ -60,13 +61,18 @@ public record Stage(
       List<String> inputs,
       RowType outputs,
       JsonNode constants) {
-    return new Stage(name, function, library, inputs, outputs, constants, Map.of(), true, false);
+    return new Stage(name, function, library, inputs, outputs, constants, Map.of(), true, false, Batching.DEFAULT);
+  }
+
+  /** This stage with other batches. Its outputs become {@code all}, which has the error column. */
+  public Stage with(Batching other, RowType all) {
+    return new Stage(name, function, library, inputs, all, constants, blobs, trusted, keep, other);
   }
 
   /** Refuses outputs that could not hold the NULL of a row that the function does not see. */
   public void requireNullableOutputs() {
     for (RowType.RowField output : outputs.getFields()) {
-      if (!output.getType().isNullable() && !library.equals("arrow")) {
+      if (!output.getType().isNullable() && (!library.equals("arrow") || batching.nullOnError())) {
         throw GpuException.usage(
             String.format(
                 "Output '%s' is declared NOT NULL, but a row with a NULL input gets NULL outputs."
@@ -84,7 +90,10 @@ public record Stage(
             .put("function", function)
             .put("library", library)
             .put("trusted", trusted)
-            .put("keep", keep);
+            .put("keep", keep)
+            .put("batch_size", batching.size())
+            .put("on_error", batching.nullOnError() ? "null" : "raise")
+            .put("error_column", batching.errorColumn());
     json.set("inputs", Json.of(inputs));
     json.set("outputs", Plans.columns(outputs));
     json.set("constants", constants);

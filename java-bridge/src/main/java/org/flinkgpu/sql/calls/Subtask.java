@@ -1,11 +1,10 @@
 package org.flinkgpu.sql.calls;
 
-import java.lang.reflect.Field;
 import org.apache.flink.api.common.functions.RuntimeContext;
 import org.apache.flink.streaming.api.operators.StreamingRuntimeContext;
 import org.apache.flink.table.functions.FunctionContext;
 import org.apache.flink.table.types.logical.RowType;
-import org.flinkgpu.GpuException;
+import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.session.Session;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.session.TaskIdentity;
@@ -16,28 +15,17 @@ import org.flinkgpu.session.TaskIdentity;
  */
 public record Subtask(StreamingRuntimeContext context) {
   public static Subtask of(FunctionContext context) {
-    return of(unwrap(context, "context"));
+    return of(FlinkInternals.FUNCTION_RUNTIME.<RuntimeContext>of(context));
   }
 
   public static Subtask of(RuntimeContext context) {
     return context instanceof StreamingRuntimeContext operator
         ? new Subtask(operator)
-        : of(unwrap(context, "runtimeContext"));
+        : of(FlinkInternals.ASYNC_RUNTIME.<RuntimeContext>of(context));
   }
 
   public Session open(SessionSpec spec, RowType inputType, Session.Listener listener)
       throws Exception {
     return Session.open(spec, inputType, TaskIdentity.of(context), listener);
-  }
-
-  private static RuntimeContext unwrap(Object wrapper, String name) {
-    try {
-      Field field = wrapper.getClass().getDeclaredField(name);
-      field.setAccessible(true);
-      return (RuntimeContext) field.get(wrapper);
-    } catch (ReflectiveOperationException missing) {
-      throw GpuException.setup(
-          "flink-gpu needs Flink 2.3, and this is another version: " + missing);
-    }
   }
 }

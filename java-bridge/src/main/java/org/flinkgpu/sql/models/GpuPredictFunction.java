@@ -1,7 +1,9 @@
 package org.flinkgpu.sql.models;
 
+import java.util.Arrays;
 import java.util.Collection;
 import java.util.List;
+import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
@@ -10,31 +12,53 @@ import org.apache.flink.table.functions.FunctionContext;
 import org.apache.flink.table.functions.SpecializedFunction;
 import org.apache.flink.table.functions.UserDefinedFunction;
 import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.operators.Calls;
 import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.sql.calls.AsyncCall;
 import org.flinkgpu.sql.calls.Batcher;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Subtask;
 
-/** {@code ML_PREDICT} through the device worker. */
-public final class GpuPredictFunction extends AsyncPredictFunction implements SpecializedFunction {
+/** {@code ML_PREDICT}: on the ring operator where the job is routed, and else on Flink's own. */
+public final class GpuPredictFunction extends AsyncPredictFunction implements SpecializedFunction, AsyncCall {
   private static final long serialVersionUID = 1L;
 
   private final SessionSpec spec;
   private final RowType arguments;
   private final int inFlight;
+  private final boolean hasTimeout;
+  private final List<Calls.Argument> columns;
   private transient Batcher batcher;
 
-  GpuPredictFunction(SessionSpec spec, RowType arguments, int inFlight) {
+  GpuPredictFunction(SessionSpec spec, RowType arguments, int inFlight, boolean hasTimeout, List<Calls.Argument> columns) {
     this.spec = spec;
     this.arguments = arguments;
     this.inFlight = inFlight;
+    this.hasTimeout = hasTimeout;
+    this.columns = columns;
   }
 
   @Override
   public UserDefinedFunction specialize(SpecializedContext context) {
     RowType actual =
         Plans.row(arguments.getFieldNames(), context.getCallContext().getArgumentDataTypes());
-    return new GpuPredictFunction(Plans.converting(spec, actual, arguments), actual, inFlight);
+    return new GpuPredictFunction(
+        Plans.converting(spec, actual, arguments),
+        actual,
+        inFlight,
+        hasTimeout,
+        AsyncCall.argumentsOf(context.getCallContext()));
+  }
+
+  @Override
+  public Optional<Calls> onTheRing(boolean isOuter) {
+    SessionSpec session = spec;
+    int[][] outputs = new int[session.receivedType().getFieldCount()][];
+    Arrays.setAll(outputs, output -> new int[] {columns.size() + output});
+    return hasTimeout
+        ? Optional.empty()
+        : Optional.of(
+            Calls.single(session, subtask -> session, arguments, columns, Calls.appending(outputs)));
   }
 
   @Override

@@ -1,0 +1,96 @@
+"""Cutting the batches that arrive into those that a stage asks for: of an exact size, or of whole groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from flink_gpu.errors import SetupError
+from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.devices import CPU
+from flink_gpu.worker.plan import POSITION, Stage
+
+# Rows with NULL inputs do not fill a batch, and must not pile up behind one that waits.
+_MOST_HIDDEN_ROWS = 1 << 18
+
+
+class Cutter:
+    """Holds copies of the rows that do not complete a batch yet. This base holds none."""
+
+    def __init__(self) -> None:
+        self._held: list[Batch] = []
+
+    def add(self, batch: Batch) -> Iterator[Batch]:
+        yield batch
+
+    def release(self, is_end: bool) -> Iterator[Batch]:
+        """The rows that are held, at a flush or at the end of the input."""
+        if self._held:
+            held, self._held = self._held, []
+            yield Batch.joined(held)
+
+    def _completed_by(self, rows: Batch) -> Batch:
+        held, self._held = self._held, []
+        return Batch.joined([*held, rows]) if held else rows
+
+    def _hold(self, rows: Batch) -> None:
+        if rows.rows:
+            self._held.append(Batch.joined([rows]))
+
+
+class ExactBatches(Cutter):
+    """Batches in which the function sees `size` rows."""
+
+    def __init__(self, stage: Stage, size: int) -> None:
+        super().__init__()
+        self._size, self._hiding = size, () if stage.library == "arrow" else stage.inputs
+        self._shown = self._hidden = 0
+
+    def add(self, batch: Batch) -> Iterator[Batch]:
+        shown = batch.complete_rows(self._hiding)
+        shown = np.arange(batch.rows) if shown is None else shown
+        start = 0
+        for last in shown[self._size - self._shown - 1 :: self._size].tolist():
+            yield self._completed_by(batch.slice(start, last + 1))
+            start, self._hidden = last + 1, 0
+        self._shown = (self._shown + len(shown)) % self._size
+        self._hidden += batch.rows - start - int((shown >= start).sum())
+        self._hold(batch.slice(start, batch.rows))
+        if not self._shown or self._hidden > _MOST_HIDDEN_ROWS:
+            yield from self.release(is_end=False)
+
+    def release(self, is_end: bool) -> Iterator[Batch]:
+        self._shown = self._hidden = 0
+        return super().release(is_end)
+
+
+class WholeGroups(Cutter):
+    """Batches that end where a group does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_position = 0
+
+    def add(self, batch: Batch) -> Iterator[Batch]:
+        positions = batch.columns[POSITION].dense(CPU)
+        if ((np.diff(positions, prepend=self._last_position) != 1) & (positions != 1)).any():
+            raise SetupError(
+                "Flink dealt the rows of a group to several subtasks after sorting them. Leave "
+                "pipeline.operator-chaining.enabled on for map_groups."
+            )
+        self._last_position = int(positions[-1])
+        starts = np.flatnonzero(positions == 1)
+        last_start = int(starts[-1]) if len(starts) else 0
+        if last_start or (len(starts) and self._held):
+            yield self._completed_by(batch.slice(0, last_start))
+        self._hold(batch.slice(last_start, batch.rows))
+
+    def release(self, is_end: bool) -> Iterator[Batch]:
+        return super().release(is_end) if is_end else iter(())
+
+
+def cutter_for(stage: Stage) -> Cutter:
+    if stage.shape == "groups":
+        return WholeGroups()
+    return Cutter() if stage.batch_size is None else ExactBatches(stage, stage.batch_size)

@@ -1,0 +1,107 @@
+"""The models that this project trains, on Arrow arrays."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from flink_gpu.compute.recommend import bundles
+from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.folders import absolute_location
+from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json
+from flink_gpu.worker.serving import SHARED_PATH, Columns
+
+Predictor = Callable[..., Any]
+
+
+def _embeddings(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
+
+    are_names = all(
+        pa.types.is_string(type_.arrow) or pa.types.is_integer(type_.arrow) for type_ in inputs.values()
+    )
+    results = [type_.is_vector for type_ in outputs.values() if type_.dtype in (np.float32, np.float64)]
+    if not are_names or len(inputs) > 3 or len(outputs) != 1 or results != [len(inputs) == 1]:
+        raise UsageError(
+            f"{folder} holds graph embeddings, which map (entity STRING) to an ARRAY<FLOAT>, or "
+            "(head STRING, relation STRING, tail STRING) to a FLOAT. Declare one of the two."
+        )
+    model = (EntityLookup if len(inputs) == 1 else TripleScorer)(folder, device=device)
+
+    def predict(*names: pa.Array) -> Any:
+        present = np.logical_and.reduce([each.is_valid().to_numpy(zero_copy_only=False) for each in names])
+        if not present.any():
+            return pa.nulls(len(present), next(iter(outputs.values())).arrow)
+        return _with_nulls(model(*(each.filter(pa.array(present)).to_pylist() for each in names)), present)
+
+    return predict
+
+
+def _with_nulls(results: torch.Tensor, present: np.ndarray) -> Any:
+    """The results of the `present` rows, with NULL for the others and for NaN."""
+    unknown = ~present
+    unknown[present] = results.reshape(len(results), -1)[:, 0].isnan().cpu().numpy()
+    if not unknown.any():
+        return results
+    return arrow_from_dense(results.cpu().numpy()).take(pa.array(np.cumsum(present) - 1, mask=unknown))
+
+
+def _require_score(folder: Path, outputs: Schema) -> None:
+    if [pa.types.is_floating(type_.arrow) for type_ in outputs.values()] != [True]:
+        raise UsageError(
+            f"{folder} holds a recommender, which gives one score. Declare OUTPUT (score FLOAT)."
+        )
+
+
+def _recommender(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.recommend.scoring import declared_predictor
+
+    _require_score(folder, outputs)
+    return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
+
+
+def _als(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.recommend.als_jobs import declared_predictor
+
+    _require_score(folder, outputs)
+    return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
+
+
+TRAINED: dict[str, Callable[[Path, Schema, Schema, torch.device], Predictor]] = {
+    "flink-gpu-embeddings": _embeddings,
+    bundles.NETWORK_FORMAT: _recommender,
+    bundles.ALS_FORMAT: _als,
+}
+"""Opens a model's folder, by the `format` in its model.json."""
+
+
+class TrainedModel:
+    """A model that this project trained. The declared columns choose what it predicts."""
+
+    def __init__(
+        self, path: str, version: str, inputs: Columns, outputs: Columns, device: torch.device
+    ) -> None:
+        if "://" in path:
+            raise UsageError("A trained model is read from a folder, not a URI. Copy or mount it.")
+        folder = Path(absolute_location(path))
+        try:
+            opener = TRAINED[json.loads((folder / "model.json").read_bytes())["format"]]
+        except OSError as failure:
+            raise StorageError(
+                f"{folder} holds no trained model ({failure.strerror}). {SHARED_PATH}"
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(
+                f"{folder / 'model.json'} is damaged, or is no model that this version of flink-gpu trains."
+            ) from None
+        self._predict = opener(folder, schema_from_json(inputs), schema_from_json(outputs), device)
+
+    def __call__(self, *columns: Any) -> Any:
+        return self._predict(*columns)

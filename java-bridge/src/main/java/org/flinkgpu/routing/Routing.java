@@ -1,0 +1,77 @@
+package org.flinkgpu.routing;
+
+import java.util.stream.Stream;
+import org.apache.flink.configuration.Configuration;
+import org.apache.flink.configuration.DeploymentOptions;
+import org.apache.flink.configuration.ReadableConfig;
+import org.apache.flink.core.execution.PipelineExecutorFactory;
+import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
+import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
+import org.apache.flink.table.api.TableConfig;
+import org.flinkgpu.FlinkInternals;
+
+/**
+ * Gets hold of each job's graph just before it is submitted, and hands it to {@link JobRewriter}.
+ *
+ * <p>A program {@link #install}s that on its environment. A SQL script cannot, and names a target
+ * with the prefix {@code gpu-} instead, which {@link RoutedTarget} serves.
+ */
+public final class Routing implements PipelineExecutorServiceLoader {
+  public static final String HOW_TO_ENABLE =
+      "Call gpu.attach(t_env) in Python or Gpu.on(tables) in Java. In the SQL client, run SET"
+          + " 'execution.target' = 'gpu-remote'.";
+
+  static final String PREFIX = "gpu-";
+  private static final String INSTALLED = "$internal.flink-gpu.routed";
+
+  private final PipelineExecutorServiceLoader executors;
+
+  private Routing(PipelineExecutorServiceLoader executors) {
+    this.executors = executors;
+  }
+
+  public static void install(StreamExecutionEnvironment environment) {
+    FlinkInternals.EXECUTORS.set(environment, around(FlinkInternals.EXECUTORS.of(environment)));
+  }
+
+  /** Also tells the factories, which see nothing but {@code settings}. */
+  public static void install(StreamExecutionEnvironment environment, TableConfig settings) {
+    install(environment);
+    settings.set(INSTALLED, "true");
+  }
+
+  public static PipelineExecutorServiceLoader around(PipelineExecutorServiceLoader executors) {
+    return executors instanceof Routing ? executors : new Routing(executors);
+  }
+
+  /** Whether jobs with these settings are rewritten. */
+  public static boolean isOn(ReadableConfig settings) {
+    return settings.toMap().containsKey(INSTALLED) || isNamedIn(settings);
+  }
+
+  /** A copy of the settings with the target that Flink knows. */
+  public static Configuration withRealTarget(Configuration settings) {
+    Configuration real = new Configuration(settings);
+    if (isNamedIn(settings)) {
+      real.set(
+          DeploymentOptions.TARGET,
+          settings.get(DeploymentOptions.TARGET).substring(PREFIX.length()));
+      real.setString(INSTALLED, "true");
+    }
+    return real;
+  }
+
+  static boolean isNamedIn(ReadableConfig settings) {
+    return settings.getOptional(DeploymentOptions.TARGET).orElse("").startsWith(PREFIX);
+  }
+
+  @Override
+  public PipelineExecutorFactory getExecutorFactory(Configuration settings) throws Exception {
+    return new RoutedTarget(executors);
+  }
+
+  @Override
+  public Stream<String> getExecutorNames() {
+    return executors.getExecutorNames();
+  }
+}
