@@ -26,7 +26,7 @@ PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
 ROUTES = {
     "CARDINALITY": (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 12_000, 4000),
     "map_batches": ("SELECT y FROM {mapped}", 8000, 1600),
-    "gpu.udf": ("SELECT normalize(v) FROM {rows}", 8000, 1600),
+    "gpu.udf": ("SELECT gpu_normalize(v) FROM {rows}", 8000, 1600),
     "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 8000, 1600),
     "pandas normalize": ("SELECT pandas_normalize(v) FROM {rows}", 1000, 200),
     PANDAS_ON_THE_RING: ("SELECT pandas_normalize(v) FROM {rows}", 1000, 200),
@@ -88,7 +88,7 @@ class Bench:
         self._random, self._width = np.random.default_rng(0), width
         self._inputs: set[int] = set()
         add_pandas_functions(t_env)
-        t_env.create_temporary_function("normalize", gpu.udf("ARRAY<FLOAT>")(normalize))
+        t_env.create_temporary_function("gpu_normalize", gpu.udf("ARRAY<FLOAT>")(normalize))
         t_env.create_temporary_view("inner_rows", self._vectors(INNER_ROWS))
         gpu.persist(self._vectors(CORPUS_ROWS), "corpus")
         t_env.execute_sql(
@@ -103,7 +103,9 @@ class Bench:
         self._t_env.get_config().set("gpu.pandas-udfs.enabled", str(route == PANDAS_ON_THE_RING).lower())
         query = ROUTES[route][0]
         self._seconds(query, 1 + thousands // 8)
-        return thousands * INNER_ROWS / statistics.median(self._seconds(query, thousands) for _ in range(runs))
+        return (
+            thousands * INNER_ROWS / statistics.median(self._seconds(query, thousands) for _ in range(runs))
+        )
 
     def _vectors(self, rows: int) -> Any:
         return gpu.from_numpy(self._t_env, self._random.standard_normal((rows, self._width), np.float32))
@@ -116,7 +118,9 @@ class Bench:
             self._inputs.add(thousands)
             t_env.create_temporary_view(outer, self._vectors(thousands))
             t_env.execute_sql(f"CREATE TEMPORARY VIEW {rows} AS SELECT v FROM {PAIRS.format(outer=outer)}")
-            mapped = gpu.map_batches(t_env.from_path(rows), normalize, inputs=["v"], outputs={"y": "ARRAY<FLOAT>"})
+            mapped = gpu.map_batches(
+                t_env.from_path(rows), normalize, inputs=["v"], outputs={"y": "ARRAY<FLOAT>"}
+            )
             t_env.create_temporary_view(f"mapped_{thousands}", mapped)
         started = time.perf_counter()
         table = t_env.sql_query(query.format(outer=outer, rows=rows, mapped=f"mapped_{thousands}"))

@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytz
 from pyflink.fn_execution.utils import operation_utils
@@ -23,6 +25,8 @@ from pyflink.table.types import LocalZonedTimestampType, RowType
 from pyflink.table.udf import DelegatingScalarFunction, FunctionContext
 from pyflink.table.utils import arrow_to_pandas, pandas_to_arrow
 
+from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.conforming import lists_of
 from flink_gpu.runtime.types import SqlType, parse_type
 
 Evaluation = Callable[[Sequence[Any]], Any]
@@ -52,10 +56,11 @@ class PandasUdf:
     def __call__(self, *arrays: pa.Array) -> pa.Array:
         given = zip(arrays, self._columns, strict=False)  # Without a column, one array only counts the rows.
         series = [self._to_pandas(array, *column) for array, column in given]
-        result = self._result
-        schema = pa.schema([("result", _as_in_pyflink(result))])
-        batch = pandas_to_arrow(schema, self._zone_for(result), [_kind(result)], [self._evaluate(series)])
-        return batch.column(0)
+        result, type_ = self._evaluate(series), self._result
+        if type_.is_vector and (vectors := _plain_vectors(result, type_)) is not None:
+            return vectors
+        schema = pa.schema([("result", _as_in_pyflink(type_))])
+        return pandas_to_arrow(schema, self._zone_for(type_), [_kind(type_)], [result]).column(0)
 
     def metrics(self) -> dict[str, float]:
         return {path: int(read()) for path, read in list(self._metrics.items())}
@@ -88,6 +93,20 @@ class PandasUdf:
             as_frame = operation_utils.wrap_input_series_as_dataframe
             return lambda series: call(as_frame(*(argument(series) for argument in arguments)))
         return lambda series: call(*(argument(series) for argument in arguments))
+
+
+def _plain_vectors(result: Any, type_: SqlType) -> pa.Array | None:
+    """PyFlink's conversion looks at each element, and changes nothing in arrays of the type without NaN."""
+    rows = result.to_list() if isinstance(result, pd.Series) else []
+    if set(map(type, rows)) != {np.ndarray}:
+        return None
+    try:
+        elements = np.concatenate(rows, dtype=type_.dtype, casting="no")
+    except (TypeError, ValueError):
+        return None
+    if elements.ndim != 1 or (elements.size and np.isnan(elements.min())):
+        return None
+    return lists_of(np.fromiter(map(len, rows), np.int64), arrow_from_dense(elements), type_.arrow, None)
 
 
 def _kind(type_: SqlType) -> Any:

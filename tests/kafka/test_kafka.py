@@ -54,7 +54,9 @@ def broker(connector, tmp_path_factory):
     (config := folder / "server.properties").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))
     jars = ":".join(str(jar) for jar in JARS.glob("*.jar") if jar != connector)
     java = ["java", "-Xmx512m", *os.environ["JVM_ARGS"].split(), "-cp", jars]
-    subprocess.run([*java, "kafka.tools.StorageTool", "format", "-t", "A" * 21 + "w", "-c", config], check=True)
+    subprocess.run(
+        [*java, "kafka.tools.StorageTool", "format", "-t", "A" * 21 + "w", "-c", config], check=True
+    )
     with subprocess.Popen([*java, "kafka.Kafka", config]) as process:
         try:
             admin = AdminClient({"bootstrap.servers": address, "log_level": 0})
@@ -82,9 +84,13 @@ class Topics:
         if topic not in self._consumers:
             reading = {"group.id": topic, "isolation.level": "read_committed", "enable.auto.commit": False}
             self._consumers[topic], self._records[topic] = Consumer(self._settings | reading), []
-            self._consumers[topic].assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in range(PARTITIONS)])
+            self._consumers[topic].assign(
+                [TopicPartition(topic, n, OFFSET_BEGINNING) for n in range(PARTITIONS)]
+            )
         for record in self._consumers[topic].consume(10_000, 0.2):
-            self._records[topic].append([json.loads(part or "null") for part in (record.key(), record.value())])
+            self._records[topic].append(
+                [json.loads(part or "null") for part in (record.key(), record.value())]
+            )
         return self._records[topic]
 
 
@@ -107,8 +113,16 @@ def test_exactly_once_across_a_killed_worker_with_a_poisoned_record_and_cdc(brok
     writing = "'sink.delivery-guarantee' = 'exactly-once', 'properties.transaction.timeout.ms' = '600000'"
     for name, columns, options in [
         ("events", "id BIGINT, features ARRAY<FLOAT>", f"{reading}, 'format' = 'json'"),
-        ("changes", "id BIGINT PRIMARY KEY NOT ENFORCED, features ARRAY<FLOAT>", f"{reading}, 'format' = 'debezium-json'"),
-        ("scores", "id BIGINT, score FLOAT, pid INT, error STRING", f"'connector' = 'kafka', 'format' = 'json', {writing}"),
+        (
+            "changes",
+            "id BIGINT PRIMARY KEY NOT ENFORCED, features ARRAY<FLOAT>",
+            f"{reading}, 'format' = 'debezium-json'",
+        ),
+        (
+            "scores",
+            "id BIGINT, score FLOAT, pid INT, error STRING",
+            f"'connector' = 'kafka', 'format' = 'json', {writing}",
+        ),
         (
             "current",
             "id BIGINT PRIMARY KEY NOT ENFORCED, score FLOAT",
@@ -124,7 +138,9 @@ def test_exactly_once_across_a_killed_worker_with_a_poisoned_record_and_cdc(brok
         """CREATE TEMPORARY MODEL scorer INPUT (features ARRAY<FLOAT>) OUTPUT (score FLOAT, pid INT, error STRING)
         WITH ('provider' = 'gpu', 'function' = 'tests.kafka.models:score', 'on-error' = 'null', 'error-column' = 'error')"""
     )
-    changed = gpu.map_batches(t_env.from_path("changes"), score, inputs=["features"], outputs={"score": "FLOAT", "pid": "INT"})
+    changed = gpu.map_batches(
+        t_env.from_path("changes"), score, inputs=["features"], outputs={"score": "FLOAT", "pid": "INT"}
+    )
     inserts = t_env.create_statement_set()
     inserts.add_insert_sql(
         "INSERT INTO scores SELECT id, score, pid, error FROM ML_PREDICT(TABLE events, MODEL scorer, DESCRIPTOR(features))"
@@ -155,6 +171,8 @@ def test_exactly_once_across_a_killed_worker_with_a_poisoned_record_and_cdc(brok
         job.cancel().result()
 
     rows = sorted((value for _, value in topics.committed("scores")), key=lambda row: row["id"])
-    assert [(row["id"], row["score"]) for row in rows] == [(n, None if n == 13 else n + 5) for n in range(6000)]
+    assert [(row["id"], row["score"]) for row in rows] == [
+        (n, None if n == 13 else n + 5) for n in range(6000)
+    ]
     assert [row["id"] for row in rows if row["error"]] == [13] and "3 values" in rows[13]["error"]
     assert rows[-1]["pid"] != worker

@@ -18,7 +18,19 @@ from tests.support.values import every_type
 pytestmark = pytest.mark.flink
 
 # PyFlink's route fails on the others, or on some of their values.
-COMMON = ["boolean", "tinyint", "int", "float", "double", "short decimal", "string", "bytes", "date", "vector", "holes"]
+COMMON = [
+    "boolean",
+    "tinyint",
+    "int",
+    "float",
+    "double",
+    "short decimal",
+    "string",
+    "bytes",
+    "date",
+    "vector",
+    "holes",
+]
 
 
 def pandas_udf(fn, result):
@@ -55,18 +67,32 @@ def test_results_equal_those_of_pyflink(make_env, tmp_path):
         t_env = make_env(1, config=config)
         table = gpu.from_arrow(t_env, rows)
         functions = {
-            "shown": pandas_udf(lambda x, *more: pd.Series([f"{x.dtypes} {each!r} {more}" for each in x.to_numpy()]), "STRING"),
+            "shown": pandas_udf(
+                lambda x, *more: pd.Series([f"{x.dtypes} {each!r} {more}" for each in x.to_numpy()]), "STRING"
+            ),
             "centred": pandas_udf(lambda x: x - x.mean(), "DOUBLE"),
+            "ramp": pandas_udf(
+                lambda x: pd.Series([np.float32([n] * (n % 3) + [np.nan] * (n == 9)) for n in x]),
+                "ARRAY<FLOAT>",
+            ),
             "scale": pandas_udf(Scale(), "BIGINT"),
         }
-        calls = ["id", "scale(id)", "centred(centred(id))", "shown(id, 1.5, 'a', DATE '2020-01-01')"]
+        calls = [
+            "id",
+            "scale(id)",
+            "ramp(id)",
+            "centred(centred(id))",
+            "shown(id, 1.5, 'a', DATE '2020-01-01')",
+        ]
         for number, (name, type_) in enumerate(schema_of_table(table).items()):
             functions[f"same{number}"] = pandas_udf(lambda x: x, type_.text)
             calls += [f"same{number}({quote(name)})", f"shown({quote(name)})"]
         for name, function in functions.items():
             t_env.create_temporary_function(name, function)
         text = f"SELECT {', '.join(calls)} FROM {table}"
-        assert ("on the ring" in gpu.explain(t_env.sql_query(text)).replace("GPU[read] on the ring", "")) == is_enabled
+        assert (
+            "on the ring" in gpu.explain(t_env.sql_query(text)).replace("GPU[read] on the ring", "")
+        ) == is_enabled
         return query(t_env, text).to_pydict()
 
     on_the_ring = run(True)

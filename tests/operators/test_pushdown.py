@@ -32,7 +32,9 @@ def inverse(x):
 
 
 def with_inverse(table, **keywords):
-    return gpu.map_batches(table, inverse, inputs=["x"], outputs={"y": "DOUBLE", "draw": "DOUBLE"}, **keywords)
+    return gpu.map_batches(
+        table, inverse, inputs=["x"], outputs={"y": "DOUBLE", "draw": "DOUBLE"}, **keywords
+    )
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -75,7 +77,10 @@ def test_a_pushed_filter_keeps_the_rows_that_flink_would(make_env):
     ]
 
     def kept(table):
-        parts = [f"SELECT {8 * n} + id AS id, CURRENT_DATE IS NULL FROM {table} WHERE {text}" for n, text in enumerate(filters)]
+        parts = [
+            f"SELECT {8 * n} + id AS id, CURRENT_DATE IS NULL FROM {table} WHERE {text}"
+            for n, text in enumerate(filters)
+        ]
         return query(t_env, " UNION ALL ".join(parts))["id"].to_pylist()
 
     expected = kept(plain)
@@ -84,19 +89,36 @@ def test_a_pushed_filter_keeps_the_rows_that_flink_would(make_env):
 
 def test_a_filter_comes_before_a_call_on_a_persisted_table(t_env):
     mapped = with_inverse(gpu.from_arrow(t_env, pa.table({"id": range(4), "x": [0.0, 1, 2, 0]})))
-    assert rows_by_id(mapped.where(col("x") > 0).select(col("id"), col("y"))) == [{"id": 1, "y": 1}, {"id": 2, "y": 0.5}]
+    assert rows_by_id(mapped.where(col("x") > 0).select(col("id"), col("y"))) == [
+        {"id": 1, "y": 1},
+        {"id": 2, "y": 0.5},
+    ]
 
 
 @pytest.mark.auto
 def test_the_changes_of_an_updating_table_keep_their_kinds(make_env, tmp_path):
     t_env = make_env(1, streaming=True)
-    changes = [("c", None, (1, 2)), ("c", None, (2, 0)), ("u", (1, 2), (1, 4)), ("c", None, (3, 8)), ("d", (1, 4), None)]
+    changes = [
+        ("c", None, (1, 2)),
+        ("c", None, (2, 0)),
+        ("u", (1, 2), (1, 4)),
+        ("c", None, (3, 8)),
+        ("d", (1, 4), None),
+    ]
     lines = [
-        json.dumps({"op": op, "before": old and {"id": old[0], "x": old[1]}, "after": new and {"id": new[0], "x": new[1]}})
+        json.dumps(
+            {
+                "op": op,
+                "before": old and {"id": old[0], "x": old[1]},
+                "after": new and {"id": new[0], "x": new[1]},
+            }
+        )
         for op, old, new in changes
     ]
     source = file_table(t_env, tmp_path, "id BIGINT, x DOUBLE", lines, "debezium-json")
-    mapped = gpu.map_batches(with_inverse(source.where(col("x") > 0)), lambda y: -y, inputs=["y"], outputs={"x": "FLOAT"})
+    mapped = gpu.map_batches(
+        with_inverse(source.where(col("x") > 0)), lambda y: -y, inputs=["y"], outputs={"x": "FLOAT"}
+    )
     assert list(schema_of_table(mapped)) == list(mapped.get_resolved_schema().get_column_names())
     t_env.create_temporary_function("twice", gpu.udf("FLOAT")(lambda x: 2 * x))
 
@@ -112,6 +134,8 @@ def test_the_key_of_a_streaming_aggregate_outlives_a_call(make_env, tmp_path):
     t_env = make_env(1, streaming=True)
     source = file_table(t_env, tmp_path, "k STRING", "aba")
     mapped = with_inverse(t_env.sql_query(f"SELECT k, COUNT(*) AS x FROM {source} GROUP BY k"))
-    t_env.execute_sql("CREATE TEMPORARY TABLE sink (k STRING PRIMARY KEY NOT ENFORCED, y DOUBLE) WITH ('connector' = 'blackhole')")
+    t_env.execute_sql(
+        "CREATE TEMPORARY TABLE sink (k STRING PRIMARY KEY NOT ENFORCED, y DOUBLE) WITH ('connector' = 'blackhole')"
+    )
     plan = t_env.explain_sql(f"INSERT INTO sink SELECT k, y FROM {mapped}")
     assert "upsertMaterialize" not in plan

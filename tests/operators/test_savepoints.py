@@ -41,10 +41,16 @@ def test_state_survives_added_isolated_unfused_and_removed_stages(make_env, tmp_
         config = {"execution.checkpointing.interval": "100 ms", **config, **restoring}
         t_env = make_env(1, streaming=True, config=config)
         for name, columns, options in [
-            ("source", "k STRING, x BIGINT, now AS PROCTIME()", f"'path' = '{inputs}', 'source.monitor-interval' = '1 s'"),
+            (
+                "source",
+                "k STRING, x BIGINT, now AS PROCTIME()",
+                f"'path' = '{inputs}', 'source.monitor-interval' = '1 s'",
+            ),
             ("sink", "x BIGINT", f"'path' = '{tmp_path / 'out'}'"),
         ]:
-            t_env.execute_sql(f"CREATE TEMPORARY TABLE {name} ({columns}) WITH ('connector' = 'filesystem', 'format' = 'csv', {options})")
+            t_env.execute_sql(
+                f"CREATE TEMPORARY TABLE {name} ({columns}) WITH ('connector' = 'filesystem', 'format' = 'csv', {options})"
+            )
         table = t_env.sql_query("SELECT k, x FROM source")
         # Two operators of one kind, whose states must not change places.
         for _ in range(2):
@@ -54,6 +60,8 @@ def test_state_survives_added_isolated_unfused_and_removed_stages(make_env, tmp_
             )
         job = table.select(table.x).execute_insert("sink").get_job_client()
         eventually(lambda number=number: len(committed(tmp_path / "out")) >= number, 60)
-        restoring = {"execution.state-recovery.path": saved_job.stop_with_savepoint(job, tmp_path / "savepoints")}
+        restoring = {
+            "execution.state-recovery.path": saved_job.stop_with_savepoint(job, tmp_path / "savepoints")
+        }
     # A source that had lost its coordinator's state would read the earlier files again.
     assert sorted(map(int, committed(tmp_path / "out"))) == [1, 4, 10, 20]

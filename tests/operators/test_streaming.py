@@ -62,7 +62,11 @@ def test_a_stream_gets_exact_batches_and_the_rest_after_the_delay(make_env, tmp_
             'csv.null-literal' = '', 'path' = '{tmp_path}', 'source.monitor-interval' = '1 h')"""
     )
     sizes = gpu.map_batches(
-        t_env.from_path("watched"), lambda x: [len(x)] * len(x), inputs=["x"], outputs={"n": "INT"}, batch_size=32
+        t_env.from_path("watched"),
+        lambda x: [len(x)] * len(x),
+        inputs=["x"],
+        outputs={"n": "INT"},
+        batch_size=32,
     )
     with sizes.execute().collect() as rows:
         assert [row[2] for row in itertools.islice(rows, 100) if row[1]] == [32] * 64 + [26] * 26

@@ -43,9 +43,7 @@ def test_every_type_comes_back_as_it_went_outside_utc(make_env):
 
 @pytest.mark.auto
 def test_values_follow_the_rules_of_map_batches(t_env):
-    source = view(
-        t_env, big=[2**53 + 1, None], x=[math.nan, 1.0], v=pa.array([[1, math.nan], None], VECTORS)
-    )
+    source = view(t_env, big=[2**53 + 1, None], x=[math.nan, 1.0], v=pa.array([[1, math.nan], None], VECTORS))
     same = {type_: register(t_env, lambda x: x, type_) for type_ in ("BIGINT", "DOUBLE", "ARRAY<FLOAT>")}
     dtype = register(t_env, lambda x: [str(x.dtype)] * len(x), "STRING", input_types=["FLOAT"])
     found = query(
@@ -63,7 +61,9 @@ def test_literals_and_columns_that_a_filter_fixes_keep_their_types_and_values(ma
     t_env = make_env(1, config={"table.local-time-zone": "Asia/Tokyo"})
     moment = dt.datetime(1969, 12, 31, 23, 59, 59, 123456)
     source = view(t_env, k=pa.array([2, 2, 5], pa.int16()), t=[moment] * 3, b=[b"\0\xff"] * 3)
-    show = register(t_env, lambda x: [f"{x.type} {value}" for value in x.to_pylist()], "STRING", library="arrow")
+    show = register(
+        t_env, lambda x: [f"{x.type} {value}" for value in x.to_pylist()], "STRING", library="arrow"
+    )
     sizes = register(t_env, lambda *arrays: [str(list(map(len, arrays)))] * len(arrays[0]), "STRING")
     expected = {
         "k": "int16 2",
@@ -112,7 +112,9 @@ def test_filters_joins_groups_and_views(t_env):
     half = register(t_env, lambda n: n // 2, "BIGINT")
     length = register(t_env, lambda items: list(map(len, items)), "INT")
     source = view(t_env, b=[b"x" * n for n in range(8)])
-    t_env.execute_sql(f"CREATE TEMPORARY VIEW {(halved := fresh('v'))} AS SELECT id, {half}(id) AS h, b FROM {source}")
+    t_env.execute_sql(
+        f"CREATE TEMPORARY VIEW {(halved := fresh('v'))} AS SELECT id, {half}(id) AS h, b FROM {source}"
+    )
     rows = query(
         t_env,
         f"""SELECT {half}(l.id) AS id, SUM({length}(r.b)) AS total
@@ -141,10 +143,16 @@ def test_a_call_between_joins_that_flink_packs_into_one_operator(t_env):
 def test_the_table_api_on_an_environment_that_was_never_attached():
     t_env = TableEnvironment.create(EnvironmentSettings.in_streaming_mode())
     t_env.get_config().set("parallelism.default", "1").set("rest.bind-address", "127.0.0.1")
-    repeat = gpu.udf("STRING")(lambda items, n, times: [str(x * k * int(times[0])) for x, k in zip(items, n, strict=True)])
+    repeat = gpu.udf("STRING")(
+        lambda items, n, times: [str(x * k * int(times[0])) for x, k in zip(items, n, strict=True)]
+    )
     t_env.create_temporary_system_function("again", repeat)
     table = t_env.from_elements([(1, bytearray(b"a")), (2, bytearray(b"b"))], ["n", "b"]).where(col("n") == 2)
-    with table.select(repeat(col("b"), col("n"), 2), call("again", col("b"), col("n"), lit(1))).execute().collect() as rows:
+    with (
+        table.select(repeat(col("b"), col("n"), 2), call("again", col("b"), col("n"), lit(1)))
+        .execute()
+        .collect() as rows
+    ):
         assert [list(row) for row in rows] == [["b'bbbb'", "b'bb'"]]
 
 
@@ -154,7 +162,9 @@ def test_a_statement_set_on_a_stream_with_event_time(make_env, tmp_path):
         """CREATE TEMPORARY TABLE events (id BIGINT, ts AS TO_TIMESTAMP_LTZ(id * 1000, 3), WATERMARK FOR ts AS ts)
         WITH ('connector' = 'datagen', 'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '19')"""
     )
-    seconds = register(t_env, lambda times: [int(time.timestamp()) for time in times], "BIGINT", uid="seconds")
+    seconds = register(
+        t_env, lambda times: [int(time.timestamp()) for time in times], "BIGINT", uid="seconds"
+    )
     t_env.execute_sql(f"CREATE TEMPORARY VIEW timed AS SELECT id, ts, {seconds}(ts) AS s FROM events")
     inserts = t_env.create_statement_set()
     for name, text in {
@@ -166,7 +176,9 @@ def test_a_statement_set_on_a_stream_with_event_time(make_env, tmp_path):
         )
         inserts.add_insert_sql(f"INSERT INTO `{name}` {text}")
     inserts.execute().wait()
-    written = {part.parent.name: sorted(map(int, part.read_text().split())) for part in tmp_path.glob("*/part-*")}
+    written = {
+        part.parent.name: sorted(map(int, part.read_text().split())) for part in tmp_path.glob("*/part-*")
+    }
     assert written == {"sums": [45, 145], "last": [20]}
 
 
@@ -176,10 +188,17 @@ def test_a_failing_udf_names_its_error_and_row_or_gives_null(t_env):
         return list(map(int, texts))
 
     table = in_jvm(gpu.from_arrow(t_env, pa.table({"id": range(4), "text": ["1", "2", "x", "4"]})))
-    with pytest.raises(gpu.FunctionError, match=r"\Aparse raised ValueError.*\n.*row . of subtask .: text = 'x'"):
+    with pytest.raises(
+        gpu.FunctionError, match=r"\Aparse raised ValueError.*\n.*row . of subtask .: text = 'x'"
+    ):
         gpu.to_arrow(table.select(gpu.udf("INT")(parse)(table.text)))
     lenient = gpu.udf("INT", on_error="null", batch_size=3)(parse)
-    assert [row["n"] for row in rows_by_id(table.select(table.id, lenient(table.text).alias("n")))] == [1, 2, None, 4]
+    assert [row["n"] for row in rows_by_id(table.select(table.id, lenient(table.text).alias("n")))] == [
+        1,
+        2,
+        None,
+        4,
+    ]
     assert report(t_env)["badRows"] == 1
 
 

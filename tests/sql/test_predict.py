@@ -22,7 +22,12 @@ def predict(source, name, columns="v", config=""):
 
 
 @pytest.mark.parametrize(
-    ("mode", "config"), [("batch", ""), ("streaming", ""), ("streaming", ", MAP['timeout', '2 min', 'max-concurrent-operations', '4096']")]
+    ("mode", "config"),
+    [
+        ("batch", ""),
+        ("streaming", ""),
+        ("streaming", ", MAP['timeout', '2 min', 'max-concurrent-operations', '4096']"),
+    ],
 )
 def test_a_function_sees_large_batches_and_no_nulls(environments, mode, config):
     either = environments[mode]
@@ -69,6 +74,10 @@ def test_columns_that_are_not_null_or_in_another_order_and_exact_batches(make_en
     name = model(t_env, "v ARRAY<FLOAT>, name STRING", outputs, function=f"{MODELS}:describe")
     rows = query(t_env, predict("fixed", name, "v, name", ", MAP['batch-size', '4']")).to_pydict()
     assert (rows["y"], rows["loud"], rows["batch_rows"]) == (rows["v"], ["A"] * 10, [4] * 8 + [2] * 2)
+    some = (
+        f"SELECT id, name || loud AS text FROM ({predict('fixed', name, 'v, name')}) WHERE id < 2 OR v[1] > 8"
+    )
+    assert query(t_env, some).to_pydict() == {"id": [0, 1, 9], "text": ["aA"] * 3}
     with pytest.raises(UsageError, match="ML_PREDICT has no option 'batchsize'"):
         query(t_env, predict("fixed", name, "v, name", ", MAP['batchsize', '4']"))
 
@@ -78,7 +87,12 @@ def test_a_bad_row_gets_null_and_its_error(streaming):
     name = model(streaming, "text STRING", "problem STRING, n INT", **options)
     rows = query(streaming, predict(view(streaming, text=["1", "x", None, "4"]), name, "text")).to_pydict()
     assert rows["n"] == [1, None, None, 4]
-    assert [problem and "ValueError: invalid literal" in problem for problem in rows["problem"]] == [None, True, None, None]
+    assert [problem and "ValueError: invalid literal" in problem for problem in rows["problem"]] == [
+        None,
+        True,
+        None,
+        None,
+    ]
 
 
 def test_sql_alone_declares_functions_and_calls_models_as_functions(make_env):
@@ -92,7 +106,9 @@ def test_sql_alone_declares_functions_and_calls_models_as_functions(make_env):
         t_env.execute_sql(statement)
     described = "gpu.sys.described(ARRAY[id, 0.5], text)"
     text = f"SELECT id, gpu.sys.hex(text) AS n, {described} AS d, gpu.sys.negated({described}) AS m FROM {view(t_env, text=['ff'])}"
-    assert query(t_env, text).to_pylist() == [{"id": 0, "n": 255, "d": {"y": [0, 0.5], "loud": "FF", "batch_rows": 1}, "m": -1}]
+    assert query(t_env, text).to_pylist() == [
+        {"id": 0, "n": 255, "d": {"y": [0, 0.5], "loud": "FF", "batch_rows": 1}, "m": -1}
+    ]
     for definition, message in {
         "'a:b'": "needs the type of its result",
         "'a:b' WITH ('returns' = 'INT', 'devise' = 'cpu')": "no option 'devise'",
@@ -120,7 +136,9 @@ def test_a_text_encoder_gives_the_mean_of_its_tokens(batch, tmp_path):
 
     assert found.pop(1) is texts.pop(1)
     for text, vector in zip(texts, found, strict=True):
-        tokens = encoder(**tokenizer(text, truncation=True, max_length=16, return_tensors="pt")).last_hidden_state
+        tokens = encoder(
+            **tokenizer(text, truncation=True, max_length=16, return_tensors="pt")
+        ).last_hidden_state
         np.testing.assert_allclose(vector, tokens[0].mean(dim=0).detach(), atol=1e-5)
 
 

@@ -142,8 +142,16 @@ def test_an_onnx_model_takes_and_gives_tensors_by_name(tmp_path, rows):
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, *shape])
 
     nodes = [helper.make_node("Sub", ["b", "a"], ["difference"]), helper.make_node("Neg", ["a"], ["unused"])]
-    graph = helper.make_graph(nodes, "g", [tensor("b", 2, 3), tensor("a", 2, 3)], [tensor("unused", 2, 3), tensor("difference", 2, 3)])
-    save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
+    graph = helper.make_graph(
+        nodes,
+        "g",
+        [tensor("b", 2, 3), tensor("a", 2, 3)],
+        [tensor("unused", 2, 3), tensor("difference", 2, 3)],
+    )
+    save(
+        helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]),
+        tmp_path / "m.onnx",
+    )
     inputs = columns(a="ARRAY<DOUBLE>", b="ARRAY<ARRAY<FLOAT>>")
     a, b = torch.randn(9, 6, dtype=torch.float64), torch.randn(9, 2, 3)
 

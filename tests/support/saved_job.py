@@ -23,7 +23,9 @@ def start(t_env, output, *, is_slow):
             'fields.unused.length' = '4', 'rows-per-second' = '{10 if is_slow else 10_000}')"""
     )
     # A join's state holds whole rows, which a projection that is pushed into it would change.
-    joined = t_env.sql_query("SELECT a.id, b.unused FROM (SELECT id FROM numbers) a JOIN (SELECT id, unused FROM numbers) b ON a.id = b.id")
+    joined = t_env.sql_query(
+        "SELECT a.id, b.unused FROM (SELECT id FROM numbers) a JOIN (SELECT id, unused FROM numbers) b ON a.id = b.id"
+    )
     doubled = gpu.map_batches(joined, lambda n: 2 * n, inputs=["id"], outputs={"x": "BIGINT"})
     t_env.create_temporary_view("doubled", doubled)
     t_env.create_temporary_function("triple", gpu.udf("BIGINT")(lambda x: 3 * x))

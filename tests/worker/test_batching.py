@@ -19,9 +19,16 @@ LENIENT = {"on_error": "null", "error_column": "error"}
 
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=9), max_size=9), st.integers(1, 5))
 def test_batches_are_cut_to_the_size_whatever_arrives(arrivals, size):
-    cutter, numbers, pieces, sent = cutter_for(stage(len, ["x"], {}, batch_size=size)), iter(range(99)), [], []
+    cutter, numbers, pieces, sent = (
+        cutter_for(stage(len, ["x"], {}, batch_size=size)),
+        iter(range(99)),
+        [],
+        [],
+    )
     for present in arrivals:
-        rows = pa.record_batch({"x": pa.array([next(numbers) if each else None for each in present], pa.int8())})
+        rows = pa.record_batch(
+            {"x": pa.array([next(numbers) if each else None for each in present], pa.int8())}
+        )
         sent += rows["x"].to_pylist()
         pieces += cutter.add(Batch.from_arrow(schema_of(rows.schema), rows))
     values = [piece.columns["x"].arrow() for piece in [*pieces, *cutter.release(is_end=True)]]
@@ -31,7 +38,9 @@ def test_batches_are_cut_to_the_size_whatever_arrives(arrivals, size):
 
 def test_fused_stages_each_get_their_size_across_blocks(tmp_path, device):
     manifest = persist_to(tmp_path, pa.record_batch({"x": np.arange(1000)}), blocks=7)
-    stages = [stage(lambda x: x * 0 + len(x), ["x"], {f"n{size}": "INT"}, batch_size=size) for size in (300, 64)]
+    stages = [
+        stage(lambda x: x * 0 + len(x), ["x"], {f"n{size}": "INT"}, batch_size=size) for size in (300, 64)
+    ]
     with open_session(manifest, stages, device=device) as session:
         rows = read_all(session).to_pydict()
     assert rows == {"x": list(range(1000)), "n300": [300] * 900 + [100] * 100, "n64": [64] * 960 + [40] * 40}
@@ -45,7 +54,9 @@ def test_bad_rows_get_null_and_their_error_though_the_function_changes_its_input
         return x / 4
 
     values = [0, 7, 2, None, 3, 4, 7, 6]
-    result = apply({"x": values}, stage(halve, ["x"], {"x": "INT", "error": "STRING"}, **LENIENT), device=device)
+    result = apply(
+        {"x": values}, stage(halve, ["x"], {"x": "INT", "error": "STRING"}, **LENIENT), device=device
+    )
     assert result["x"].to_pylist() == [0, None, 1, None, None, 2, None, 3]
     errors = result["error"].to_pylist()
     assert [position for position, error in enumerate(errors) if error] == [1, 4, 6]
@@ -80,7 +91,10 @@ def test_nested_arrays_of_one_shape_are_one_array_and_others_are_lists(device):
     images = np.arange(24, dtype=np.int16).reshape(2, 3, 2, 2)
     nested = "ARRAY<ARRAY<ARRAY<INT>>>"
     flipped = stage(lambda x: x.flip(1), ["x"], {"y": nested}, library="torch")
-    assert apply({"x": [None, *images.tolist()]}, flipped, device=device)["y"].to_pylist() == [None, *images[:, ::-1].tolist()]
+    assert apply({"x": [None, *images.tolist()]}, flipped, device=device)["y"].to_pylist() == [
+        None,
+        *images[:, ::-1].tolist(),
+    ]
     shown = stage(lambda x: list(map(repr, x)), ["x"], {"y": "STRING"})
     assert apply({"x": [[[1], [2, 3]]]}, shown)["y"].to_pylist() == ["[[1], [2, 3]]"]
 
@@ -103,4 +117,8 @@ def test_pandas_gets_exact_series_and_its_results_are_read_by_index():
     columns = {"big": [2**53 + 1, None, 1], "name": ["a", "b", "b"], "v": pa.array([[1], [2], [3]], VECTORS)}
     outputs = {"same": "BIGINT", "known": "STRING", "twice": "ARRAY<FLOAT>"}
     rows = apply(columns, stage(describe, list(columns), outputs, library="pandas")).select(list(outputs))
-    assert rows.to_pydict() == {"same": [2**53 + 1, None, 1], "known": [None, None, "yes"], "twice": [[2], None, [6]]}
+    assert rows.to_pydict() == {
+        "same": [2**53 + 1, None, 1],
+        "known": [None, None, "yes"],
+        "twice": [[2], None, [6]],
+    }

@@ -36,7 +36,8 @@ public enum FlinkInternals {
       "org.apache.flink.table.api.bridge.internal.AbstractStreamTableEnvironmentImpl",
       "toStreamInternal(Table, ProducingResult, ChangelogMode, InsertConflictStrategy)"),
   REL_BUILDER(Owners.PLANNER_BASE, "createRelBuilder()"),
-  REL_QUERY("org.apache.flink.table.planner.calcite.FlinkRelBuilder", "queryOperation(QueryOperation)"),
+  REL_QUERY(
+      "org.apache.flink.table.planner.calcite.FlinkRelBuilder", "queryOperation(QueryOperation)"),
   REL_BUILD("org.apache.calcite.tools.RelBuilder", "build()"),
   OPTIMIZE(Owners.PLANNER_BASE, "optimize(RelNode)"),
   IS_INSERT_ONLY(Owners.PLAN + "utils.ChangelogPlanUtils", "isInsertOnly(StreamPhysicalRel)"),

@@ -94,7 +94,10 @@ public final class BatchFunction {
     return this;
   }
 
-  /** What a Python function takes: {@code array} (the default), {@code torch}, {@code pandas} or {@code arrow}. */
+  /**
+   * What a Python function takes: {@code array} (the default), {@code torch}, {@code pandas} or
+   * {@code arrow}.
+   */
   public BatchFunction library(String name) {
     requirePython("library");
     library = name;
@@ -156,7 +159,8 @@ public final class BatchFunction {
     List<RowType.RowField> all = new ArrayList<>(outputs);
     if (batching.errorColumn() != null) {
       if (returned.getFieldIndex(batching.errorColumn()) >= 0) {
-        throw GpuException.usage("The error column '" + batching.errorColumn() + "' is an output too. Rename it.");
+        throw GpuException.usage(
+            "The error column '" + batching.errorColumn() + "' is an output too. Rename it.");
       }
       all.add(new RowType.RowField(batching.errorColumn(), VarCharType.STRING_TYPE));
     }
@@ -166,7 +170,8 @@ public final class BatchFunction {
             : file.stage("Model " + target, target, read, returned, settings);
     Stage stage = plain.with(batching, new RowType(false, all));
     stage.requireNullableOutputs();
-    return Plans.edited(Plans.mapping(available, stage, placement, settings), plan -> plan.put("uid", uid));
+    return Plans.edited(
+        Plans.mapping(available, stage, placement, settings), plan -> plan.put("uid", uid));
   }
 
   private void requirePython(String setting) {

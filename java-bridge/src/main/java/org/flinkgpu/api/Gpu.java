@@ -41,7 +41,9 @@ public final class Gpu {
     this.bridge = new TableBridge(environment);
   }
 
-  /** Also adds the SQL functions and the catalog, and puts the environment's SQL calls on the ring. */
+  /**
+   * Also adds the SQL functions and the catalog, and puts the environment's SQL calls on the ring.
+   */
   public static Gpu on(TableEnvironment environment) {
     if (Arrays.stream(environment.listFullModules())
         .noneMatch(module -> module.name().equals(GpuModule.NAME))) {
@@ -126,7 +128,8 @@ public final class Gpu {
   }
 
   private Table mapped(Table table, SessionSpec session) {
-    return bridge.mapped(table, new Mapping(List.of(session), List.of(Sessions.SAME_PARALLELISM)), null);
+    return bridge.mapped(
+        table, new Mapping(List.of(session), List.of(Sessions.SAME_PARALLELISM)), null);
   }
 
   private static TableDescriptor.Builder cache(String name, Schema schema) {

@@ -2,7 +2,10 @@ package org.flinkgpu.operators;
 
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Set;
 import java.util.function.Consumer;
+import java.util.function.UnaryOperator;
+import java.util.stream.IntStream;
 import org.apache.flink.api.common.state.ListState;
 import org.apache.flink.api.common.state.ListStateDescriptor;
 import org.apache.flink.api.common.state.OperatorStateStore;
@@ -20,10 +23,12 @@ import org.apache.flink.streaming.runtime.watermarkstatus.WatermarkStatus;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.data.binary.BinaryRowData;
+import org.apache.flink.table.data.utils.JoinedRowData;
 import org.apache.flink.table.data.utils.ProjectedRowData;
 import org.apache.flink.table.runtime.generated.GeneratedProjection;
 import org.apache.flink.table.runtime.generated.Projection;
 import org.apache.flink.table.runtime.typeutils.InternalSerializers;
+import org.apache.flink.table.runtime.typeutils.RowDataSerializer;
 import org.apache.flink.util.IOUtils;
 import org.flinkgpu.arrow.BatchReader;
 import org.flinkgpu.session.Session;
@@ -45,8 +50,11 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
 
   private final Calls calls;
   private final GeneratedProjection forwarded;
-  private final TypeSerializer<RowData> wholeRows;
+  private final RowDataSerializer wholeRows;
   private final boolean boundsDelay;
+
+  /** Each column's position, or that of a NULL behind the row where nothing will read it. */
+  private int[] keptColumns;
 
   private transient Projection<RowData, BinaryRowData> projection;
   private transient RowData.FieldGetter[] getters;
@@ -54,6 +62,8 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
   private transient List<Link> links;
   private transient List<StreamRecord<RowData>> restored;
   private transient boolean reusesObjects;
+  private transient RowCopies copies;
+  private transient UnaryOperator<RowData> withoutUnread;
 
   /** With one session, no row's values outlive a call, so all rows use these. */
   private transient GenericRowData sharedValues;
@@ -61,7 +71,7 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
   private CallOperator(
       Calls calls,
       GeneratedProjection forwarded,
-      TypeSerializer<RowData> wholeRows,
+      RowDataSerializer wholeRows,
       boolean boundsDelay) {
     this.calls = calls;
     this.forwarded = forwarded;
@@ -74,9 +84,17 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
     return new CallOperator(calls, columns, null, streaming);
   }
 
-  public static CallOperator keepingAll(
-      TypeSerializer<RowData> rows, Calls calls, boolean streaming) {
+  public static CallOperator keepingAll(RowDataSerializer rows, Calls calls, boolean streaming) {
     return new CallOperator(calls, null, rows, streaming);
+  }
+
+  /** Lets it put NULL for the columns that the next operator does not read. */
+  public void keepOnly(Set<Integer> read) {
+    if (wholeRows != null) {
+      int arity = wholeRows.getArity();
+      keptColumns =
+          IntStream.range(0, arity).map(column -> read.contains(column) ? column : arity).toArray();
+    }
   }
 
   @Override
@@ -119,8 +137,17 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
     reusesObjects = getExecutionConfig().isObjectReuseEnabled();
     projection = forwarded == null ? null : forwarded.newInstance(getUserCodeClassloader());
     List<Calls.Argument> arguments = calls.arguments();
-    getters = arguments.stream().map(each -> each.getter().get()).toArray(RowData.FieldGetter[]::new);
+    getters =
+        arguments.stream().map(each -> each.getter().get()).toArray(RowData.FieldGetter[]::new);
     copiers = arguments.stream().map(each -> InternalSerializers.create(each.type())).toList();
+    copies = new RowCopies();
+    withoutUnread = UnaryOperator.identity();
+    if (keptColumns != null) {
+      ProjectedRowData projected = ProjectedRowData.from(keptColumns);
+      JoinedRowData padded = new JoinedRowData();
+      RowData nullColumn = new GenericRowData(1);
+      withoutUnread = row -> projected.replaceRow(padded.replace(row, nullColumn));
+    }
     links = new ArrayList<>();
     int width = getters.length;
     for (Calls.Step step : calls.steps()) {
@@ -131,7 +158,8 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
     }
     sharedValues = new GenericRowData(width);
     // Inside an operator for several inputs, there is no state to initialize.
-    for (StreamRecord<RowData> element : restored == null ? List.<StreamRecord<RowData>>of() : restored) {
+    for (StreamRecord<RowData> element :
+        restored == null ? List.<StreamRecord<RowData>>of() : restored) {
       processElement(element);
     }
     restored = null;
@@ -140,18 +168,13 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
   @Override
   public void processElement(StreamRecord<RowData> element) throws Exception {
     RowData row = element.getValue();
-    RowData kept;
-    if (projection == null) {
-      kept = reusesObjects ? wholeRows.copy(row) : row;
-    } else {
-      kept = projection.apply(row).copy();
-      kept.setRowKind(row.getRowKind());
-    }
+    RowData kept = keep(row);
     boolean isShared = links.size() == 1;
     GenericRowData values = isShared ? sharedValues : new GenericRowData(sharedValues.getArity());
     for (int position = 0; position < getters.length; position++) {
       Object value = getters[position].getFieldOrNull(row);
-      values.setField(position, isShared || value == null ? value : copiers.get(position).copy(value));
+      values.setField(
+          position, isShared || value == null ? value : copiers.get(position).copy(value));
     }
     links.get(0).add(new Waiting(element.copy(kept), values));
   }
@@ -191,6 +214,23 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
     super.close();
   }
 
+  /**
+   * Where objects are reused, what comes next copies what it holds, so a kept row may be reused
+   * too.
+   */
+  private RowData keep(RowData row) {
+    if (projection == null && !reusesObjects) {
+      return row;
+    }
+    BinaryRowData columns =
+        projection == null
+            ? wholeRows.toBinaryRow(withoutUnread.apply(row))
+            : projection.apply(row);
+    RowData kept = reusesObjects ? copies.of(columns) : columns.copy();
+    kept.setRowKind(row.getRowKind());
+    return kept;
+  }
+
   private void drain() throws Exception {
     for (Link link : links) {
       link.session.drain();
@@ -220,7 +260,8 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
       session = subtask.open(step.spec().specFor(subtask), step.sent(), this);
       feed = new Feed(session, getProcessingTimeService(), boundsDelay);
       MetricGroup group = getMetricGroup();
-      SessionMetrics.register(index == 0 ? group : group.addGroup("session", "" + (index + 1)), session);
+      SessionMetrics.register(
+          index == 0 ? group : group.addGroup("session", "" + (index + 1)), session);
     }
 
     void add(Waiting row) throws Exception {
@@ -244,6 +285,9 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
         }
         if (isLast) {
           emitting = next.kept();
+          if (reusesObjects) {
+            copies.releaseBefore((BinaryRowData) emitting.getValue());
+          }
           calls.results().emit(emitting.getValue(), next.values(), this);
         } else {
           links.get(index + 1).add(next);

@@ -80,12 +80,20 @@ public record Calls(
 
   /** One session that takes all the arguments. */
   public static Calls single(
-      SessionSpec planned, SpecSource spec, RowType sent, List<Argument> arguments, Results results) {
+      SessionSpec planned,
+      SpecSource spec,
+      RowType sent,
+      List<Argument> arguments,
+      Results results) {
     int[] all = IntStream.range(0, arguments.size()).toArray();
     Step step = new Step(spec, sent, all, planned.receivedType().getFieldCount());
     JsonNode plan = planned.plan();
     return new Calls(
-        plan.get("name").asText(), plan.path("uid").asText(null), arguments, List.of(step), results);
+        plan.get("name").asText(),
+        plan.path("uid").asText(null),
+        arguments,
+        List.of(step),
+        results);
   }
 
   /**
@@ -98,7 +106,8 @@ public record Calls(
       for (int column = 0; column < columns.length; column++) {
         int[] positions = columns[column];
         results.setField(
-            column, positions.length == 1 ? values.getField(positions[0]) : pick(values, positions));
+            column,
+            positions.length == 1 ? values.getField(positions[0]) : pick(values, positions));
       }
       output.accept(new JoinedRowData(kept.getRowKind(), kept, results));
     };

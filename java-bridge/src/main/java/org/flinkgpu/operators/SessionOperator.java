@@ -14,7 +14,10 @@ import org.flinkgpu.session.TaskIdentity;
 
 /** An operator that holds one session, and emits the rows that the worker sends. */
 abstract class SessionOperator extends AbstractStreamOperator<RowData>
-    implements OneInputStreamOperator<RowData, RowData>, BoundedOneInput, Session.Listener, GpuOperator {
+    implements OneInputStreamOperator<RowData, RowData>,
+        BoundedOneInput,
+        Session.Listener,
+        GpuOperator {
   private static final long serialVersionUID = 1L;
 
   final SessionSpec spec;

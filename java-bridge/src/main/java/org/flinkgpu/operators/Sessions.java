@@ -5,7 +5,6 @@ import java.util.List;
 import org.apache.flink.api.common.RuntimeExecutionMode;
 import org.apache.flink.api.common.functions.Partitioner;
 import org.apache.flink.api.common.typeinfo.TypeInformation;
-import org.apache.flink.api.common.typeutils.TypeSerializer;
 import org.apache.flink.api.dag.Transformation;
 import org.apache.flink.api.java.functions.KeySelector;
 import org.apache.flink.configuration.BatchExecutionOptions;
@@ -21,6 +20,7 @@ import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.data.StringData;
 import org.apache.flink.table.runtime.typeutils.InternalSerializers;
 import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
+import org.apache.flink.table.runtime.typeutils.RowDataSerializer;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.logical.VarCharType;
@@ -143,7 +143,7 @@ public final class Sessions {
 
   /** Gives each row, whole, to {@code calls}, whose rows have the type {@code result}. */
   public static DataStream<RowData> call(DataStream<RowData> input, Calls calls, RowType result) {
-    TypeSerializer<RowData> rows = InternalSerializers.create(rowType(input));
+    RowDataSerializer rows = InternalSerializers.create(rowType(input));
     CallOperator operator = CallOperator.keepingAll(rows, calls, !isBatch(input));
     return attach(input, operator, result, SAME_PARALLELISM);
   }

@@ -39,8 +39,8 @@ record Changes(boolean isUpdating, List<List<String>> keys) {
   }
 
   /**
-   * The schema with a key that no output replaces. Without one, Flink would match each retraction by
-   * all of its values, and a function's floats may differ between two batches.
+   * The schema with a key that no output replaces. Without one, Flink would match each retraction
+   * by all of its values, and a function's floats may differ between two batches.
    */
   ResolvedSchema keyed(ResolvedSchema schema, Set<String> outputs) {
     // Made directly, since a group's key may be NULL, which a declared key may not.

@@ -45,7 +45,13 @@ final class MappedTable
   private List<Expression> filters = List.of();
 
   /** {@code fused}, if not null, reads and maps in the workers, which serves without a filter. */
-  MappedTable(TableBridge bridge, Table input, boolean isUpdating, Mapping mapping, SessionSpec fused, List<String> columns) {
+  MappedTable(
+      TableBridge bridge,
+      Table input,
+      boolean isUpdating,
+      Mapping mapping,
+      SessionSpec fused,
+      List<String> columns) {
     this.bridge = bridge;
     this.input = input;
     this.isUpdating = isUpdating;
@@ -94,7 +100,9 @@ final class MappedTable
       @Override
       public DataStream<RowData> produceDataStream(
           ProviderContext provider, StreamExecutionEnvironment env) {
-        return fused != null && filters.isEmpty() ? fusedRows() : mapping.apply(MappedTable.this::inputRows, columns);
+        return fused != null && filters.isEmpty()
+            ? fusedRows()
+            : mapping.apply(MappedTable.this::inputRows, columns);
       }
 
       @Override

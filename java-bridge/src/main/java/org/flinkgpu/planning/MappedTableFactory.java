@@ -45,6 +45,7 @@ public final class MappedTableFactory implements DynamicTableSourceFactory {
     if (context.getCatalogTable().getOrigin() instanceof Carrier carrier) {
       return carrier.source.copy();
     }
-    throw GpuException.usage("Only map_batches makes tables with the connector " + IDENTIFIER + ".");
+    throw GpuException.usage(
+        "Only map_batches makes tables with the connector " + IDENTIFIER + ".");
   }
 }

@@ -50,7 +50,8 @@ public record Mapping(List<SessionSpec> sessions, List<Integer> parallelisms) {
   }
 
   /** The rows, with only the {@code wanted} columns. {@code input} gives rows of some columns. */
-  DataStream<RowData> apply(Function<List<String>, DataStream<RowData>> input, List<String> wanted) {
+  DataStream<RowData> apply(
+      Function<List<String>, DataStream<RowData>> input, List<String> wanted) {
     if (sessions.isEmpty()) {
       return input.apply(wanted);
     }

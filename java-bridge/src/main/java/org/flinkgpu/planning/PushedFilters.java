@@ -17,7 +17,34 @@ import org.apache.flink.table.functions.FunctionDefinition;
 /** Rewrites a filter that Flink offers to a {@link MappedTable} as one on the table's input. */
 final class PushedFilters {
   /** Those that Flink's round trip through its own expressions leaves as they were. */
-  private static final Set<FunctionDefinition> FUNCTIONS = Set.of(BuiltInFunctionDefinitions.AND, BuiltInFunctionDefinitions.OR, BuiltInFunctionDefinitions.NOT, BuiltInFunctionDefinitions.EQUALS, BuiltInFunctionDefinitions.NOT_EQUALS, BuiltInFunctionDefinitions.LESS_THAN, BuiltInFunctionDefinitions.LESS_THAN_OR_EQUAL, BuiltInFunctionDefinitions.GREATER_THAN, BuiltInFunctionDefinitions.GREATER_THAN_OR_EQUAL, BuiltInFunctionDefinitions.IS_NULL, BuiltInFunctionDefinitions.IS_NOT_NULL, BuiltInFunctionDefinitions.IS_TRUE, BuiltInFunctionDefinitions.IS_FALSE, BuiltInFunctionDefinitions.IS_NOT_TRUE, BuiltInFunctionDefinitions.IS_NOT_FALSE, BuiltInFunctionDefinitions.LIKE, BuiltInFunctionDefinitions.PLUS, BuiltInFunctionDefinitions.MINUS, BuiltInFunctionDefinitions.TIMES, BuiltInFunctionDefinitions.MOD, BuiltInFunctionDefinitions.ABS, BuiltInFunctionDefinitions.LOWER, BuiltInFunctionDefinitions.UPPER, BuiltInFunctionDefinitions.CHAR_LENGTH, BuiltInFunctionDefinitions.CARDINALITY, BuiltInFunctionDefinitions.CAST);
+  private static final Set<FunctionDefinition> FUNCTIONS =
+      Set.of(
+          BuiltInFunctionDefinitions.AND,
+          BuiltInFunctionDefinitions.OR,
+          BuiltInFunctionDefinitions.NOT,
+          BuiltInFunctionDefinitions.EQUALS,
+          BuiltInFunctionDefinitions.NOT_EQUALS,
+          BuiltInFunctionDefinitions.LESS_THAN,
+          BuiltInFunctionDefinitions.LESS_THAN_OR_EQUAL,
+          BuiltInFunctionDefinitions.GREATER_THAN,
+          BuiltInFunctionDefinitions.GREATER_THAN_OR_EQUAL,
+          BuiltInFunctionDefinitions.IS_NULL,
+          BuiltInFunctionDefinitions.IS_NOT_NULL,
+          BuiltInFunctionDefinitions.IS_TRUE,
+          BuiltInFunctionDefinitions.IS_FALSE,
+          BuiltInFunctionDefinitions.IS_NOT_TRUE,
+          BuiltInFunctionDefinitions.IS_NOT_FALSE,
+          BuiltInFunctionDefinitions.LIKE,
+          BuiltInFunctionDefinitions.PLUS,
+          BuiltInFunctionDefinitions.MINUS,
+          BuiltInFunctionDefinitions.TIMES,
+          BuiltInFunctionDefinitions.MOD,
+          BuiltInFunctionDefinitions.ABS,
+          BuiltInFunctionDefinitions.LOWER,
+          BuiltInFunctionDefinitions.UPPER,
+          BuiltInFunctionDefinitions.CHAR_LENGTH,
+          BuiltInFunctionDefinitions.CARDINALITY,
+          BuiltInFunctionDefinitions.CAST);
 
   private PushedFilters() {}
 
@@ -32,7 +59,8 @@ final class PushedFilters {
     if (filter instanceof ValueLiteralExpression || filter instanceof TypeLiteralExpression) {
       return Optional.of(filter);
     }
-    if (!(filter instanceof CallExpression call && FUNCTIONS.contains(call.getFunctionDefinition()))) {
+    if (!(filter instanceof CallExpression call
+        && FUNCTIONS.contains(call.getFunctionDefinition()))) {
       return Optional.empty();
     }
     List<Expression> arguments = new ArrayList<>();

@@ -8,7 +8,9 @@ import java.nio.file.Path;
 import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.util.MutableURLClassLoader;
 
-/** Flink plans scalar GPU calls with the classes of flink-python, which lies in its {@code opt/}. */
+/**
+ * Flink plans scalar GPU calls with the classes of flink-python, which lies in its {@code opt/}.
+ */
 final class PythonPlanning {
   private PythonPlanning() {}
 

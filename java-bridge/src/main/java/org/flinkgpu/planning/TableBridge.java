@@ -70,7 +70,8 @@ public final class TableBridge {
 
   public TableBridge(TableEnvironment environment) {
     tables = (TableEnvironmentImpl) environment;
-    original = FlinkInternals.EXECUTION_ENVIRONMENT.of(SharedPlanner.unwrapped(tables.getPlanner()));
+    original =
+        FlinkInternals.EXECUTION_ENVIRONMENT.of(SharedPlanner.unwrapped(tables.getPlanner()));
     streaming = FlinkInternals.IS_STREAMING.of(tables);
     resources = FlinkInternals.RESOURCES.of(tables);
     Routing.install(original, tables.getConfig());
@@ -80,7 +81,9 @@ public final class TableBridge {
   /** Adds the catalog {@code gpu}, unless there is one of that name. */
   public void addCatalog() {
     if (!List.of(tables.listCatalogs()).contains(GpuCatalog.NAME)) {
-      tables.getCatalogManager().registerCatalog(GpuCatalog.NAME, new GpuCatalog(GpuCatalog.NAME, tables.getConfig()));
+      tables
+          .getCatalogManager()
+          .registerCatalog(GpuCatalog.NAME, new GpuCatalog(GpuCatalog.NAME, tables.getConfig()));
     }
   }
 
@@ -203,10 +206,13 @@ public final class TableBridge {
       return table(fused == null ? mapping.apply(rows(input)) : read(fused), rowtime);
     }
     RowType type = mapping.resultType(rowType(input));
-    Schema.Builder schema = watermarked(rowtime).fromRowDataType(TypeConversions.fromLogicalToDataType(type));
-    MappedTable source = new MappedTable(this, input, changes.isUpdating(), mapping, fused, type.getFieldNames());
+    Schema.Builder schema =
+        watermarked(rowtime).fromRowDataType(TypeConversions.fromLogicalToDataType(type));
+    MappedTable source =
+        new MappedTable(this, input, changes.isUpdating(), mapping, fused, type.getFieldNames());
     CatalogTable carrier = new MappedTableFactory.Carrier(schema.build(), source);
-    ResolvedSchema columns = tables.getCatalogManager().resolveCatalogTable(carrier).getResolvedSchema();
+    ResolvedSchema columns =
+        tables.getCatalogManager().resolveCatalogTable(carrier).getResolvedSchema();
     ResolvedCatalogTable resolved =
         new ResolvedCatalogTable(carrier, changes.keyed(columns, mapping.outputs()));
     return tables.createTable(new SourceQueryOperation(ContextResolvedTable.anonymous(resolved)));
@@ -306,7 +312,8 @@ public final class TableBridge {
             tables.getCatalogManager().getDataTypeFactory(),
             table.getResolvedSchema(),
             DataTypeUtils.toInternalDataType(type));
-    DataStream<RowData> rows = FlinkInternals.TO_STREAM.of(converter(scratch()), table, internalRows, changes, null);
+    DataStream<RowData> rows =
+        FlinkInternals.TO_STREAM.of(converter(scratch()), table, internalRows, changes, null);
     rows.getTransformation().setOutputType(InternalTypeInfo.of(type));
     return rows;
   }
@@ -320,7 +327,8 @@ public final class TableBridge {
   private boolean pushesDown(Mapping mapping) {
     Configuration settings = configuration();
     Optional<Savepoint> savepoint =
-        Savepoint.toRestore(SavepointRestoreSettings.fromConfiguration(settings), resources.getUserClassLoader());
+        Savepoint.toRestore(
+            SavepointRestoreSettings.fromConfiguration(settings), resources.getUserClassLoader());
     return GpuOptions.from(settings).flag("gpu.pushdown.enabled")
         && savepoint.stream().noneMatch(saved -> mapping.functions().anyMatch(saved::ranUnplanned));
   }

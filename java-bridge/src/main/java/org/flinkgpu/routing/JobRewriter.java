@@ -24,6 +24,7 @@ import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.runtime.generated.GeneratedFunction;
 import org.apache.flink.table.runtime.operators.multipleinput.TableOperatorWrapper;
 import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
+import org.apache.flink.table.runtime.typeutils.RowDataSerializer;
 import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.operators.CallOperator;
 import org.flinkgpu.operators.GpuOperator;
@@ -34,12 +35,14 @@ import org.flinkgpu.sql.calls.AsyncCall;
 public final class JobRewriter {
   private static final Pattern PLANNERS_NUMBER = Pattern.compile("\\w+\\[(\\d+)]");
 
+  private final StreamGraph graph;
   private final Configuration settings;
   private final boolean streaming;
   private final Map<String, Integer> uids = new HashMap<>();
   private final List<String> routes = new ArrayList<>();
 
   private JobRewriter(StreamGraph graph, Configuration settings) {
+    this.graph = graph;
     this.settings = settings;
     streaming = graph.getJobType() == JobType.STREAMING;
   }
@@ -75,13 +78,18 @@ public final class JobRewriter {
       return;
     }
     if (FlinkInternals.LAST_MEMBER.isOn(planned)) {
-      rewriteMembers(FlinkInternals.LAST_MEMBER.of(planned), node, Collections.newSetFromMap(new IdentityHashMap<>()));
+      rewriteMembers(
+          FlinkInternals.LAST_MEMBER.of(planned),
+          node,
+          Collections.newSetFromMap(new IdentityHashMap<>()));
       return;
     }
     replacement(planned, () -> node.getTypeSerializersIn()[0])
         .ifPresent(
             factory -> {
               node.setOperatorFactory(factory);
+              ColumnsRead.after(node, graph)
+                  .ifPresent(((CallOperator) operatorOf(factory))::keepOnly);
               // No process of PyFlink's needs a share of the slot's managed memory any more.
               FlinkInternals.NODE_MEMORY.<Set<?>>of(node).remove(ManagedMemoryUseCase.PYTHON);
             });
@@ -107,13 +115,13 @@ public final class JobRewriter {
     }
   }
 
-  @SuppressWarnings("unchecked")
   private Optional<StreamOperatorFactory<RowData>> replacement(
       StreamOperatorFactory<?> planned, Supplier<TypeSerializer<?>> input) {
     Optional<CallOperator> operator = Optional.empty();
     if (FlinkInternals.ASYNC_RUNNER.isOn(planned)) {
-      operator = asyncCall(planned, (TypeSerializer<RowData>) input.get());
-    } else if (operatorOf(planned) != null && FlinkInternals.PYTHON_CALLS.isOn(operatorOf(planned))) {
+      operator = asyncCall(planned, input);
+    } else if (operatorOf(planned) != null
+        && FlinkInternals.PYTHON_CALLS.isOn(operatorOf(planned))) {
       operator = PythonCalls.replacement(operatorOf(planned), settings, streaming);
     }
     return operator.map(
@@ -125,7 +133,7 @@ public final class JobRewriter {
   }
 
   /** {@code ML_PREDICT} or {@code VECTOR_SEARCH}, where its function is one of this package's. */
-  private Optional<CallOperator> asyncCall(Object planned, TypeSerializer<RowData> input) {
+  private Optional<CallOperator> asyncCall(Object planned, Supplier<TypeSerializer<?>> input) {
     Object runner = FlinkInternals.ASYNC_RUNNER.of(planned);
     if (!FlinkInternals.ASYNC_FETCHER.isOn(runner)) {
       return Optional.empty();
@@ -138,21 +146,23 @@ public final class JobRewriter {
         .filter(AsyncCall.class::isInstance)
         .findFirst()
         .flatMap(function -> ((AsyncCall) function).onTheRing(isOuter))
-        .map(calls -> CallOperator.keepingAll(input, calls, streaming));
+        .map(calls -> CallOperator.keepingAll((RowDataSerializer) input.get(), calls, streaming));
   }
 
   private void label(StreamNode node, GpuOperator operator) {
     String before = node.getOperatorName();
     if (operator.isPlanned() && !Savepoint.isPlannedName(before)) {
       Matcher number = PLANNERS_NUMBER.matcher(before);
-      String name = operator.label() + "[" + (number.matches() ? number.group(1) : node.getId()) + "]";
+      String name =
+          operator.label() + "[" + (number.matches() ? number.group(1) : node.getId()) + "]";
       FlinkInternals.NODE_NAME.set(node, name);
       if (!before.equals(operator.label())) {
         node.setOperatorDescription(name + " for " + node.getOperatorDescription());
       }
     }
     String uid = operator.uid();
-    if (uid != null && (node.getTransformationUID() == null || uid.equals(node.getTransformationUID()))) {
+    if (uid != null
+        && (node.getTransformationUID() == null || uid.equals(node.getTransformationUID()))) {
       // One call becomes several operators where a query reads it in several ways.
       int copy = uids.merge(uid, 1, Integer::sum);
       FlinkInternals.NODE_UID.set(node, copy == 1 ? uid : uid + "#" + copy);

@@ -34,7 +34,8 @@ final class OperatorOrder {
 
   /** The operators of each kind, in order. */
   static Map<String, List<StreamNode>> byKind(StreamGraph graph) {
-    return of(graph).stream().collect(Collectors.groupingBy(node -> kindOf(node.getOperatorName())));
+    return of(graph).stream()
+        .collect(Collectors.groupingBy(node -> kindOf(node.getOperatorName())));
   }
 
   /**
@@ -48,8 +49,10 @@ final class OperatorOrder {
       for (int rank = 0; rank < nodes.size() && numbers.get(0) >= 0; rank++) {
         StreamNode node = nodes.get(rank);
         String number = "[" + numbers.get(rank) + "]";
-        FlinkInternals.NODE_NAME.set(node, NUMBER.matcher(node.getOperatorName()).replaceFirst(number));
-        node.setOperatorDescription(NUMBER.matcher(node.getOperatorDescription()).replaceFirst(number));
+        FlinkInternals.NODE_NAME.set(
+            node, NUMBER.matcher(node.getOperatorName()).replaceFirst(number));
+        node.setOperatorDescription(
+            NUMBER.matcher(node.getOperatorDescription()).replaceFirst(number));
       }
     }
   }

@@ -16,7 +16,9 @@ import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
 
-/** The session that runs PyFlink's own pandas UDFs. Its stage is {@code operators/pandas_udfs.py}. */
+/**
+ * The session that runs PyFlink's own pandas UDFs. Its stage is {@code operators/pandas_udfs.py}.
+ */
 final class PandasUdfs {
   private static final String BATCH_SIZE = "python.fn-execution.arrow.batch.size";
 

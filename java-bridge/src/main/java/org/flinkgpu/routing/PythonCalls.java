@@ -97,7 +97,9 @@ final class PythonCalls {
   }
 
   private Value gpuCall(GpuScalarFunction function, Object[] operands) {
-    List<ArgumentNotes.Note> notes = ArgumentNotes.read(unpickled(operands[operands.length - 1])).orElseGet(() -> Stream.of(operands).map(each -> evident(each, function)).toList());
+    List<ArgumentNotes.Note> notes =
+        ArgumentNotes.read(unpickled(operands[operands.length - 1]))
+            .orElseGet(() -> Stream.of(operands).map(each -> evident(each, function)).toList());
     List<Value> arguments = new ArrayList<>();
     for (int position = 0; position < notes.size(); position++) {
       Value argument = argument(operands[position], notes.get(position));
@@ -128,7 +130,8 @@ final class PythonCalls {
         && call.getPythonFunction() instanceof GpuScalarFunction inner) {
       type = Optional.of(inner.resultType());
     } else if (operand instanceof byte[] literal && literal[0] == PLAIN_LITERAL) {
-      type = ValueDataTypeConverter.extractDataType(unpickled(literal)).map(DataType::getLogicalType);
+      type =
+          ValueDataTypeConverter.extractDataType(unpickled(literal)).map(DataType::getLogicalType);
     }
     return type.map(known -> new ArgumentNotes.Note(known, operand instanceof byte[], false))
         .orElseThrow(() -> function.misplaced());
@@ -145,7 +148,9 @@ final class PythonCalls {
     Object value = unpickled(operand);
     boolean literal = note.isConstant() && value != null;
     LogicalType type =
-        literal && note.type().is(LogicalTypeFamily.INTEGER_NUMERIC) ? new BigIntType() : note.type();
+        literal && note.type().is(LogicalTypeFamily.INTEGER_NUMERIC)
+            ? new BigIntType()
+            : note.type();
     return known.computeIfAbsent(
         Arrays.asList(value, type, literal),
         key -> {
@@ -200,7 +205,8 @@ final class PythonCalls {
     return new Value(sessions.add(spec, namesOf(arguments), List.of()).get(0), type, false);
   }
 
-  private JsonNode pandasExpression(Object operand, List<Value> arguments, Map<String, byte[]> blobs) {
+  private JsonNode pandasExpression(
+      Object operand, List<Value> arguments, Map<String, byte[]> blobs) {
     if (operand instanceof byte[] literal) {
       return Json.object().put("literal", Base64.getEncoder().encodeToString(literal));
     }
@@ -209,7 +215,9 @@ final class PythonCalls {
       String blob = "function" + blobs.size();
       blobs.put(blob, call.getPythonFunction().getSerializedPythonFunction());
       ObjectNode expression =
-          Json.object().put("function", blob).put("takes_row", call.getPythonFunction().takesRowAsInput());
+          Json.object()
+              .put("function", blob)
+              .put("takes_row", call.getPythonFunction().takesRowAsInput());
       ArrayNode operands = expression.putArray("arguments");
       for (Object inner : call.getInputs()) {
         operands.add(pandasExpression(inner, arguments, blobs));

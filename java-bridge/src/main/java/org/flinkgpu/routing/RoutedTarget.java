@@ -7,7 +7,9 @@ import org.apache.flink.core.execution.PipelineExecutorFactory;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.streaming.api.graph.StreamGraph;
 
-/** The targets {@code gpu-remote}, {@code gpu-local} and so on: Flink's own, after the rewriting. */
+/**
+ * The targets {@code gpu-remote}, {@code gpu-local} and so on: Flink's own, after the rewriting.
+ */
 public final class RoutedTarget implements PipelineExecutorFactory {
   private final PipelineExecutorServiceLoader executors;
 

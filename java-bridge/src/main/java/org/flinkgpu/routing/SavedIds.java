@@ -31,7 +31,8 @@ final class SavedIds {
 
     List<OperatorState> saved = savepoint.operators().stream().filter(SavedIds::lacksUid).toList();
     List<OperatorState> stateful = saved.stream().filter(Savepoint::holdsState).toList();
-    if (stateful.stream().allMatch(state -> isOfKind(byPosition.get(state.getOperatorID()), state))) {
+    if (stateful.stream()
+        .allMatch(state -> isOfKind(byPosition.get(state.getOperatorID()), state))) {
       return;
     }
     Map<OperatorID, StreamNode> byKind = pairedByKind(graph, saved);
@@ -52,7 +53,8 @@ final class SavedIds {
       if (node.getTransformationUID() == null && node.getUserHash() == null) {
         // An operator without saved state must not keep a position whose id another now has.
         String unused = UidWithId.PREFIX + UUID.randomUUID();
-        FlinkInternals.NODE_UID.set(node, ids.containsKey(node) ? UidWithId.of(ids.get(node)) : unused);
+        FlinkInternals.NODE_UID.set(
+            node, ids.containsKey(node) ? UidWithId.of(ids.get(node)) : unused);
       }
     }
   }
@@ -72,7 +74,9 @@ final class SavedIds {
               List<OperatorState> states = savedByKind.getOrDefault(kind, List.of());
               boolean isOrdered =
                   states.stream().map(SavedIds::numberOf).distinct().count() == states.size();
-              for (int rank = 0; isOrdered && nodes.size() == states.size() && rank < nodes.size(); rank++) {
+              for (int rank = 0;
+                  isOrdered && nodes.size() == states.size() && rank < nodes.size();
+                  rank++) {
                 pairs.put(states.get(rank).getOperatorID(), nodes.get(rank));
               }
             });

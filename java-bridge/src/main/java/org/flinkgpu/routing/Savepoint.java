@@ -21,7 +21,8 @@ public record Savepoint(String path, List<OperatorState> operators) {
   private static final Pattern GPU_NAME = Pattern.compile("GPU\\[(.*?)](\\[\\d+])?");
 
   /** Empty where the job starts afresh, or only the cluster can read the savepoint. */
-  public static Optional<Savepoint> toRestore(SavepointRestoreSettings settings, ClassLoader loader) {
+  public static Optional<Savepoint> toRestore(
+      SavepointRestoreSettings settings, ClassLoader loader) {
     if (!settings.restoreSavepoint()) {
       return Optional.empty();
     }
@@ -36,7 +37,8 @@ public record Savepoint(String path, List<OperatorState> operators) {
         return Optional.of(new Savepoint(path, List.copyOf(operators)));
       }
     } catch (IOException unreadable) {
-      LOG.warn("This client cannot read {}, so Flink matches its state by position.", path, unreadable);
+      LOG.warn(
+          "This client cannot read {}, so Flink matches its state by position.", path, unreadable);
       return Optional.empty();
     }
   }

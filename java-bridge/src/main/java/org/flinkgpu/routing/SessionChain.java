@@ -24,7 +24,9 @@ import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
 
-/** Collects the stages of one operator, and lets neighbours that run in one place share a session. */
+/**
+ * Collects the stages of one operator, and lets neighbours that run in one place share a session.
+ */
 final class SessionChain {
   private static final List<String> PLACE = List.of("device", "exclusive");
 
@@ -96,7 +98,8 @@ final class SessionChain {
       plan.set("sink", Plans.ring(row(received)));
       plan.set("worker", draft.worker);
       SessionSpec spec = SessionSpec.of(plan.toString(), draft.blobs, settings);
-      steps.add(new Calls.Step(subtask -> spec, row(sent), positions(sent, values), received.size()));
+      steps.add(
+          new Calls.Step(subtask -> spec, row(sent), positions(sent, values), received.size()));
       values.addAll(received);
     }
     int[][] columns = results.stream().map(names -> positions(names, values)).toArray(int[][]::new);

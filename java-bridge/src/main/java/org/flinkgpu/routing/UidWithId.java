@@ -42,8 +42,7 @@ final class UidWithId {
     long wanted2 = Long.rotateRight((end2 - N2) * UNDO_5 - end1, 31);
     for (long attempt = 0; ; attempt++) {
       long letters = lettersOf(attempt);
-      long half2 =
-          (Long.rotateLeft(Long.rotateLeft(letters * C2, 33) * C1, 31) + half1) * 5 + N2;
+      long half2 = (Long.rotateLeft(Long.rotateLeft(letters * C2, 33) * C1, 31) + half1) * 5 + N2;
       long wanted1 = Long.rotateRight((end1 - N1) * UNDO_5 - half2, 27);
       long third = Long.rotateRight((wanted1 ^ half1) * UNDO_C2, 31) * UNDO_C1;
       long fourth = Long.rotateRight((wanted2 ^ half2) * UNDO_C1, 33) * UNDO_C2;

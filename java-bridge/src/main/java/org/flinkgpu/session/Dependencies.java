@@ -186,7 +186,8 @@ public final class Dependencies {
     for (String entry : job.getString(ARCHIVES, "").split(",")) {
       String[] parts = entry.strip().split("#", 2);
       if (!parts[0].isEmpty()) {
-        archives.add(new Archive(parts[0], parts.length > 1 ? parts[1] : new File(parts[0]).getName()));
+        archives.add(
+            new Archive(parts[0], parts.length > 1 ? parts[1] : new File(parts[0]).getName()));
       }
     }
     return archives;

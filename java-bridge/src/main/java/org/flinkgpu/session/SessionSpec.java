@@ -34,8 +34,8 @@ public record SessionSpec(
   }
 
   /** A spec whose blobs lie in files. */
-  public static SessionSpec read(String planJson, List<String> blobFiles, Configuration configuration)
-      throws IOException {
+  public static SessionSpec read(
+      String planJson, List<String> blobFiles, Configuration configuration) throws IOException {
     List<byte[]> blobs = new ArrayList<>();
     for (String file : blobFiles) {
       blobs.add(Files.readAllBytes(Path.of(file)));

@@ -46,7 +46,11 @@ final class WorkerPool {
   }
 
   private static Channel connect(
-      Path folder, Path interpreter, String packagePath, Dependencies dependencies, Duration timeout)
+      Path folder,
+      Path interpreter,
+      String packagePath,
+      Dependencies dependencies,
+      Duration timeout)
       throws IOException, InterruptedException {
     long deadline = 0;
     Process starting = null;

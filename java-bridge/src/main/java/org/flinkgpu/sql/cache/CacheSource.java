@@ -64,7 +64,8 @@ final class CacheSource
     return (AsyncVectorSearchFunctionProvider)
         () -> {
           int inFlight = InFlight.VECTOR_SEARCH.resolve(table.settings(), context.runtimeConfig());
-          CallOptions options = InFlight.VECTOR_SEARCH.options(table.settings(), context.runtimeConfig());
+          CallOptions options =
+              InFlight.VECTOR_SEARCH.options(table.settings(), context.runtimeConfig());
           InFlight.VECTOR_SEARCH.restore(table.settings());
           List<String> columns = selected.getFieldNames();
           String vector = columns.get(context.getSearchColumns()[0][0]);

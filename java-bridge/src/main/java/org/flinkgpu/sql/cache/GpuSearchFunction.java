@@ -27,7 +27,8 @@ public final class GpuSearchFunction extends AsyncVectorSearchFunction
   private final List<Calls.Argument> arguments;
   private transient Batcher batcher;
 
-  GpuSearchFunction(Search search, int inFlight, boolean hasTimeout, List<Calls.Argument> arguments) {
+  GpuSearchFunction(
+      Search search, int inFlight, boolean hasTimeout, List<Calls.Argument> arguments) {
     this.search = search;
     this.inFlight = inFlight;
     this.hasTimeout = hasTimeout;
@@ -52,7 +53,8 @@ public final class GpuSearchFunction extends AsyncVectorSearchFunction
         : Optional.of(
             search.calls(
                 arguments,
-                matches -> isOuter && matches.isEmpty() ? List.of(new GenericRowData(width)) : matches));
+                matches ->
+                    isOuter && matches.isEmpty() ? List.of(new GenericRowData(width)) : matches));
   }
 
   @Override

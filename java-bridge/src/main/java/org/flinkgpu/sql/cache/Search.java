@@ -79,7 +79,8 @@ public record Search(
                 List.of("matches"), new ArrayType(RowType.of(match.toArray(LogicalType[]::new)))),
             constants);
     SessionSpec whole = Plans.call(arguments, stage, placement, table.settings());
-    SessionSpec spec = options.applyTo(Plans.edited(whole, plan -> plan.put("most_rows", MOST_QUERIES)));
+    SessionSpec spec =
+        options.applyTo(Plans.edited(whole, plan -> plan.put("most_rows", MOST_QUERIES)));
     return new Search(
         UUID.randomUUID().toString(), table.resolver(1), spec, arguments, match.size());
   }
@@ -99,7 +100,8 @@ public record Search(
   }
 
   /** This search for the ring operator. {@code rows} makes a query's output of its matches. */
-  public Calls calls(List<Calls.Argument> topKAndQuery, SerializableFunction<List<RowData>, List<RowData>> rows) {
+  public Calls calls(
+      List<Calls.Argument> topKAndQuery, SerializableFunction<List<RowData>, List<RowData>> rows) {
     return Calls.single(
         spec,
         this::bound,

@@ -8,7 +8,9 @@ import org.apache.flink.table.types.logical.LogicalType;
 import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.operators.Calls;
 
-/** The function of an {@code ML_PREDICT} or {@code VECTOR_SEARCH}, whose operator may be replaced. */
+/**
+ * The function of an {@code ML_PREDICT} or {@code VECTOR_SEARCH}, whose operator may be replaced.
+ */
 public interface AsyncCall {
   /**
    * The same work for the ring operator. Empty where the user asked for something that only Flink's

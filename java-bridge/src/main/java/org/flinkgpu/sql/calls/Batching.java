@@ -17,7 +17,8 @@ public record Batching(Integer size, boolean nullOnError, String errorColumn) {
       throw GpuException.usage("The batch size is " + size + ", but must be at least 1.");
     }
     if (errorColumn != null && !nullOnError) {
-      throw GpuException.usage("An error column is only filled with 'on-error' = 'null'. Set that too.");
+      throw GpuException.usage(
+          "An error column is only filled with 'on-error' = 'null'. Set that too.");
     }
   }
 }

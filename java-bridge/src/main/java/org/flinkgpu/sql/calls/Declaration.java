@@ -49,7 +49,10 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
   }
 
   public static void requireKnown(
-      String subject, ReadableConfig options, List<ConfigOption<?>> known, ConfigOption<?>... more) {
+      String subject,
+      ReadableConfig options,
+      List<ConfigOption<?>> known,
+      ConfigOption<?>... more) {
     List<String> keys =
         Stream.concat(known.stream(), Stream.of(more)).map(ConfigOption::key).sorted().toList();
     for (String key : options.toMap().keySet()) {
@@ -98,7 +101,8 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
   private Batching batching() {
     String onError = options.getOptional(ON_ERROR).orElse("raise");
     if (!List.of("raise", "null").contains(onError)) {
-      throw GpuException.usage(name + " has 'on-error' = '" + onError + "'. Use 'raise' or 'null'.");
+      throw GpuException.usage(
+          name + " has 'on-error' = '" + onError + "'. Use 'raise' or 'null'.");
     }
     return new Batching(
         options.get(CallOptions.BATCH_SIZE), onError.equals("null"), options.get(ERROR_COLUMN));
@@ -111,7 +115,10 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
       throw GpuException.usage(
           String.format(
               "%s needs exactly one of the options %s.",
-              name, kinds().stream().map(kind -> "'" + kind.key() + "'").collect(Collectors.joining(", "))));
+              name,
+              kinds().stream()
+                  .map(kind -> "'" + kind.key() + "'")
+                  .collect(Collectors.joining(", "))));
     }
     ConfigOption<String> kind = given.get(0);
     if (kind == FUNCTION) {

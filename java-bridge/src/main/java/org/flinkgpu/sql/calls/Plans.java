@@ -35,7 +35,9 @@ public final class Plans {
   public static ObjectNode needs(Configuration settings, JsonNode own) {
     ObjectNode needs = (ObjectNode) Json.parse(settings.getString(CLIENT_NEEDS, "{}"));
     needs.setAll((ObjectNode) own);
-    return "local".equals(settings.get(DeploymentOptions.TARGET)) ? needs : needs.without(CLIENT_PATHS);
+    return "local".equals(settings.get(DeploymentOptions.TARGET))
+        ? needs
+        : needs.without(CLIENT_PATHS);
   }
 
   /** A session of one stage that gets its inputs later, from the call that it stands for. */

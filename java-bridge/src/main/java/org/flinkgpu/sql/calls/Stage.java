@@ -50,7 +50,16 @@ public record Stage(
           "Unknown library '" + library + "'. Use 'array', 'torch', 'pandas' or 'arrow'.");
     }
     return new Stage(
-        function, function, library, inputs, outputs, constants, Map.of(), false, keep, Batching.DEFAULT);
+        function,
+        function,
+        library,
+        inputs,
+        outputs,
+        constants,
+        Map.of(),
+        false,
+        keep,
+        Batching.DEFAULT);
   }
 
   /** A function of this package that takes no blobs. */
@@ -61,7 +70,17 @@ public record Stage(
       List<String> inputs,
       RowType outputs,
       JsonNode constants) {
-    return new Stage(name, function, library, inputs, outputs, constants, Map.of(), true, false, Batching.DEFAULT);
+    return new Stage(
+        name,
+        function,
+        library,
+        inputs,
+        outputs,
+        constants,
+        Map.of(),
+        true,
+        false,
+        Batching.DEFAULT);
   }
 
   /** This stage with other batches. Its outputs become {@code all}, which has the error column. */

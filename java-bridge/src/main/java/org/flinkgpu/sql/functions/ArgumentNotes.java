@@ -92,7 +92,8 @@ public final class ArgumentNotes {
   private static void edit(CallContext call, Operands operands) {
     int count = countWritten(call);
     List<DataType> types = List.copyOf(call.getArgumentDataTypes());
-    String before = hasNotes(call) ? call.getArgumentValue(count, String.class).orElseThrow() : null;
+    String before =
+        hasNotes(call) ? call.getArgumentValue(count, String.class).orElseThrow() : null;
     ArrayNode notes = Json.object().arrayNode();
     for (int position = 0; position < count; position++) {
       LogicalType type = types.get(position).getLogicalType();
@@ -103,7 +104,11 @@ public final class ArgumentNotes {
         operands.wrap(position);
         isWrapped = true;
       }
-      notes.addArray().add(type.copy(true).asSerializableString()).add(!operands.readsColumn(position)).add(isWrapped);
+      notes
+          .addArray()
+          .add(type.copy(true).asSerializableString())
+          .add(!operands.readsColumn(position))
+          .add(isWrapped);
     }
     if (!(MARK + notes).equals(before)) {
       operands.endWith(count, MARK + notes);
@@ -121,7 +126,8 @@ public final class ArgumentNotes {
   }
 
   private static boolean isTimeAttribute(LogicalType type) {
-    return LogicalTypeChecks.canBeTimeAttributeType(type) && LogicalTypeChecks.isTimeAttribute(type);
+    return LogicalTypeChecks.canBeTimeAttributeType(type)
+        && LogicalTypeChecks.isTimeAttribute(type);
   }
 
   /** A call's arguments, as SQL or the Table API holds them. */
@@ -145,7 +151,8 @@ public final class ArgumentNotes {
       ResolvedExpression argument = arguments.get(position);
       DataType array = DataTypes.ARRAY(argument.getOutputDataType()).notNull();
       arguments.set(
-          position, CallExpression.permanent(BuiltInFunctionDefinitions.ARRAY, List.of(argument), array));
+          position,
+          CallExpression.permanent(BuiltInFunctionDefinitions.ARRAY, List.of(argument), array));
     }
 
     @Override

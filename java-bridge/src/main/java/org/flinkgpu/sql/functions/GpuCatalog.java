@@ -101,14 +101,16 @@ public final class GpuCatalog extends GenericInMemoryCatalog {
       throw GpuException.usage(
           name + " needs the type of its result, as in WITH ('returns' = 'ARRAY<FLOAT>').");
     }
-    LogicalType returned = LogicalTypeParser.parse(options.get(RETURNS), getClass().getClassLoader());
+    LogicalType returned =
+        LogicalTypeParser.parse(options.get(RETURNS), getClass().getClassLoader());
     if (LogicalTypeChecks.hasNested(returned, type -> type.is(LogicalTypeRoot.UNRESOLVED))) {
       throw GpuException.usage(
           String.format("%s returns '%s', which is not a SQL type.", name, options.get(RETURNS)));
     }
     options.set(Declaration.FUNCTION, function.getClassName());
     Declaration declaration =
-        new Declaration(name, options, new RowType(List.of()), Plans.row(List.of("result"), returned));
+        new Declaration(
+            name, options, new RowType(List.of()), Plans.row(List.of("result"), returned));
     return new Defined(
         function.getClassName(),
         function.getOptions(),

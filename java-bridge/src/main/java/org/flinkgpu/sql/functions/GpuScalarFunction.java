@@ -24,8 +24,8 @@ import org.flinkgpu.GpuException;
 import org.flinkgpu.session.SessionSpec;
 
 /**
- * A batch function in SQL expressions. Flink plans it as a pandas UDF, which gets an operator of its
- * own, and {@code routing/PythonCalls} replaces that operator.
+ * A batch function in SQL expressions. Flink plans it as a pandas UDF, which gets an operator of
+ * its own, and {@code routing/PythonCalls} replaces that operator.
  */
 public final class GpuScalarFunction extends ScalarFunction implements PythonFunction {
   private static final long serialVersionUID = 1L;
@@ -41,8 +41,8 @@ public final class GpuScalarFunction extends ScalarFunction implements PythonFun
   private final boolean deterministic;
 
   /**
-   * @param template a session of one stage. Its sink has the outputs, of which several become a row.
-   *     Its source has the arguments' types, or no columns to take any.
+   * @param template a session of one stage. Its sink has the outputs, of which several become a
+   *     row. Its source has the arguments' types, or no columns to take any.
    */
   public GpuScalarFunction(SessionSpec template, boolean deterministic) {
     this.template = template;
@@ -81,10 +81,11 @@ public final class GpuScalarFunction extends ScalarFunction implements PythonFun
   public TypeInference getTypeInference(DataTypeFactory types) {
     return TypeInference.newBuilder()
         .inputTypeStrategy(new Arguments())
-        .outputTypeStrategy(call -> {
-          ArgumentNotes.add(call);
-          return Optional.of(TypeConversions.fromLogicalToDataType(resultType));
-        })
+        .outputTypeStrategy(
+            call -> {
+              ArgumentNotes.add(call);
+              return Optional.of(TypeConversions.fromLogicalToDataType(resultType));
+            })
         .build();
   }
 

@@ -9,14 +9,16 @@ import org.flinkgpu.FlinkInternals;
 record SqlOperands(Object binding) implements ArgumentNotes.Operands {
   @Override
   public boolean readsColumn(int position) {
-    return nodesIn(operands().get(position)).anyMatch(node -> is(node, "IDENTIFIER") || is(node, "SELECT"));
+    return nodesIn(operands().get(position))
+        .anyMatch(node -> is(node, "IDENTIFIER") || is(node, "SELECT"));
   }
 
   @Override
   public void wrap(int position) {
     List<Object> operands = operands();
     Object array = FlinkInternals.SQL_ARRAY.beside(call());
-    Object wrapped = FlinkInternals.SQL_NEW_CALL.of(array, place(), List.of(operands.get(position)));
+    Object wrapped =
+        FlinkInternals.SQL_NEW_CALL.of(array, place(), List.of(operands.get(position)));
     operands.set(position, validated(wrapped));
     FlinkInternals.SQL_OPERANDS.set(call(), operands);
   }
@@ -75,7 +77,8 @@ record SqlOperands(Object binding) implements ArgumentNotes.Operands {
     }
     boolean isCall = FlinkInternals.SQL_GET_OPERANDS.isOn(node) && !is(node, "SELECT");
     return Stream.concat(
-        Stream.of(node), isCall ? nodesIn(FlinkInternals.SQL_GET_OPERANDS.of(node)) : Stream.empty());
+        Stream.of(node),
+        isCall ? nodesIn(FlinkInternals.SQL_GET_OPERANDS.of(node)) : Stream.empty());
   }
 
   private static String nameOf(Object call) {

@@ -20,7 +20,8 @@ import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Subtask;
 
 /** {@code ML_PREDICT}: on the ring operator where the job is routed, and else on Flink's own. */
-public final class GpuPredictFunction extends AsyncPredictFunction implements SpecializedFunction, AsyncCall {
+public final class GpuPredictFunction extends AsyncPredictFunction
+    implements SpecializedFunction, AsyncCall {
   private static final long serialVersionUID = 1L;
 
   private final SessionSpec spec;
@@ -30,7 +31,12 @@ public final class GpuPredictFunction extends AsyncPredictFunction implements Sp
   private final List<Calls.Argument> columns;
   private transient Batcher batcher;
 
-  GpuPredictFunction(SessionSpec spec, RowType arguments, int inFlight, boolean hasTimeout, List<Calls.Argument> columns) {
+  GpuPredictFunction(
+      SessionSpec spec,
+      RowType arguments,
+      int inFlight,
+      boolean hasTimeout,
+      List<Calls.Argument> columns) {
     this.spec = spec;
     this.arguments = arguments;
     this.inFlight = inFlight;
@@ -58,7 +64,8 @@ public final class GpuPredictFunction extends AsyncPredictFunction implements Sp
     return hasTimeout
         ? Optional.empty()
         : Optional.of(
-            Calls.single(session, subtask -> session, arguments, columns, Calls.appending(outputs)));
+            Calls.single(
+                session, subtask -> session, arguments, columns, Calls.appending(outputs)));
   }
 
   @Override

@@ -63,10 +63,13 @@ public enum ModelFile {
           name + " embeds text, so it needs one STRING input and one ARRAY<FLOAT> output.");
     }
     String given = path.replaceFirst("^file:(//)?", "");
-    // The workers' current directory holds the archives, and a worker knows only one version of them.
+    // The workers' current directory holds the archives, and a worker knows only one version of
+    // them.
     boolean isShipped = Dependencies.isInArchive(given, Configuration.fromMap(settings.toMap()));
     boolean isOnHub =
-        this == HUGGINGFACE && given.matches("\\w[\\w.-]*(/[\\w.-]+)?") && !Files.exists(Path.of(given));
+        this == HUGGINGFACE
+            && given.matches("\\w[\\w.-]*(/[\\w.-]+)?")
+            && !Files.exists(Path.of(given));
     String location = isShipped || isOnHub ? given : GpuOptions.absolute(given);
     String version = isShipped || isOnHub ? "" : version(location);
     ObjectNode constants = Json.object().put("path", location).put("version", version);
@@ -88,7 +91,8 @@ public enum ModelFile {
     // A trained model's model.json changes with all of its other files.
     Path path = Path.of(location);
     Path summary = path.resolve("model.json");
-    try (Stream<Path> files = Files.walk(Files.exists(summary) ? summary : path, 2, FileVisitOption.FOLLOW_LINKS)) {
+    try (Stream<Path> files =
+        Files.walk(Files.exists(summary) ? summary : path, 2, FileVisitOption.FOLLOW_LINKS)) {
       StringBuilder version = new StringBuilder();
       for (Path each : files.sorted().toList()) {
         BasicFileAttributes file = Files.readAttributes(each, BasicFileAttributes.class);
