@@ -1,8 +1,8 @@
 """The SQL routes against a pandas UDF: `python -m benchmarks.sql`.
 
 Every query runs in one subtask, from a cross join into a blackhole. A rate is its rows over the whole job's
-time, planning and start-up included, as the median of three runs after a small one. The first route only reads
-both vectors, and so bounds every function of them.
+time, planning and start-up included, as the median of three runs after a small one. The first route only
+reads both vectors, and so bounds every function of them.
 """
 
 from __future__ import annotations

@@ -83,7 +83,8 @@ def to_arrow(table: Table) -> pa.Table:
 def to_numpy(table: Table, column: str = "vector", order_by: str | Sequence[str] | None = None) -> np.ndarray:
     """Run the table and return one column: vectors as a 2-D array, and most else as a 1-D one.
 
-    Nested arrays of one shape give more dimensions. A NULL among numbers or vectors is an error, since NumPy cannot tell it from a value.
+    Nested arrays of one shape give more dimensions. A NULL among numbers or vectors is an error, since
+    NumPy cannot tell it from a value.
     """
     keys = [order_by] if isinstance(order_by, str) else list(order_by or ())
     type_ = select_columns(schema_of_table(table), [column, *keys])[column]

@@ -48,7 +48,8 @@ def map_batches(
     """The table's columns, plus or replaced by what `fn` computes from `inputs`. Lazy.
 
     Numbers arrive as 1-D arrays, vectors as one 2-D array, nested arrays of one shape with more
-    dimensions, and other columns as lists. A row with a NULL input is not shown to `fn` and gets NULL outputs.
+    dimensions, and other columns as lists. A row with a NULL input is not shown to `fn` and gets NULL
+    outputs.
 
     Args:
         table: A Table, or a typed DataStream, which gives a DataStream of rows.

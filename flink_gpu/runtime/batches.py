@@ -218,7 +218,7 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 
 
 def dense_view(array: pa.Array, width: int | None = None) -> np.ndarray:
-    """Numbers, or arrays of one shape, without NULL rows as a NumPy array, sharing their memory where possible."""
+    """Numbers, or arrays of one shape, without NULL rows as a NumPy array: a view where possible."""
     if not pa.types.is_list(array.type):
         if pa.types.is_decimal(array.type):
             # Arrow's direct cast is inexact: it gives 0.30000000000000004 for 0.3.

@@ -20,7 +20,7 @@ _current: ContextVar[SessionLog | None] = ContextVar("log", default=None)
 
 
 class SessionLog:
-    """A pipe to the subtask, which writes each line to Flink's log. With `echoes`, the terminal gets it too."""
+    """A pipe to the subtask, which writes each line to Flink's log. `echoes` adds the terminal."""
 
     def __init__(self, echoes: bool) -> None:
         self.echoes = echoes

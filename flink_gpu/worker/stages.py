@@ -231,7 +231,7 @@ class StageRunner:
                 if outputs.rows:
                     yield outputs.select(self._keeps)
             return
-        parents, sources, errors = None, shown, {}
+        parents, sources, errors = None, shown, dict[int, str]()
         if stage.shape == "expand":
             outputs = next(self._results(function, batch, shown)) if rows else self._no_outputs()
             sources = outputs.columns[_PARENTS].dense(CPU) if rows else np.empty(0, np.int64)

@@ -61,13 +61,9 @@ def arena(tmp_path_factory):
 
 def test_flinks_external_resource_decides_the_device(make_env, arena):
     t_env = make_env(cluster=arena.cluster.address, config={"gpu.testing.simulated-gpus": 4})
-    visible = gpu.map_batches(
-        gpu.from_numpy(t_env, X),
-        lambda ids: np.full(len(ids), int(os.environ["CUDA_VISIBLE_DEVICES"])),
-        inputs=["id"],
-        outputs={"gpu": "INT"},
-    )
-    seen = set(gpu.to_numpy(visible, "gpu"))
+    visible = gpu.udf("INT")(lambda ids: np.full(len(ids), int(os.environ["CUDA_VISIBLE_DEVICES"])))
+    rows = gpu.from_numpy(t_env, X)
+    seen = set(gpu.to_numpy(rows.select(visible(rows.id).alias("gpu")), "gpu"))
     assert seen <= {1, 3}
     assert {key for key in report(t_env) if "simulated" in key} == {f"sessions.simulated:{n}" for n in seen}
 

@@ -148,6 +148,7 @@ def test_two_jobs_in_four_slots_share_one_worker_on_each_task_manager_and_report
             "retries",
             "cacheHits",
             "deviceMemoryBytes",
+            "latencyMillis_p99",
         } < values.keys()
 
 

@@ -135,15 +135,18 @@ def test_exactly_once_across_a_killed_worker_with_a_poisoned_record_and_cdc(brok
                 WITH ('topic' = '{name}', 'properties.bootstrap.servers' = '{broker}', {options}{prefix})"""
         )
     t_env.execute_sql(
-        """CREATE TEMPORARY MODEL scorer INPUT (features ARRAY<FLOAT>) OUTPUT (score FLOAT, pid INT, error STRING)
-        WITH ('provider' = 'gpu', 'function' = 'tests.kafka.models:score', 'on-error' = 'null', 'error-column' = 'error')"""
+        """CREATE TEMPORARY MODEL scorer
+        INPUT (features ARRAY<FLOAT>) OUTPUT (score FLOAT, pid INT, error STRING)
+        WITH ('provider' = 'gpu', 'function' = 'tests.kafka.models:score',
+              'on-error' = 'null', 'error-column' = 'error')"""
     )
     changed = gpu.map_batches(
         t_env.from_path("changes"), score, inputs=["features"], outputs={"score": "FLOAT", "pid": "INT"}
     )
     inserts = t_env.create_statement_set()
     inserts.add_insert_sql(
-        "INSERT INTO scores SELECT id, score, pid, error FROM ML_PREDICT(TABLE events, MODEL scorer, DESCRIPTOR(features))"
+        "INSERT INTO scores SELECT id, score, pid, error "
+        "FROM ML_PREDICT(TABLE events, MODEL scorer, DESCRIPTOR(features))"
     )
     inserts.add_insert_sql(f"INSERT INTO `current` SELECT id, score FROM {changed}")
 

@@ -135,7 +135,8 @@ def test_the_key_of_a_streaming_aggregate_outlives_a_call(make_env, tmp_path):
     source = file_table(t_env, tmp_path, "k STRING", "aba")
     mapped = with_inverse(t_env.sql_query(f"SELECT k, COUNT(*) AS x FROM {source} GROUP BY k"))
     t_env.execute_sql(
-        "CREATE TEMPORARY TABLE sink (k STRING PRIMARY KEY NOT ENFORCED, y DOUBLE) WITH ('connector' = 'blackhole')"
+        "CREATE TEMPORARY TABLE sink (k STRING PRIMARY KEY NOT ENFORCED, y DOUBLE) "
+        "WITH ('connector' = 'blackhole')"
     )
     plan = t_env.explain_sql(f"INSERT INTO sink SELECT k, y FROM {mapped}")
     assert "upsertMaterialize" not in plan

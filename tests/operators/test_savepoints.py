@@ -49,7 +49,8 @@ def test_state_survives_added_isolated_unfused_and_removed_stages(make_env, tmp_
             ("sink", "x BIGINT", f"'path' = '{tmp_path / 'out'}'"),
         ]:
             t_env.execute_sql(
-                f"CREATE TEMPORARY TABLE {name} ({columns}) WITH ('connector' = 'filesystem', 'format' = 'csv', {options})"
+                f"CREATE TEMPORARY TABLE {name} ({columns}) "
+                f"WITH ('connector' = 'filesystem', 'format' = 'csv', {options})"
             )
         table = t_env.sql_query("SELECT k, x FROM source")
         # Two operators of one kind, whose states must not change places.

@@ -35,7 +35,8 @@ def test_every_type_comes_back_as_it_went_outside_utc(make_env):
     rows = every_type()
     table = gpu.from_arrow(t_env, rows)
     calls = [
-        f"{register(t_env, lambda values: values, type_.text, library='arrow')}({quote(name)}) AS {quote(name)}"
+        f"{register(t_env, lambda values: values, type_.text, library='arrow')}({quote(name)}) "
+        f"AS {quote(name)}"
         for name, type_ in schema_of_table(table).items()
     ]
     assert query(t_env, f"SELECT {', '.join(calls)} FROM {table}") == rows
@@ -99,7 +100,8 @@ def test_nested_calls_share_a_session_unless_they_ask_for_other_places(t_env):
     alone = register(t_env, lambda v: [os.getpid()] * len(v), "INT", isolated=True)
     source = view(t_env, v=pa.array([None, [1, 2], [3, 4]], VECTORS))
     inner = f"{affine}(0.5, v, 1)"
-    text = f"SELECT id, {affine}(2, {inner}, ARRAY[0.5, 1.5]) AS x, {shared}(v) AS a, {alone}({inner}) AS b FROM {source}"
+    text = f"""SELECT id, {affine}(2, {inner}, ARRAY[0.5, 1.5]) AS x, {shared}(v) AS a, {alone}({inner}) AS b
+               FROM {source}"""
 
     rows = query(t_env, text).to_pydict()
 
@@ -159,8 +161,10 @@ def test_the_table_api_on_an_environment_that_was_never_attached():
 def test_a_statement_set_on_a_stream_with_event_time(make_env, tmp_path):
     t_env = make_env(1, streaming=True)
     t_env.execute_sql(
-        """CREATE TEMPORARY TABLE events (id BIGINT, ts AS TO_TIMESTAMP_LTZ(id * 1000, 3), WATERMARK FOR ts AS ts)
-        WITH ('connector' = 'datagen', 'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '19')"""
+        """CREATE TEMPORARY TABLE events (
+            id BIGINT, ts AS TO_TIMESTAMP_LTZ(id * 1000, 3), WATERMARK FOR ts AS ts)
+        WITH ('connector' = 'datagen', 'fields.id.kind' = 'sequence',
+              'fields.id.start' = '0', 'fields.id.end' = '19')"""
     )
     seconds = register(
         t_env, lambda times: [int(time.timestamp()) for time in times], "BIGINT", uid="seconds"
@@ -168,11 +172,13 @@ def test_a_statement_set_on_a_stream_with_event_time(make_env, tmp_path):
     t_env.execute_sql(f"CREATE TEMPORARY VIEW timed AS SELECT id, ts, {seconds}(ts) AS s FROM events")
     inserts = t_env.create_statement_set()
     for name, text in {
-        "sums": "SELECT SUM(s) FROM TUMBLE(TABLE timed, DESCRIPTOR(ts), INTERVAL '10' SECOND) GROUP BY window_start, window_end",
+        "sums": "SELECT SUM(s) FROM TUMBLE(TABLE timed, DESCRIPTOR(ts), INTERVAL '10' SECOND) "
+        "GROUP BY window_start, window_end",
         "last": f"SELECT {seconds}(ts + INTERVAL '1' SECOND) FROM events WHERE id > 18",
     }.items():
         t_env.execute_sql(
-            f"CREATE TEMPORARY TABLE `{name}` (s BIGINT) WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{tmp_path / name}')"
+            f"CREATE TEMPORARY TABLE `{name}` (s BIGINT) "
+            f"WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{tmp_path / name}')"
         )
         inserts.add_insert_sql(f"INSERT INTO `{name}` {text}")
     inserts.execute().wait()

@@ -1,6 +1,7 @@
 """Python models, which workers import by name."""
 
 import os
+import time
 
 import numpy as np
 
@@ -51,3 +52,7 @@ def parse(texts, *, base=10):
 
 def negated(rows):
     return [-row["batch_rows"] for row in rows]
+
+
+def stalling(ids):
+    time.sleep(60)

@@ -68,7 +68,9 @@ def opt_folder(tmp_path):
 
 def test_the_sql_client(opt_folder, run, tmp_path):
     script = tmp_path / "script.sql"
-    starved = """SHOW JOBS; SET 'execution.target' = 'remote'; EXPLAIN SELECT * FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point),
+    starved = """SHOW JOBS;
+        SET 'execution.target' = 'remote';
+        EXPLAIN SELECT * FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point),
         MAP['max-concurrent-operations', '10']);"""
     script.write_text((ROOT / "examples" / "vector_search.sql").read_text() + starved)
     options = ["-hist", tmp_path / "history", "-Dparallelism.default=4"]

@@ -21,16 +21,7 @@ def predict(source, name, columns="v", config=""):
     return f"SELECT * FROM ML_PREDICT(TABLE {source}, MODEL {name}, DESCRIPTOR({columns}){config})"
 
 
-@pytest.mark.parametrize(
-    ("mode", "config"),
-    [
-        ("batch", ""),
-        ("streaming", ""),
-        ("streaming", ", MAP['timeout', '2 min', 'max-concurrent-operations', '4096']"),
-    ],
-)
-def test_a_function_sees_large_batches_and_no_nulls(environments, mode, config):
-    either = environments[mode]
+def test_a_function_sees_large_batches_and_no_nulls(either):
     matrix = random_rows(9000, 8)
     names = [None if row == 7 else f"né{row}" for row in range(len(matrix))]
     source = view(either, v=vectors(matrix, null_at=[3]), name=names)
@@ -42,11 +33,10 @@ def test_a_function_sees_large_batches_and_no_nulls(environments, mode, config):
         constants='{"factor": 3}',
     )
 
-    text = predict(source, name, "v, name", config)
+    text = predict(source, name, "v, name")
     result = query(either, text)
 
-    # Only Flink's own operator has a timeout.
-    assert (f"GPU[{MODELS}:describe] on the ring" in gpu.explain(either.sql_query(text))) == (not config)
+    assert f"GPU[{MODELS}:describe] on the ring" in gpu.explain(either.sql_query(text))
     complete = np.setdiff1d(np.arange(len(matrix)), [3, 7])
     assert result["id"].to_pylist() == list(range(len(matrix)))
     assert np.array_equal(matrix_of(result["scaled"].take(complete)), matrix[complete] * 3)
@@ -65,10 +55,17 @@ def test_a_limit_that_the_user_set_is_kept(make_env, where):
     assert max(result["batch_rows"].to_pylist()) <= 3
 
 
+def test_a_timeout_that_the_user_set_is_kept(batch):
+    name = model(batch, "id BIGINT", "y BIGINT", function=f"{MODELS}:stalling", isolated="true")
+    with pytest.raises(WorkerError, match="timeout of 200 ms"):
+        query(batch, predict(view(batch, x=[1]), name, "id", ", MAP['timeout', '200 ms']"))
+
+
 def test_columns_that_are_not_null_or_in_another_order_and_exact_batches(make_env):
     t_env = make_env(1)
     t_env.execute_sql(
-        f"CREATE TEMPORARY VIEW fixed AS SELECT 'a' AS name, id, ARRAY[CAST(id AS FLOAT)] AS v FROM {view(t_env, x=range(10))}"
+        f"CREATE TEMPORARY VIEW fixed AS SELECT 'a' AS name, id, ARRAY[CAST(id AS FLOAT)] AS v "
+        f"FROM {view(t_env, x=range(10))}"
     )
     outputs = "y ARRAY<FLOAT>, loud STRING, batch_rows INT"
     name = model(t_env, "v ARRAY<FLOAT>, name STRING", outputs, function=f"{MODELS}:describe")
@@ -98,14 +95,17 @@ def test_a_bad_row_gets_null_and_its_error(streaming):
 def test_sql_alone_declares_functions_and_calls_models_as_functions(make_env):
     t_env = make_env(1, streaming=True)
     for statement in [
-        f"CREATE FUNCTION gpu.sys.hex AS '{MODELS}:parse' WITH ('returns' = 'INT', 'constants' = '{{\"base\": 16}}')",
+        f"CREATE FUNCTION gpu.sys.hex AS '{MODELS}:parse' "
+        "WITH ('returns' = 'INT', 'constants' = '{\"base\": 16}')",
         f"CREATE FUNCTION gpu.sys.negated AS '{MODELS}:negated' LANGUAGE PYTHON WITH ('returns' = 'INT')",
-        f"""CREATE MODEL gpu.sys.described INPUT (v ARRAY<FLOAT>, name STRING) OUTPUT (y ARRAY<FLOAT>, loud STRING, batch_rows INT)
+        f"""CREATE MODEL gpu.sys.described INPUT (v ARRAY<FLOAT>, name STRING)
+            OUTPUT (y ARRAY<FLOAT>, loud STRING, batch_rows INT)
             WITH ('provider' = 'gpu', 'function' = '{MODELS}:describe', 'batch-size' = '1')""",
     ]:
         t_env.execute_sql(statement)
     described = "gpu.sys.described(ARRAY[id, 0.5], text)"
-    text = f"SELECT id, gpu.sys.hex(text) AS n, {described} AS d, gpu.sys.negated({described}) AS m FROM {view(t_env, text=['ff'])}"
+    text = f"""SELECT id, gpu.sys.hex(text) AS n, {described} AS d, gpu.sys.negated({described}) AS m
+               FROM {view(t_env, text=["ff"])}"""
     assert query(t_env, text).to_pylist() == [
         {"id": 0, "n": 255, "d": {"y": [0, 0.5], "loud": "FF", "batch_rows": 1}, "m": -1}
     ]

@@ -1,13 +1,16 @@
+import sys
 import time
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyflink.table import EnvironmentSettings, TableEnvironment
 from scipy.spatial.distance import cdist
 
 import flink_gpu as gpu
 from flink_gpu.errors import DataError
-from tests.sql.helpers import cache_table, fresh, matrix_of, query, random_rows, report, vectors, view
+from flink_gpu.operators.java import jar_path
+from tests.sql.helpers import cache_table, fresh, matrix_of, model, query, random_rows, report, vectors, view
 
 pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
@@ -67,6 +70,36 @@ def test_a_literal_query_and_an_empty_table(batch):
     points = vectors(np.float32([[0, 1], [1, 0]]))
     assert query(batch, text.format(corpus_table(batch, points)), None).to_pydict() == {"item": [1]}
     assert query(batch, text.format(corpus_table(batch, points[:0])), None).to_pydict() == {"item": []}
+
+
+def test_an_unknown_option_is_refused(batch):
+    text = search(
+        view(batch, q=vectors(QUERIES)), corpus_table(batch, vectors(CORPUS)), "1, MAP['nprobe', '8']"
+    )
+    with pytest.raises(gpu.UsageError, match="VECTOR_SEARCH has no option 'nprobe'"):
+        query(batch, text)
+
+
+def test_a_job_that_is_not_routed_runs_on_flinks_operators(batch, tables_folder, tmp_path):
+    corpus_table(batch, vectors(np.float32([[0, 1], [1, 0]])), name := fresh("corpus"))
+    np.save(tmp_path / "swap.npy", np.float32([[0, 1], [1, 0]]))
+    t_env = TableEnvironment.create(EnvironmentSettings.in_streaming_mode())
+    for key, value in {
+        "pipeline.jars": jar_path().as_uri(),
+        "parallelism.default": "1",
+        "gpu.persist.dir": str(tables_folder),
+        "gpu.python.executable": sys.executable,
+    }.items():
+        t_env.get_config().set(key, value)
+    swap = model(t_env, "x ARRAY<FLOAT>", "q ARRAY<FLOAT>", weights=tmp_path / "swap.npy")
+    t_env.execute_sql(
+        "CREATE VIEW points AS SELECT CAST(ARRAY[a, b] AS ARRAY<FLOAT>) AS x "
+        "FROM (VALUES (9, 1), (1, 9)) t(a, b)"
+    )
+    queries = f"(SELECT q FROM ML_PREDICT(TABLE points, MODEL {swap}, DESCRIPTOR(x)))"
+    text = search(queries, cache_table(t_env, "item BIGINT, v ARRAY<FLOAT>", name=name), 1)
+    with t_env.execute_sql(f"SELECT item FROM ({text})").collect() as rows:
+        assert [row[0] for row in rows] == [0, 1]
 
 
 def test_queries_of_another_length(batch):

@@ -19,12 +19,14 @@ def start(t_env, output, *, is_slow):
     """Writes one row when all rows have passed: their number, and the sum of 6 * id + 1."""
     t_env.execute_sql(
         f"""CREATE TEMPORARY TABLE numbers (id BIGINT, unused STRING, now AS PROCTIME()) WITH (
-            'connector' = 'datagen', 'fields.id.kind' = 'sequence', 'fields.id.start' = '1', 'fields.id.end' = '{ROWS}',
+            'connector' = 'datagen', 'fields.id.kind' = 'sequence',
+            'fields.id.start' = '1', 'fields.id.end' = '{ROWS}',
             'fields.unused.length' = '4', 'rows-per-second' = '{10 if is_slow else 10_000}')"""
     )
     # A join's state holds whole rows, which a projection that is pushed into it would change.
     joined = t_env.sql_query(
-        "SELECT a.id, b.unused FROM (SELECT id FROM numbers) a JOIN (SELECT id, unused FROM numbers) b ON a.id = b.id"
+        "SELECT a.id, b.unused FROM (SELECT id FROM numbers) a "
+        "JOIN (SELECT id, unused FROM numbers) b ON a.id = b.id"
     )
     doubled = gpu.map_batches(joined, lambda n: 2 * n, inputs=["id"], outputs={"x": "BIGINT"})
     t_env.create_temporary_view("doubled", doubled)

@@ -15,7 +15,7 @@ _TEXTS_AT_ONCE = {"cpu": 32, "cuda": 256}
 
 
 class TextEncoder:
-    """Pools as the model's sentence-transformers files say, and without those takes the mean of the tokens."""
+    """Pools as the model's sentence-transformers files say, or else takes the mean of the tokens."""
 
     def __init__(
         self, path: str, version: str, inputs: object, outputs: object, device: torch.device
@@ -24,7 +24,7 @@ class TextEncoder:
             from sentence_transformers import SentenceTransformer
         except ModuleNotFoundError as missing:
             raise SetupError(
-                f"Hugging Face models need {missing.name}. Install flink-gpu[huggingface] on every TaskManager."
+                f"Text encoders need {missing.name}. Install flink-gpu[huggingface] on every TaskManager."
             ) from None
         try:
             self._model = SentenceTransformer(os.path.expanduser(path), device=str(device))

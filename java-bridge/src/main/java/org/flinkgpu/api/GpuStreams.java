@@ -1,5 +1,6 @@
 package org.flinkgpu.api;
 
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
@@ -113,7 +114,7 @@ public final class GpuStreams {
                 List.of(knn.idColumn()),
                 knn.metric(),
                 Placement.on(knn.device()),
-                new CallOptions(null, false, null))
+                new CallOptions(null, Duration.ZERO, null))
             .withQueries(query.getTypeAt(0));
     int k = knn.k();
     List<Calls.Argument> arguments =

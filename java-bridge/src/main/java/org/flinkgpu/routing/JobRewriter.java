@@ -145,7 +145,7 @@ public final class JobRewriter {
     return Arrays.stream(fetcher.getReferences())
         .filter(AsyncCall.class::isInstance)
         .findFirst()
-        .flatMap(function -> ((AsyncCall) function).onTheRing(isOuter))
+        .map(function -> ((AsyncCall) function).onTheRing(isOuter))
         .map(calls -> CallOperator.keepingAll((RowDataSerializer) input.get(), calls, streaming));
   }
 

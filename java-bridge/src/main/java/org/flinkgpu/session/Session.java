@@ -57,6 +57,8 @@ public final class Session implements AutoCloseable {
   private TaskIdentity task;
   private WorkerLog log;
   private long[] fillingSince;
+  private long timeoutMillis;
+  private long silentSince;
   private boolean workerMayHoldRows;
   private GpuOptions options;
   private Channel lease;
@@ -176,6 +178,9 @@ public final class Session implements AutoCloseable {
       ObjectNode header = Json.message("batch").put("slot", filling).put("rows", layout.rows());
       header.set("nodes", Json.of(layout.nodes()));
       header.set("buffers", Json.of(layout.buffers()));
+      if (!isAwaitingResults()) {
+        silentSince = System.nanoTime();
+      }
       filling = -1;
       workerMayHoldRows = smallestExactBatch < Integer.MAX_VALUE;
       send(header, payload);
@@ -187,9 +192,7 @@ public final class Session implements AutoCloseable {
   public void release() throws Exception {
     sendBatch();
     if (workerMayHoldRows && !finished) {
-      workerMayHoldRows = false;
-      unanswered++;
-      send(Json.message("release"), new byte[0]);
+      ask(Json.message("release"));
     }
   }
 
@@ -257,6 +260,7 @@ public final class Session implements AutoCloseable {
       receive(Channel.FOREVER);
     }
     batchRows = Math.min(batchRows, plan.path("most_rows").asInt(batchRows));
+    timeoutMillis = plan.path("timeout_millis").asLong();
   }
 
   private JsonNode acquire(SessionSpec spec, JsonNode needs, TaskIdentity task) throws Exception {
@@ -299,13 +303,20 @@ public final class Session implements AutoCloseable {
   private void request(JsonNode message) throws Exception {
     sendBatch();
     if (!finished) {
-      workerMayHoldRows = false;
-      unanswered++;
-      send(message, new byte[0]);
+      ask(message);
     }
     while (unanswered > 0 && !finished) {
       receive(Channel.FOREVER);
     }
+  }
+
+  private void ask(JsonNode message) throws Exception {
+    if (!isAwaitingResults()) {
+      silentSince = System.nanoTime();
+    }
+    workerMayHoldRows = false;
+    unanswered++;
+    send(message, new byte[0]);
   }
 
   private void send(JsonNode header, byte[] payload) throws Exception {
@@ -317,14 +328,22 @@ public final class Session implements AutoCloseable {
     }
   }
 
-  private boolean receive(long timeoutMillis) throws Exception {
+  private boolean receive(long waitMillis) throws Exception {
+    boolean isTimed = timeoutMillis > 0 && isAwaitingResults();
     Channel.Frame frame;
     try {
-      frame = worker.receive(timeoutMillis);
+      frame = worker.receive(isTimed ? Math.min(waitMillis, timeoutMillis) : waitMillis);
     } catch (IOException closed) {
       throw workerLost();
     }
     if (frame == null) {
+      if (isTimed
+          && TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - silentSince) >= timeoutMillis) {
+        throw GpuException.worker(
+            "The worker gave no result within the call's timeout of "
+                + timeoutMillis
+                + " ms. Raise or remove it.");
+      }
       return false;
     }
     JsonNode header = frame.header();
@@ -344,6 +363,7 @@ public final class Session implements AutoCloseable {
       case "finished", "error" -> end(header);
       default -> throw GpuException.worker("The worker sent an unknown message: " + frame.type());
     }
+    silentSince = System.nanoTime();
     return true;
   }
 

@@ -70,7 +70,7 @@ final class CacheSource
           List<String> columns = selected.getFieldNames();
           String vector = columns.get(context.getSearchColumns()[0][0]);
           Search search = Search.of(table, vector, columns, metric, placement, options);
-          return new GpuSearchFunction(search, inFlight, options.hasTimeout(), null);
+          return new GpuSearchFunction(search, inFlight, null);
         };
   }
 

@@ -2,7 +2,6 @@ package org.flinkgpu.sql.cache;
 
 import java.util.Collection;
 import java.util.List;
-import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
@@ -23,15 +22,12 @@ public final class GpuSearchFunction extends AsyncVectorSearchFunction
 
   private final Search search;
   private final int inFlight;
-  private final boolean hasTimeout;
   private final List<Calls.Argument> arguments;
   private transient Batcher batcher;
 
-  GpuSearchFunction(
-      Search search, int inFlight, boolean hasTimeout, List<Calls.Argument> arguments) {
+  GpuSearchFunction(Search search, int inFlight, List<Calls.Argument> arguments) {
     this.search = search;
     this.inFlight = inFlight;
-    this.hasTimeout = hasTimeout;
     this.arguments = arguments;
   }
 
@@ -41,20 +37,15 @@ public final class GpuSearchFunction extends AsyncVectorSearchFunction
     return new GpuSearchFunction(
         search.withQueries(queries.getLogicalType()),
         inFlight,
-        hasTimeout,
         AsyncCall.argumentsOf(context.getCallContext()));
   }
 
   @Override
-  public Optional<Calls> onTheRing(boolean isOuter) {
+  public Calls onTheRing(boolean isOuter) {
     int width = search.width();
-    return hasTimeout
-        ? Optional.empty()
-        : Optional.of(
-            search.calls(
-                arguments,
-                matches ->
-                    isOuter && matches.isEmpty() ? List.of(new GenericRowData(width)) : matches));
+    return search.calls(
+        arguments,
+        matches -> isOuter && matches.isEmpty() ? List.of(new GenericRowData(width)) : matches);
   }
 
   @Override

@@ -2,7 +2,6 @@ package org.flinkgpu.sql.calls;
 
 import java.util.ArrayList;
 import java.util.List;
-import java.util.Optional;
 import org.apache.flink.table.types.inference.CallContext;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.flinkgpu.FlinkInternals;
@@ -12,13 +11,8 @@ import org.flinkgpu.operators.Calls;
  * The function of an {@code ML_PREDICT} or {@code VECTOR_SEARCH}, whose operator may be replaced.
  */
 public interface AsyncCall {
-  /**
-   * The same work for the ring operator. Empty where the user asked for something that only Flink's
-   * operator does.
-   *
-   * @param isOuter whether a row without results is kept
-   */
-  Optional<Calls> onTheRing(boolean isOuter);
+  /** The same work for the ring operator. With {@code isOuter}, a row without results is kept. */
+  Calls onTheRing(boolean isOuter);
 
   /** Where the call's arguments are in an input row. A literal one is NULL or an INT. */
   static List<Calls.Argument> argumentsOf(CallContext call) {

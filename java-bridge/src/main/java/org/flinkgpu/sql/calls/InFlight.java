@@ -89,7 +89,7 @@ public enum InFlight {
             .orElse(Duration.ZERO);
     return new CallOptions(
         call.getOptional(PER_CALL).or(() -> settings.getOptional(limit)).orElse(null),
-        !longest.isZero(),
+        longest,
         new Batching(call.get(CallOptions.BATCH_SIZE), false, null).size());
   }
 
@@ -101,7 +101,7 @@ public enum InFlight {
           String.format("%s may have %d calls in flight. Allow at least one.", this, calls));
     }
     warning(calls)
-        .filter(text -> !Routing.isOn(settings) || options(settings, call).hasTimeout())
+        .filter(text -> !Routing.isOn(settings))
         .ifPresent(
             text -> {
               LoggerFactory.getLogger(InFlight.class).warn(text);

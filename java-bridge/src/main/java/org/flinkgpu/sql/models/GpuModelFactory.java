@@ -66,7 +66,7 @@ public final class GpuModelFactory implements ModelProviderFactory {
       CallOptions options = InFlight.ML_PREDICT.options(settings, call.runtimeConfig());
       int inFlight = InFlight.ML_PREDICT.resolve(settings, call.runtimeConfig());
       SessionSpec spec = options.applyTo(model.session(settings));
-      return new GpuPredictFunction(spec, model.inputs(), inFlight, options.hasTimeout(), null);
+      return new GpuPredictFunction(spec, model.inputs(), inFlight, null);
     }
 
     @Override

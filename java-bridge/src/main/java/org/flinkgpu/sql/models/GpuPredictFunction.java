@@ -3,7 +3,6 @@ package org.flinkgpu.sql.models;
 import java.util.Arrays;
 import java.util.Collection;
 import java.util.List;
-import java.util.Optional;
 import java.util.concurrent.CompletableFuture;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
@@ -27,20 +26,15 @@ public final class GpuPredictFunction extends AsyncPredictFunction
   private final SessionSpec spec;
   private final RowType arguments;
   private final int inFlight;
-  private final boolean hasTimeout;
   private final List<Calls.Argument> columns;
   private transient Batcher batcher;
 
   GpuPredictFunction(
-      SessionSpec spec,
-      RowType arguments,
-      int inFlight,
-      boolean hasTimeout,
-      List<Calls.Argument> columns) {
+      SessionSpec spec, RowType arguments, int inFlight, List<Calls.Argument> columns) {
+
     this.spec = spec;
     this.arguments = arguments;
     this.inFlight = inFlight;
-    this.hasTimeout = hasTimeout;
     this.columns = columns;
   }
 
@@ -52,20 +46,15 @@ public final class GpuPredictFunction extends AsyncPredictFunction
         Plans.converting(spec, actual, arguments),
         actual,
         inFlight,
-        hasTimeout,
         AsyncCall.argumentsOf(context.getCallContext()));
   }
 
   @Override
-  public Optional<Calls> onTheRing(boolean isOuter) {
+  public Calls onTheRing(boolean isOuter) {
     SessionSpec session = spec;
     int[][] outputs = new int[session.receivedType().getFieldCount()][];
     Arrays.setAll(outputs, output -> new int[] {columns.size() + output});
-    return hasTimeout
-        ? Optional.empty()
-        : Optional.of(
-            Calls.single(
-                session, subtask -> session, arguments, columns, Calls.appending(outputs)));
+    return Calls.single(session, subtask -> session, arguments, columns, Calls.appending(outputs));
   }
 
   @Override
