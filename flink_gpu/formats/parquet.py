@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from flink_gpu.errors import DataError, StorageError, UsageError
 from flink_gpu.formats.files import File, Paths, find_files
 from flink_gpu.formats.scan import BATCH_BYTES, SPLIT_BYTES, Scan, Split, check_columns, check_split_bytes
+from flink_gpu.runtime.conforming import decoded
 
 MAX_NESTING = 32
 ROW_GROUP_BYTES = 32 << 20
@@ -178,6 +179,11 @@ def _plain(type_: pa.DataType, what: str, depth: int = 0) -> pa.DataType:
     if depth > MAX_NESTING:
         raise DataError(f"{what} is nested more than {MAX_NESTING} deep. Leave it out of columns=.")
     is_ = pa.types
+    if isinstance(type_, pa.FixedShapeTensorType):
+        nested = _plain(type_.storage_type, what, depth)
+        for _ in type_.shape[1:]:
+            nested = pa.list_(nested)
+        return nested
     if isinstance(type_, pa.BaseExtensionType):
         return _plain(type_.storage_type, what, depth)
     if is_.is_dictionary(type_):
@@ -204,7 +210,7 @@ def _plain(type_: pa.DataType, what: str, depth: int = 0) -> pa.DataType:
 
 def _conform(array: pa.Array, type_: pa.DataType) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
-        array = array.storage
+        array = decoded(array)
     return array if array.type.equals(type_, check_metadata=True) else array.cast(type_)
 
 

@@ -33,7 +33,7 @@ _WIDEST_DECIMAL = 76
 def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
     if array.type == target:
         return array
-    array = _decoded(array)
+    array = decoded(array)
     if array.null_count == len(array):
         return pa.nulls(len(array), target)
     found, wanted = _kind(array.type), _kind(target)
@@ -121,16 +121,16 @@ def _first(array: pa.Array) -> str:
     return repr(array.drop_null()[0].as_py())[:60]
 
 
-def _decoded(array: pa.Array) -> pa.Array:
+def decoded(array: pa.Array) -> pa.Array:
     """The same values in one of the layouts that Arrow can compute on."""
     if isinstance(array.type, pa.FixedShapeTensorType) and len(array.type.shape) > 1:
         return _nested_lists(array)
     if isinstance(array.type, pa.BaseExtensionType):
-        return _decoded(array.storage)
+        return decoded(array.storage)
     if _types.is_dictionary(array.type):
-        return _decoded(array.dictionary_decode())
+        return decoded(array.dictionary_decode())
     if _types.is_run_end_encoded(array.type):
-        return _decoded(pc.run_end_decode(array))
+        return decoded(pc.run_end_decode(array))
     if any(test(array.type) for test in _VIEWS):
         return pa.array(array.to_pylist(), pa.list_(array.type.value_type) if array.type.num_fields else None)
     return array

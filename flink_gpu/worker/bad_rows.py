@@ -23,12 +23,20 @@ class RowCountError(DataError):
     """No single row is to blame: a function that always returns one result would pass on each."""
 
 
-def sift(attempt: Attempt, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Batch | str]]:
+def salvage(attempt: Attempt, rows: np.ndarray, error: str) -> tuple[list[Batch], np.ndarray, dict[int, str]]:
+    """For `rows` that failed with `error`: the good ones' outputs and positions, and each bad one's error."""
+    outcomes = list(_sift(attempt, rows)) if len(rows) > 1 else [(rows, error)]
+    errors = {int(run[0]): outcome for run, outcome in outcomes if isinstance(outcome, str)}
+    outputs = [outcome for _, outcome in outcomes if isinstance(outcome, Batch)]
+    return outputs, np.setdiff1d(rows, list(errors)), errors
+
+
+def _sift(attempt: Attempt, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Batch | str]]:
     """For `rows` that failed together: in order, runs with their outputs, and bad rows with their errors."""
     for half in np.array_split(rows, 2):
         outcome = outcome_of(attempt, half)
         if isinstance(outcome, str) and len(half) > 1:
-            yield from sift(attempt, half)
+            yield from _sift(attempt, half)
         else:
             yield half, outcome
 
@@ -46,7 +54,7 @@ def first_bad_row(attempt: Attempt, rows: np.ndarray) -> int | None:
     """Among `rows`, which failed together, the first that fails by itself too."""
     if len(rows) == 1:
         return int(rows[0])
-    return next((int(run[0]) for run, outcome in sift(attempt, rows) if isinstance(outcome, str)), None)
+    return next((int(run[0]) for run, outcome in _sift(attempt, rows) if isinstance(outcome, str)), None)
 
 
 def describe(batch: Batch, row: int, inputs: Sequence[str]) -> str:
@@ -56,3 +64,9 @@ def describe(batch: Batch, row: int, inputs: Sequence[str]) -> str:
 
 def first_line(failure: FlinkGpuError) -> str:
     return str(failure).partition("\n")[0]
+
+
+def add_line(failure: BaseException, line: str) -> None:
+    """Put `line` under the error's first, ahead of any traceback."""
+    cause, _, rest = str(failure).partition("\n")
+    failure.args = (f"{cause}\n{line}\n{rest}".rstrip(),)

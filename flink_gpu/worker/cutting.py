@@ -1,4 +1,4 @@
-"""Cutting the batches that arrive into those that a stage asks for: of an exact size, or of whole groups."""
+"""Cutting the batches that arrive into those that a stage asks for."""
 
 from __future__ import annotations
 
@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flink_gpu.errors import SetupError
 from flink_gpu.runtime.batches import Batch
-from flink_gpu.runtime.devices import CPU
-from flink_gpu.worker.plan import POSITION, Stage
+from flink_gpu.worker.plan import Stage
 
 # Rows with NULL inputs do not fill a batch, and must not pile up behind one that waits.
 _MOST_HIDDEN_ROWS = 1 << 18
@@ -63,34 +61,3 @@ class ExactBatches(Cutter):
     def release(self, is_end: bool) -> Iterator[Batch]:
         self._shown = self._hidden = 0
         return super().release(is_end)
-
-
-class WholeGroups(Cutter):
-    """Batches that end where a group does."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._last_position = 0
-
-    def add(self, batch: Batch) -> Iterator[Batch]:
-        positions = batch.columns[POSITION].dense(CPU)
-        if ((np.diff(positions, prepend=self._last_position) != 1) & (positions != 1)).any():
-            raise SetupError(
-                "Flink dealt the rows of a group to several subtasks after sorting them. Leave "
-                "pipeline.operator-chaining.enabled on for map_groups."
-            )
-        self._last_position = int(positions[-1])
-        starts = np.flatnonzero(positions == 1)
-        last_start = int(starts[-1]) if len(starts) else 0
-        if last_start or (len(starts) and self._held):
-            yield self._completed_by(batch.slice(0, last_start))
-        self._hold(batch.slice(last_start, batch.rows))
-
-    def release(self, is_end: bool) -> Iterator[Batch]:
-        return super().release(is_end) if is_end else iter(())
-
-
-def cutter_for(stage: Stage) -> Cutter:
-    if stage.shape == "groups":
-        return WholeGroups()
-    return Cutter() if stage.batch_size is None else ExactBatches(stage, stage.batch_size)

@@ -107,13 +107,6 @@ class Inputs:
         return copy_of(values)
 
 
-def rows_between(argument: Any, start: int, stop: int) -> Any:
-    """Part of an argument, as if the batch held nothing else."""
-    if hasattr(argument, "iloc"):
-        return argument.iloc[start:stop].reset_index(drop=True)
-    return argument[start:stop]
-
-
 def _as_series(name: str, values: np.ndarray | None, column: Column) -> Any:
     import pandas as pd
 

@@ -14,6 +14,7 @@ from flink_gpu.errors import DataError
 from flink_gpu.runtime.containers import is_table, named_columns
 from flink_gpu.runtime.devices import is_tensor
 from flink_gpu.runtime.types import SqlType
+from flink_gpu.worker.groups import as_rows
 from flink_gpu.worker.plan import Stage
 
 
@@ -23,7 +24,7 @@ def by_output(result: Any, stage: Stage) -> list[Any]:
     if stage.library == "pandas":
         values = [_from_pandas(*each, stage) for each in zip(values, stage.returned.values(), strict=True)]
     if stage.shape == "groups":
-        values = list(map(_as_rows, values, stage.returned.values()))
+        values = list(map(as_rows, values, stage.returned.values()))
     return values
 
 
@@ -66,34 +67,6 @@ def _from_pandas(value: Any, type_: SqlType, stage: Stage) -> Any:
     holds_objects = value.ndim == 1 and value.dtype == object
     return (
         value.where(value.notna(), None) if holds_objects and not pa.types.is_floating(type_.arrow) else value
-    )
-
-
-def _as_rows(value: Any, type_: SqlType) -> Any:
-    """A single value, such as a group's sum or mean vector, is one row."""
-    depth, leaf = 0, type_
-    while pa.types.is_list(leaf.arrow):
-        depth, leaf = depth + 1, leaf.children[0]
-    if hasattr(value, "ndim") and not hasattr(value, "iloc") and not isinstance(value, (str, bytes)):
-        holds_rows = value.ndim != depth or (depth and getattr(value.dtype, "kind", "") == "O")
-        return value if holds_rows else value[None]
-    inner = value
-    for _ in range(depth):
-        if not isinstance(inner, (list, tuple)) or not inner:
-            return value
-        inner = inner[0]
-    if isinstance(inner, Mapping):  # A dict of lists is a table of a row's fields.
-        is_single = not pa.types.is_struct(leaf.arrow) or not any(map(_is_sequence, inner.values()))
-    else:
-        is_single = not _is_sequence(inner) and (inner is not None or not depth)
-    return [value] if is_single else value
-
-
-def _is_sequence(value: Any) -> bool:
-    return (
-        hasattr(value, "__len__")
-        and not isinstance(value, (str, bytes, pa.Scalar))
-        and getattr(value, "ndim", 1) > 0
     )
 
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,13 +26,13 @@ from flink_gpu.runtime.casting import to_column
 from flink_gpu.runtime.devices import CPU, to_host
 from flink_gpu.runtime.stored import is_dense
 from flink_gpu.runtime.types import parse_type
-from flink_gpu.worker import bad_rows, inference
+from flink_gpu.worker import bad_rows, groups, inference
 from flink_gpu.worker.bad_rows import ROW_ERRORS, RowCountError
 from flink_gpu.worker.context import Context, logger
-from flink_gpu.worker.cutting import cutter_for
+from flink_gpu.worker.cutting import Cutter, ExactBatches
 from flink_gpu.worker.functions import Function, blame, blaming, load_function
-from flink_gpu.worker.inputs import Inputs, IrregularInputError, rows_between
-from flink_gpu.worker.plan import POSITION, Stage
+from flink_gpu.worker.inputs import Inputs, IrregularInputError
+from flink_gpu.worker.plan import Stage
 from flink_gpu.worker.results import by_output, is_kept, owner_of
 
 _EXHAUSTED: Any = object()
@@ -52,7 +51,7 @@ class StageRunner:
         self._function: Function | None = None
         parents = {_PARENTS: parse_type("BIGINT")} if stage.shape == "expand" else {}
         self._result_types = parents | stage.returned
-        self._inputs, self._cutter = Inputs(stage, keeps, context), cutter_for(stage)
+        self._inputs, self._cutter = Inputs(stage, keeps, context), _cutter_for(stage)
         self._in_users_hands = self._has_worked = False
         self._bad_batches = 0
         self._most_rows = _UNLIMITED
@@ -165,10 +164,7 @@ class StageRunner:
             rows = np.arange(batch.rows) if shown is None else shown
             row = bad_rows.first_bad_row(partial(self._mapped, function, batch), rows)
             if row is not None:
-                cause, _, rest = str(failure).partition("\n")
-                values = bad_rows.describe(batch, row, stage.inputs)
-                place = f"The first row that it fails on is {self._inputs.place_of(row)}: {values}."
-                failure.args = (f"{cause}\n{place}\n{rest}".rstrip(),)
+                bad_rows.add_line(failure, f"The first row that it fails on is {self._describe(batch, row)}.")
 
     def _recover(self, piece: Batch, cause: str, produced: bool) -> None:
         context, device = self._context, self._device
@@ -281,28 +277,17 @@ class StageRunner:
                 samples = np.unique(rows[[0, len(rows) // 2, -1]])[:, None]
                 if all(isinstance(bad_rows.outcome_of(attempt, row), str) for row in samples):
                     raise
-            message = bad_rows.first_line(failure)
-        outcomes = list(bad_rows.sift(attempt, rows)) if len(rows) > 1 else [(rows, message)]
-        good = [(run, outcome) for run, outcome in outcomes if isinstance(outcome, Batch)]
-        errors = {int(run[0]): outcome for run, outcome in outcomes if isinstance(outcome, str)}
-        self._report(batch, errors)
-        if not good:
-            return self._no_outputs(), rows[:0], errors
-        return (
-            Batch.joined([outputs for _, outputs in good]),
-            np.concatenate([run for run, _ in good]),
-            errors,
-        )
-
-    def _report(self, batch: Batch, errors: dict[int, str]) -> None:
+            error = bad_rows.first_line(failure)
+        outputs, positions, errors = bad_rows.salvage(attempt, rows, error)
         metrics.count("badRows", len(errors))
         self._bad_batches += bool(errors)
         if errors and self._bad_batches <= _MOST_LOGGED_BATCHES:
             row, error = next(iter(errors.items()))
-            values = bad_rows.describe(batch, row, self.stage.inputs)
-            logger.warning(
-                "flink-gpu: %s gets NULL outputs (%s): %s", self._inputs.place_of(row), values, error
-            )
+            logger.warning("flink-gpu: NULL outputs for %s. %s", self._describe(batch, row), error)
+        return Batch.joined(outputs) if outputs else self._no_outputs(), positions, errors
+
+    def _describe(self, batch: Batch, row: int) -> str:
+        return f"{self._inputs.place_of(row)}: {bad_rows.describe(batch, row, self.stage.inputs)}"
 
     def _arguments(self, batch: Batch, shown: np.ndarray | None) -> list[Any]:
         stage, context = self.stage, self._context
@@ -331,32 +316,14 @@ class StageRunner:
             yield outputs
 
     def _group_results(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Batch]:
-        """The outputs of each group, beside its keys. The arguments are converted once for all groups."""
-        starts = np.flatnonzero(batch.columns[POSITION].dense(CPU) == 1)
-        bounds = np.append(starts, batch.rows)
-        bounds = bounds if shown is None else np.searchsorted(shown, bounds)
         arguments = self._arguments(batch, shown)
         given = [id(owner_of(argument)) for argument in arguments]
-        results, sizes = [], np.zeros(len(starts), np.int64)
-        for group, (start, stop) in enumerate(pairwise(bounds.tolist())):
-            if start == stop:
-                continue
+
+        def call(parts: list[Any]) -> Batch:
             self._context.check_cancelled()
-            parts = [rows_between(argument, start, stop) for argument in arguments]
-            try:
-                results.append(
-                    self._take_turn(function, partial(function.target, *parts, **function.constants), given)
-                )
-            except ROW_ERRORS as failure:
-                keys = bad_rows.describe(batch, starts[group], self.stage.keys)
-                _add_advice(failure, f"The group is that of {keys}.")
-                raise
-            sizes[group] = results[-1].rows
-        outputs, parents = Batch.joined(results), np.repeat(starts, sizes)
-        repeated = {
-            name: batch.columns[name].take(parents) for name in self._keeps if name not in outputs.columns
-        }
-        yield Batch(outputs.columns | repeated, outputs.rows)
+            return self._take_turn(function, partial(function.target, *parts, **function.constants), given)
+
+        yield groups.call_on_each(call, arguments, batch, shown, self.stage.keys)
 
     def _take_turn(self, function: Function, step: Callable[[], Any], given: Collection[int]) -> Any:
         """Compute a result, and make it safe before anyone else calls the function.
@@ -432,6 +399,12 @@ class StageRunner:
     def _no_outputs(self) -> Batch:
         outputs = self.stage.returned.items()
         return Batch({name: ArrowColumn(type_, pa.nulls(0, type_.arrow)) for name, type_ in outputs}, 0)
+
+
+def _cutter_for(stage: Stage) -> Cutter:
+    if stage.shape == "groups":
+        return groups.WholeGroups()
+    return Cutter() if stage.batch_size is None else ExactBatches(stage, stage.batch_size)
 
 
 def _add_advice(failure: FlinkGpuError, advice: str) -> None:

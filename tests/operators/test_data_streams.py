@@ -74,9 +74,14 @@ def test_a_record_without_fields_is_the_column_f0(env):
         assert sorted(row.n for row in rows) == sorted([*range(10)] * 2)
 
 
-def test_updates_are_refused(env):
+def test_updates_pass_a_row_wise_call_and_no_other(env):
     changes = env.from_collection([Row.of_kind(RowKind.DELETE, 1)], Types.ROW_NAMED(["n"], [Types.LONG()]))
-    gpu.map_batches(changes, lambda n: n, inputs=["n"], outputs={"n": "BIGINT"}).print()
+    arguments = {"inputs": ["n"], "outputs": {"n": "BIGINT"}}
+    mapped = gpu.map_batches(changes, lambda n: -n, uid="negated", **arguments)
+    assert mapped._j_data_stream.getTransformation().getInputs()[0].getUid() == "negated"
+    with mapped.execute_and_collect() as rows:
+        assert [(row.get_row_kind(), row.n) for row in rows] == [(RowKind.DELETE, -1)]
+    gpu.flat_map_batches(changes, lambda n: n, **arguments).print()
     with pytest.raises(gpu.UsageError, match="updates or deletions"):
         env.execute()
 

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import flink_gpu as gpu
@@ -234,3 +235,15 @@ def test_a_result_that_views_its_input_is_read_before_the_function_changes_it(ma
     np.testing.assert_array_equal(gpu.to_numpy(in_jvm(same), order_by="id"), X)
     both = gpu.to_numpy(in_jvm(gpu.flat_map_batches(rows, twice, inputs=["vector"], outputs=replaced)))
     np.testing.assert_array_equal(np.sort(both, axis=0), np.sort(np.vstack([X + 1, X + 1 + 1]), axis=0))
+
+
+def test_tensors_from_numpy_and_parquet_keep_their_shape(t_env, tmp_path):
+    images = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4)
+    pq.write_table(
+        pa.table({"vector": pa.FixedShapeTensorArray.from_numpy_ndarray(images)}), tmp_path / "a.parquet"
+    )
+    for table in (gpu.from_numpy(t_env, images), gpu.read_parquet(t_env, tmp_path / "a.parquet")):
+        means = gpu.map_batches(
+            table, lambda x: x.mean(axis=1), inputs=["vector"], outputs={"y": "ARRAY<ARRAY<FLOAT>>"}
+        )
+        assert np.array_equal(gpu.to_numpy(means, "y"), images.mean(axis=1))

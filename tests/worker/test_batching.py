@@ -11,7 +11,7 @@ from flink_gpu.errors import DataError, FunctionError
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_array
 from flink_gpu.runtime.types import schema_of, sql_type_of
-from flink_gpu.worker.cutting import cutter_for
+from flink_gpu.worker.cutting import ExactBatches
 from tests.support.sessions import VECTORS, apply, open_session, persist_to, read_all, stage
 
 LENIENT = {"on_error": "null", "error_column": "error"}
@@ -20,7 +20,7 @@ LENIENT = {"on_error": "null", "error_column": "error"}
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=9), max_size=9), st.integers(1, 5))
 def test_batches_are_cut_to_the_size_whatever_arrives(arrivals, size):
     cutter, numbers, pieces, sent = (
-        cutter_for(stage(len, ["x"], {}, batch_size=size)),
+        ExactBatches(stage(len, ["x"], {}), size),
         iter(range(99)),
         [],
         [],
