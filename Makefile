@@ -27,7 +27,7 @@ test: .venv/installed-dev $(JAR)
 
 # The manual's code blocks and the examples.
 test-manual: .venv/installed-dev $(JAR)
-	$(BIN)/pytest -q -m manual
+	$(PYTEST) --dist worksteal -m manual
 
 # A job from Kafka into Kafka, on a broker from Maven Central.
 test-kafka: .venv/installed-dev $(JAR)

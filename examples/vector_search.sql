@@ -1,5 +1,5 @@
 -- Embeds, persists and searches vectors in plain SQL. From the repository's root, with a cluster running:
---   sql-client.sh --jar "$(flink-gpu jar)" -f examples/vector_search.sql
+--   jar="$(flink-gpu jar)"; HADOOP_CLASSPATH="$jar" sql-client.sh --jar "$jar" -f examples/vector_search.sql
 LOAD MODULE gpu;
 CREATE CATALOG gpu WITH ('type' = 'gpu');
 

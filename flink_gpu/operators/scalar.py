@@ -92,7 +92,7 @@ def refuse_pandas_route() -> NoReturn:
     """What PyFlink runs where the operator was not replaced. Its route would change values."""
     message = (
         "A GPU function was left to PyFlink's operator, which would change its values. Call "
-        "gpu.attach(t_env) in Python or Gpu.on(tables) in Java. In the SQL client, run "
-        "SET 'execution.target' = 'gpu-remote'."
+        "gpu.attach(t_env) in Python or Gpu.on(tables) in Java. Start the SQL client with the jar in "
+        "HADOOP_CLASSPATH, and run SET 'execution.target' = 'gpu-remote'."
     )
     raise RuntimeError(mark(SetupError(message)))

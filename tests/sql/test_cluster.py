@@ -12,6 +12,7 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.operators.java import jar_path
+from flink_gpu.operators.rest import ask_cluster
 from tests.sql.helpers import cache_table, model, query, random_rows, vectors, view
 
 pytestmark = pytest.mark.cluster
@@ -66,7 +67,7 @@ def opt_folder(tmp_path):
     return tmp_path / "opt"
 
 
-def test_the_sql_client(opt_folder, run, tmp_path):
+def test_the_sql_client(opt_folder, run, cluster, tmp_path):
     script = tmp_path / "script.sql"
     starved = """SHOW JOBS;
         SET 'execution.target' = 'remote';
@@ -74,14 +75,24 @@ def test_the_sql_client(opt_folder, run, tmp_path):
         MAP['max-concurrent-operations', '10']);"""
     script.write_text((ROOT / "examples" / "vector_search.sql").read_text() + starved)
     options = ["-hist", tmp_path / "history", "-Dparallelism.default=4"]
+    variables = {"FLINK_OPT_DIR": str(opt_folder), "HADOOP_CLASSPATH": str(jar_path())}
 
-    output = run("sql-client.sh", "--jar", jar_path(), "-f", script, *options, FLINK_OPT_DIR=str(opt_folder))
+    output = run("sql-client.sh", "--jar", jar_path(), "-f", script, *options, **variables)
 
     assert printed_rows(output) == [*NEIGHBORS, ["0.0", "180.0"]]
     example, _, explained = output.partition("180.0")
     assert "calls in flight" not in example
     assert "FINISHED" in explained
+    insert = re.search(r"(\w{32}) \| +insert-into\S+directions", explained)[1]
+    vertices = ask_cluster(*cluster.address.split(":"), f"/jobs/{insert}")["vertices"]
+    assert any("GPU[" in vertex["name"] for vertex in vertices)
     assert "ML_PREDICT may have only 10 calls in flight" in explained
+
+
+def test_the_sql_client_says_what_its_class_path_lacks(opt_folder, run, tmp_path):
+    arguments = ["--jar", jar_path(), "-f", "examples/vector_search.sql", "-hist", tmp_path / "history"]
+    with pytest.raises(AssertionError, match="Start the client with the jar in HADOOP_CLASSPATH"):
+        run("sql-client.sh", *arguments, FLINK_OPT_DIR=str(opt_folder))
 
 
 def example_jar(folder):

@@ -143,6 +143,7 @@ public final class JobRewriter {
             && FlinkInternals.IS_OUTER_SEARCH.<Boolean>of(runner);
     GeneratedFunction<?> fetcher = FlinkInternals.ASYNC_FETCHER.of(runner);
     return Arrays.stream(fetcher.getReferences())
+        .map(OwnClasses::adopt)
         .filter(AsyncCall.class::isInstance)
         .findFirst()
         .map(function -> ((AsyncCall) function).onTheRing(isOuter))

@@ -9,6 +9,7 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.function.Predicate;
 import java.util.stream.Stream;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
@@ -67,11 +68,14 @@ final class PythonCalls {
   static Optional<CallOperator> replacement(
       Object planned, Configuration settings, boolean streaming) {
     PythonFunctionInfo[] calls = FlinkInternals.PYTHON_CALLS.of(planned);
+    if (anyFunction(calls, OwnClasses::isOfAnotherCopy)) {
+      calls = OwnClasses.copy(calls);
+    }
     boolean isPandas =
         calls[0].getPythonFunction().getPythonFunctionKind() == PythonFunctionKind.PANDAS;
     // PyFlink cannot run this package's functions, so the pandas UDFs beside one come along.
     if (!isPandas
-        || Arrays.stream(calls).noneMatch(PythonCalls::hasGpuFunction)
+        || !anyFunction(calls, GpuScalarFunction.class::isInstance)
             && !GpuOptions.from(settings).flag("gpu.pandas-udfs.enabled")) {
       return Optional.empty();
     }
@@ -267,10 +271,13 @@ final class PythonCalls {
     };
   }
 
-  private static boolean hasGpuFunction(Object operand) {
-    return operand instanceof PythonFunctionInfo call
-        && (call.getPythonFunction() instanceof GpuScalarFunction
-            || Arrays.stream(call.getInputs()).anyMatch(PythonCalls::hasGpuFunction));
+  private static boolean anyFunction(Object[] operands, Predicate<Object> test) {
+    return Arrays.stream(operands)
+        .anyMatch(
+            operand ->
+                operand instanceof PythonFunctionInfo call
+                    && (test.test(call.getPythonFunction())
+                        || anyFunction(call.getInputs(), test)));
   }
 
   private static List<String> namesOf(List<Value> values) {

@@ -1,5 +1,6 @@
 package org.flinkgpu.routing;
 
+import java.util.ServiceLoader;
 import java.util.stream.Stream;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.configuration.DeploymentOptions;
@@ -9,6 +10,7 @@ import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
 import org.apache.flink.table.api.TableConfig;
 import org.flinkgpu.FlinkInternals;
+import org.flinkgpu.GpuException;
 
 /**
  * Gets hold of each job's graph just before it is submitted, and hands it to {@link JobRewriter}.
@@ -18,8 +20,8 @@ import org.flinkgpu.FlinkInternals;
  */
 public final class Routing implements PipelineExecutorServiceLoader {
   public static final String HOW_TO_ENABLE =
-      "Call gpu.attach(t_env) in Python or Gpu.on(tables) in Java. In the SQL client, run SET"
-          + " 'execution.target' = 'gpu-remote'.";
+      "Call gpu.attach(t_env) in Python or Gpu.on(tables) in Java. Start the SQL client with the jar in"
+          + " HADOOP_CLASSPATH, and run SET 'execution.target' = 'gpu-remote'.";
 
   static final String PREFIX = "gpu-";
   private static final String INSTALLED = "$internal.flink-gpu.routed";
@@ -46,7 +48,20 @@ public final class Routing implements PipelineExecutorServiceLoader {
 
   /** Whether jobs with these settings are rewritten. */
   public static boolean isOn(ReadableConfig settings) {
-    return settings.toMap().containsKey(INSTALLED) || isNamedIn(settings);
+    if (settings.toMap().containsKey(INSTALLED)) {
+      return true;
+    }
+    if (isNamedIn(settings) && !flinkFindsTheTarget()) {
+      throw GpuException.setup(
+          "Flink looks for a 'gpu-' execution.target on the client's class path, which --jar and ADD"
+              + " JAR do not change. Start the client with the jar in HADOOP_CLASSPATH too.");
+    }
+    return isNamedIn(settings);
+  }
+
+  private static boolean flinkFindsTheTarget() {
+    return ServiceLoader.load(PipelineExecutorFactory.class).stream()
+        .anyMatch(factory -> factory.type().getName().equals(RoutedTarget.class.getName()));
   }
 
   /** A copy of the settings with the target that Flink knows. */
