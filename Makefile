@@ -12,7 +12,8 @@ JAVAC := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/javac,javac)
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 BIN := .venv/bin
 JAR := flink_gpu/jars/flink-gpu.jar
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+# Idle OpenMP and OpenBLAS threads would spin on the cores that the other test process needs.
+PYTEST := OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 PRETEND := $(CURDIR)/tests/pretend_gpu/path:$(CURDIR)
 
 .PHONY: demo test test-manual test-kafka test-pretend-gpu test-card test-oldest-torch test-install chaos bench

@@ -31,6 +31,10 @@ def test_rounds_match_scikit_learn_on_mnist(ranks, device, mnist):
     assert found.sizes.tolist() == np.bincount(expected.labels_).tolist()
 
 
+# Triton's interpreter takes minutes on this much data. The blobs below try the start there.
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.real_card])]
+)
 def test_its_own_start_is_as_good_as_scikit_learns_on_mnist(device, mnist):
     expected = KMeans(10, n_init=1, random_state=0).fit(mnist)
     assert cluster(1, device, mnist, 10).inertia < 1.01 * expected.inertia_

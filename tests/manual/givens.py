@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+import pytest
 
 ROWS = 2000
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def write_edges(path, names=(), relations=("treats", "causes")):
@@ -79,3 +81,13 @@ def write_citations(random):
     for start, split in ((0, "train"), (30, "valid"), (60, "test")):
         topics = pa.table({"id": papers[start : start + 30], "label": ["a", "b", "c"] * 10})
         pyarrow.csv.write_csv(topics, f"topics-{split}.csv")
+
+
+def downloaded_encoder():
+    pytest.importorskip("transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(ENCODER, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    except Exception as failure:
+        pytest.skip(f"{ENCODER} cannot be downloaded: {failure}")

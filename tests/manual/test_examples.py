@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual import givens
+
 pytestmark = [pytest.mark.manual, pytest.mark.flink, pytest.mark.timeout(600)]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 # Each script's arguments, where {data} is the folder of public data sets, and a line that it must print.
 RUNS = {
     "adult_income.py": ("{data}/adult", r"AUC.* 0\.9"),
@@ -37,20 +38,10 @@ def test_an_example(script, request, monkeypatch, capsys):
     if "{data}" in arguments:
         arguments = arguments.format(data=request.getfixturevalue("data"))
     if script == "sentence_embeddings.py":
-        arguments = f"--model {downloaded(ENCODER)}"
+        arguments = f"--model {givens.downloaded_encoder()}"
     request.getfixturevalue("as_a_user")
     monkeypatch.setattr(sys, "argv", [script, *arguments.split()])
     capsys.readouterr()
     runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     output = capsys.readouterr().out
     assert re.search(expected, output), output
-
-
-def downloaded(model):
-    pytest.importorskip("transformers")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
-    except Exception as failure:
-        pytest.skip(f"{model} cannot be downloaded: {failure}")

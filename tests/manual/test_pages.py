@@ -62,20 +62,30 @@ def test_commands(page, t_env):
         assert result.exit_code == 0, (arguments, result.output)
 
 
-def test_sql_blocks(make_env, tmp_path):
+@pytest.mark.parametrize("with_encoder, expected", [(False, [20, 20, 200]), (True, [2])])
+def test_sql_blocks(make_env, tmp_path, with_encoder, expected):
     t_env = make_env(1)
+    t_env.add_python_file(str(ROOT / "examples" / "java" / "features.py"))
     vectors = gpu.read_vectors(t_env, "base-1.fvecs")
-    t_env.execute_sql(f"CREATE VIEW source AS SELECT id, vector AS embedding FROM {vectors}")
-    t_env.execute_sql("CREATE VIEW queries AS SELECT id AS query_id, embedding AS query_vector FROM source")
-    t_env.execute_sql("CREATE VIEW points AS SELECT id, embedding AS v FROM source")
+    for view in [
+        f"source AS SELECT id, vector AS embedding FROM {vectors}",
+        "queries AS SELECT id AS query_id, embedding AS query_vector FROM source",
+        "points AS SELECT id, embedding AS v, embedding AS point FROM source",
+        "changing_documents AS SELECT * FROM (VALUES (1, 'Bread'), (2, 'Bicycles')) AS t (id, title)",
+    ]:
+        t_env.execute_sql(f"CREATE VIEW {view}")
+    # The first block prepares the SQL client, where tests/sql/test_cluster.py runs it.
+    _, *found = blocks(ROOT / "docs" / "sql.md", "sql")
+    script = "".join(block for block in found if (givens.ENCODER in block) == with_encoder)
+    if with_encoder:
+        script = script.replace(givens.ENCODER, givens.downloaded_encoder())
     counts = []
-    for statement in "".join(blocks(ROOT / "docs" / "sql.md", "sql")).split(";")[:-1]:
-        statement = statement.replace("/shared", str(tmp_path)).strip()
-        if statement.startswith("SELECT"):
+    for statement in script.replace("/shared", str(tmp_path)).split(";")[:-1]:
+        if statement.strip().startswith("SELECT"):
             counts.append(gpu.to_arrow(t_env.sql_query(statement)).num_rows)
         else:
             t_env.execute_sql(statement).wait()
-    assert counts == [20, 200]
+    assert counts == expected
 
 
 def test_java_blocks_compile(tmp_path):
