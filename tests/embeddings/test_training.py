@@ -106,9 +106,11 @@ def test_the_seed_decides_and_the_order_of_rows_does_not():
 
 def test_weights_set_the_odds_of_rival_edges(device):
     rows = [(f"h{at}", "r", tail) for at in range(8) for tail in ("often", "seldom", "never")]
-    model = train(edge_table(rows, weight=[8, 2, 0] * 8), device, epochs=300, n3=0.0, model="distmult")
+    # At the default rate the odds swing about their limit, and rounding decides where they stop.
+    settings = {"epochs": 150, "learning_rate": 0.04, "n3": 0.0, "model": "distmult"}
+    model = train(edge_table(rows, weight=[8, 2, 0] * 8), device, **settings)
     often, seldom, never = model.score(["h0"] * 3, ["r"] * 3, ["often", "seldom", "never"])
-    assert (often - seldom).exp().item() == pytest.approx(4, rel=0.1) and never < seldom - 2
+    assert (often - seldom).exp().item() == pytest.approx(4, rel=0.05) and never < seldom - 2
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad", "adam", "sgd"])

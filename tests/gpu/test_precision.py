@@ -29,6 +29,17 @@ def test_a_negative_that_lies_on_its_query_gives_no_wild_gradient(model, way, pr
     assert max(each.norm(dim=1).max() for each in found) < 4 * batch.weights_CQ.sum()
 
 
+def test_rounding_to_bf16_favours_neither_a_target_nor_its_negatives():
+    config, entities, relations, batch = problem({"model": "distmult", "gpu_precision": "bf16"}, "cuda")
+    # Equal vectors make every score the same, so only the rounding of the negatives' scores moves the loss.
+    entities, relations = torch.ones_like(entities), torch.ones_like(relations)
+    gradients = stepping._triton_gradients(config)
+    exact, below, above = (
+        gradients(entities * scale, relations, batch).loss.item() for scale in (1, 1 - 2**-14, 1 + 2**-14)
+    )
+    assert [below, above] == pytest.approx([exact] * 2, rel=2e-3)
+
+
 @pytest.mark.parametrize("model", ["transe", "rotate"])
 def test_distances_reach_their_float32_mrr_at_the_default_precision(data, model):
     names = pyarrow.csv.ReadOptions(column_names=["head", "relation", "tail"])

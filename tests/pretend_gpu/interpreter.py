@@ -5,6 +5,7 @@ import dataclasses
 import os
 
 import numpy as np
+import torch
 
 # The mantissa bits that Triton's products lose of each factor.
 _LOST_BITS = {"TF32": 13, "TF32x3": 2}
@@ -17,6 +18,7 @@ def install(wrap_launch):
 
     builder, launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
     exact_dot, patch_language = type(builder).create_dot, interpreter._patch_lang
+    convert_float = interpreter._convert_float
     patched = set()
 
     def dot(builder, left, right, total, precision, *rest):
@@ -27,6 +29,12 @@ def install(wrap_launch):
                 for each in (left, right)
             )
         return exact_dot(builder, left, right, total, precision, *rest)
+
+    def convert(values, source, target, rounding):
+        """The interpreter cuts off the bits that bf16 lacks, which shrinks every value. A card rounds."""
+        if source.is_fp32() and target.is_bf16() and rounding is None:
+            return torch.tensor(values, device="cpu").bfloat16().view(torch.uint16).numpy()
+        return convert_float(values, source, target, rounding)
 
     def patch_once(function):
         """The interpreter would patch the whole language again for each call of a helper."""
@@ -43,6 +51,7 @@ def install(wrap_launch):
 
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     type(builder).create_dot, interpreter._patch_lang = dot, patch_once
+    interpreter._convert_float = convert
     interpreter.GridExecutor.__call__ = wrap_launch(launch_in_few_tiles)
 
 
