@@ -1,9 +1,9 @@
 -- Embeds, persists and searches vectors in plain SQL. From the repository's root, with a cluster running:
 --   jar="$(flink-gpu jar)"; HADOOP_CLASSPATH="$jar" sql-client.sh --jar "$jar" -f examples/vector_search.sql
+SET 'execution.target' = 'gpu-remote';
 LOAD MODULE gpu;
 CREATE CATALOG gpu WITH ('type' = 'gpu');
 
-SET 'execution.target' = 'gpu-remote';
 SET 'execution.runtime-mode' = 'batch';
 SET 'sql-client.execution.result-mode' = 'tableau';
 SET 'table.dml-sync' = 'true';

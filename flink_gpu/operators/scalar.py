@@ -88,11 +88,7 @@ class _Function(UserDefinedScalarFunctionWrapper):
         return jvm.org.flinkgpu.sql.functions.GpuScalarFunction(spec, self._deterministic)
 
 
-def refuse_pandas_route() -> NoReturn:
+def refuse_pandas_route(advice: str) -> NoReturn:
     """What PyFlink runs where the operator was not replaced. Its route would change values."""
-    message = (
-        "A GPU function was left to PyFlink's operator, which would change its values. Call "
-        "gpu.attach(t_env) in Python or Gpu.on(tables) in Java. Start the SQL client with the jar in "
-        "HADOOP_CLASSPATH, and run SET 'execution.target' = 'gpu-remote'."
-    )
-    raise RuntimeError(mark(SetupError(message)))
+    problem = "A GPU function was left to PyFlink's operator, which would change its values."
+    raise RuntimeError(mark(SetupError(f"{problem} {advice}")))

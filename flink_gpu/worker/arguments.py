@@ -18,7 +18,7 @@ def converted(*columns: pa.Array, declared: Sequence[Mapping[str, str]]) -> tupl
     )
 
 
-def as_rows(*fields: pa.Array, declared: Sequence[Mapping[str, str]]) -> pa.Array:
+def as_struct(*fields: pa.Array, declared: Sequence[Mapping[str, str]]) -> pa.Array:
     """The outputs of a function that has several, as the row that another function takes."""
     (row,) = schema_from_json(declared).values()
     return pa.StructArray.from_arrays(fields, fields=list(row.arrow))

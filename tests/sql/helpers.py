@@ -1,16 +1,33 @@
+import sys
 import uuid
 
 import numpy as np
 import pyarrow as pa
+from pyflink.table import EnvironmentSettings, TableEnvironment
 
 import flink_gpu as gpu
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.flow import schema_of_table
+from flink_gpu.operators.java import jar_path
 from flink_gpu.runtime.batches import arrow_from_dense
 
 
 def fresh(prefix):
     return f"{prefix}_{uuid.uuid4().hex[:8]}"
+
+
+def not_routed(tables_folder):
+    """An environment that has only the jar, as a SQL client without a `gpu-` target does."""
+    t_env = TableEnvironment.create(EnvironmentSettings.in_streaming_mode())
+    for key, value in {
+        "pipeline.jars": jar_path().as_uri(),
+        "parallelism.default": "1",
+        "python.executable": sys.executable,
+        "gpu.persist.dir": str(tables_folder),
+        "gpu.python.executable": sys.executable,
+    }.items():
+        t_env.get_config().set(key, value)
+    return t_env
 
 
 def random_rows(rows, width, seed=0, dtype=np.float32):

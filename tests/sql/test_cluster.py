@@ -90,7 +90,9 @@ def test_the_sql_client(opt_folder, run, cluster, tmp_path):
 
 
 def test_the_sql_client_says_what_its_class_path_lacks(opt_folder, run, tmp_path):
-    arguments = ["--jar", jar_path(), "-f", "examples/vector_search.sql", "-hist", tmp_path / "history"]
+    script = tmp_path / "script.sql"
+    script.write_text("SET 'execution.target' = 'gpu-remote';\nLOAD MODULE gpu;\n")
+    arguments = ["--jar", jar_path(), "-f", script, "-hist", tmp_path / "history"]
     with pytest.raises(AssertionError, match="Start the client with the jar in HADOOP_CLASSPATH"):
         run("sql-client.sh", *arguments, FLINK_OPT_DIR=str(opt_folder))
 

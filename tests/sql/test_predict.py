@@ -9,7 +9,7 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.errors import FunctionError, SetupError, UsageError, WorkerError
 from tests.embeddings.reference import families
 from tests.sql import models
-from tests.sql.helpers import matrix_of, model, query, random_rows, vectors, view
+from tests.sql.helpers import matrix_of, model, not_routed, query, random_rows, vectors, view
 
 pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
@@ -117,6 +117,14 @@ def test_sql_alone_declares_functions_and_calls_models_as_functions(make_env):
     }.items():
         with pytest.raises(UsageError, match=message):
             t_env.execute_sql(f"CREATE FUNCTION gpu.sys.wrong AS {definition}")
+
+
+def test_a_function_in_a_job_that_is_not_routed_is_an_error(tables_folder):
+    t_env = not_routed(tables_folder)
+    t_env.execute_sql("CREATE CATALOG gpu WITH ('type' = 'gpu')")
+    t_env.execute_sql(f"CREATE FUNCTION gpu.sys.hex AS '{MODELS}:parse' WITH ('returns' = 'INT')")
+    with pytest.raises(Exception, match=r"would change its values\. Call gpu\.attach.* = 'gpu-remote'"):
+        list(t_env.execute_sql("SELECT gpu.sys.hex(x) FROM (VALUES ('1'), ('2')) t(x)").collect())
 
 
 def test_a_text_encoder_gives_the_mean_of_its_tokens(batch, tmp_path):

@@ -1,16 +1,24 @@
-import sys
 import time
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from pyflink.table import EnvironmentSettings, TableEnvironment
 from scipy.spatial.distance import cdist
 
 import flink_gpu as gpu
 from flink_gpu.errors import DataError
-from flink_gpu.operators.java import jar_path
-from tests.sql.helpers import cache_table, fresh, matrix_of, model, query, random_rows, report, vectors, view
+from tests.sql.helpers import (
+    cache_table,
+    fresh,
+    matrix_of,
+    model,
+    not_routed,
+    query,
+    random_rows,
+    report,
+    vectors,
+    view,
+)
 
 pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
@@ -83,14 +91,7 @@ def test_an_unknown_option_is_refused(batch):
 def test_a_job_that_is_not_routed_runs_on_flinks_operators(batch, tables_folder, tmp_path):
     corpus_table(batch, vectors(np.float32([[0, 1], [1, 0]])), name := fresh("corpus"))
     np.save(tmp_path / "swap.npy", np.float32([[0, 1], [1, 0]]))
-    t_env = TableEnvironment.create(EnvironmentSettings.in_streaming_mode())
-    for key, value in {
-        "pipeline.jars": jar_path().as_uri(),
-        "parallelism.default": "1",
-        "gpu.persist.dir": str(tables_folder),
-        "gpu.python.executable": sys.executable,
-    }.items():
-        t_env.get_config().set(key, value)
+    t_env = not_routed(tables_folder)
     swap = model(t_env, "x ARRAY<FLOAT>", "q ARRAY<FLOAT>", weights=tmp_path / "swap.npy")
     t_env.execute_sql(
         "CREATE VIEW points AS SELECT CAST(ARRAY[a, b] AS ARRAY<FLOAT>) AS x "

@@ -181,7 +181,7 @@ final class PythonCalls {
     List<String> outputs = fields.getOrDefault(result, List.of());
     return outputs.size() < 2
         ? result
-        : derived(result, result.type(), "flink_gpu.worker.arguments:as_rows", outputs);
+        : derived(result, result.type(), "flink_gpu.worker.arguments:as_struct", outputs);
   }
 
   private Value converted(Value argument, LogicalType declared) {

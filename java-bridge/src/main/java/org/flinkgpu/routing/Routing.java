@@ -48,15 +48,17 @@ public final class Routing implements PipelineExecutorServiceLoader {
 
   /** Whether jobs with these settings are rewritten. */
   public static boolean isOn(ReadableConfig settings) {
-    if (settings.toMap().containsKey(INSTALLED)) {
-      return true;
-    }
-    if (isNamedIn(settings) && !flinkFindsTheTarget()) {
+    requireFindableTarget(settings);
+    return settings.toMap().containsKey(INSTALLED) || isNamedIn(settings);
+  }
+
+  /** Flink's own error for a target that it cannot find names neither the cause nor the fix. */
+  public static void requireFindableTarget(ReadableConfig settings) {
+    if (isNamedIn(settings) && !settings.toMap().containsKey(INSTALLED) && !flinkFindsTheTarget()) {
       throw GpuException.setup(
           "Flink looks for a 'gpu-' execution.target on the client's class path, which --jar and ADD"
               + " JAR do not change. Start the client with the jar in HADOOP_CLASSPATH too.");
     }
-    return isNamedIn(settings);
   }
 
   private static boolean flinkFindsTheTarget() {

@@ -5,6 +5,7 @@ import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.table.factories.FactoryUtil;
 import org.apache.flink.table.factories.ModuleFactory;
 import org.apache.flink.table.module.Module;
+import org.flinkgpu.routing.Routing;
 
 /** Serves {@code LOAD MODULE gpu}, which takes no options. */
 public final class GpuModuleFactory implements ModuleFactory {
@@ -26,6 +27,7 @@ public final class GpuModuleFactory implements ModuleFactory {
   @Override
   public Module createModule(Context context) {
     FactoryUtil.createModuleFactoryHelper(this, context).validate();
+    Routing.requireFindableTarget(context.getConfiguration());
     return new GpuModule();
   }
 }

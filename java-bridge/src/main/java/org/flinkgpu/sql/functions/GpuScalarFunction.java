@@ -21,6 +21,7 @@ import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.utils.TypeConversions;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.routing.Routing;
 import org.flinkgpu.session.SessionSpec;
 
 /**
@@ -32,7 +33,8 @@ public final class GpuScalarFunction extends ScalarFunction implements PythonFun
 
   /** The pickle of a call that raises, for where PyFlink is left to run the function. */
   private static final byte[] REFUSAL =
-      "cflink_gpu.operators.scalar\nrefuse_pandas_route\n)R.".getBytes(StandardCharsets.US_ASCII);
+      ("cflink_gpu.operators.scalar\nrefuse_pandas_route\n(V" + Routing.HOW_TO_ENABLE + "\ntR.")
+          .getBytes(StandardCharsets.US_ASCII);
 
   private final String name;
   private final SessionSpec template;
