@@ -25,8 +25,6 @@ from pyflink.table.types import LocalZonedTimestampType, RowType
 from pyflink.table.udf import DelegatingScalarFunction, FunctionContext
 from pyflink.table.utils import arrow_to_pandas, pandas_to_arrow
 
-from flink_gpu.runtime.batches import arrow_from_dense
-from flink_gpu.runtime.conforming import lists_of
 from flink_gpu.runtime.types import SqlType, parse_type
 
 Evaluation = Callable[[Sequence[Any]], Any]
@@ -96,17 +94,15 @@ class PandasUdf:
 
 
 def _plain_vectors(result: Any, type_: SqlType) -> pa.Array | None:
-    """PyFlink's conversion looks at each element, and changes nothing in arrays of the type without NaN."""
-    rows = result.to_list() if isinstance(result, pd.Series) else []
-    if set(map(type, rows)) != {np.ndarray}:
+    """PyFlink's conversion tests each element, to make NULL of NaN. Without any, copying gives the same."""
+    if not isinstance(result, pd.Series):
         return None
     try:
-        elements = np.concatenate(rows, dtype=type_.dtype, casting="no")
-    except (TypeError, ValueError):
+        vectors = pa.array(result.to_numpy(), type_.arrow, from_pandas=False)
+    except (pa.ArrowException, OverflowError):
         return None
-    if elements.ndim != 1 or (elements.size and np.isnan(elements.min())):
-        return None
-    return lists_of(np.fromiter(map(len, rows), np.int64), arrow_from_dense(elements), type_.arrow, None)
+    elements = vectors.values.to_numpy(zero_copy_only=False)
+    return None if elements.dtype.kind == "f" and np.isnan(elements.min(initial=0)) else vectors
 
 
 def _kind(type_: SqlType) -> Any:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import psutil
 import pyarrow as pa
 import pytest
 from pyflink.datastream import StreamExecutionEnvironment
+from pyflink.java_gateway import get_gateway
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
 
 import flink_gpu as gpu
@@ -96,6 +98,20 @@ def test_nothing_is_registered_with_the_users_execution_environment(own_settings
     out = gpu.map_batches(source, lambda n: n * 2, inputs=["id"], outputs={"twice": "INT"})
     assert rows_by_id(out.filter(out.id > 1)) == [{"id": 2, "twice": 4}]
     assert env._j_stream_execution_environment.getTransformations().isEmpty()
+
+
+def test_the_users_own_jobs_share_one_copy_of_flinks_rpc_library(make_env):
+    t_env = make_env(1, streaming=True)
+    for name, connector in {"endless": "datagen', 'rows-per-second' = '1", "nowhere": "blackhole"}.items():
+        t_env.execute_sql(f"CREATE TABLE {name} (n INT) WITH ('connector' = '{connector}')")
+    jvm = psutil.Process(get_gateway().jvm.ProcessHandle.current().pid())
+    copies = []
+    with ExitStack() as jobs:
+        for _ in range(2):
+            job = t_env.execute_sql("INSERT INTO nowhere SELECT n FROM endless").get_job_client()
+            jobs.callback(lambda job=job: job.cancel().result())
+            copies.append({file.path for file in jvm.open_files() if "flink-rpc" in file.path})
+    assert copies[1] and copies[1] <= copies[0]
 
 
 def test_an_unknown_option_is_an_error(make_env):

@@ -1,6 +1,7 @@
 """PyFlink's own pandas UDFs on the ring, against PyFlink."""
 
 import os
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from pyflink.table.udf import ScalarFunction, udf
+from pyflink.table.utils import pandas_to_arrow
 
 import flink_gpu as gpu
 from flink_gpu.operators.flow import schema_of_table
-from flink_gpu.runtime.types import quote
+from flink_gpu.operators.pandas_udfs import _plain_vectors
+from flink_gpu.runtime.types import parse_type, quote
 from tests.sql.helpers import query, view
 from tests.support.values import every_type
 
@@ -98,6 +101,25 @@ def test_results_equal_those_of_pyflink(make_env, tmp_path):
     on_the_ring = run(True)
     assert [file.read_text() for file in tmp_path.glob("closed *")] == ["20"]
     assert on_the_ring == run(False)
+
+
+@pytest.mark.parametrize("element", ["FLOAT", "DOUBLE", "INT", "BOOLEAN"])
+def test_vectors_are_only_copied_where_pyflink_would_give_the_same(element):
+    type_ = parse_type(f"ARRAY<{element}>")
+    usual = np.arange(4).astype(type_.dtype)
+    rows = [
+        *(usual, usual[::2], usual[:0], usual.reshape(2, 2), np.ma.masked_equal(usual, 1)),
+        *(np.array([0.1, odd], dtype) for dtype in ("f4", "f8", ">f4") for odd in (np.inf, np.nan)),
+        *([usual[1].item(), odd] for odd in (2, 2**70, None, np.nan, pd.NA, "2")),
+        *(None, np.nan, pd.NA, 1.5, "12"),
+    ]
+    copied = 0
+    for pair in product(rows, repeat=2):
+        result = pd.Series(np.fromiter(pair, object))
+        if (vectors := _plain_vectors(result, type_)) is not None:
+            assert vectors == pandas_to_arrow(pa.schema({"v": type_.arrow}), None, [None], [result])["v"]
+            copied += 1
+    assert copied >= 36
 
 
 def test_pandas_udfs_beside_a_gpu_function_come_along(t_env):

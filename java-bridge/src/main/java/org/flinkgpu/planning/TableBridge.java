@@ -354,10 +354,7 @@ public final class TableBridge {
 
   private StreamExecutionEnvironment environment(Configuration configuration) {
     // The original's loader knows how to submit in application mode too.
-    PipelineExecutorServiceLoader executors =
-        isEmbedded()
-            ? Routing.around(new EmbeddedExecutors())
-            : FlinkInternals.EXECUTORS.of(original);
+    PipelineExecutorServiceLoader executors = FlinkInternals.EXECUTORS.of(original);
     return new StreamExecutionEnvironment(executors, configuration, resources.getUserClassLoader());
   }
 

@@ -38,7 +38,9 @@ public final class RoutedTarget implements PipelineExecutorFactory {
       if (pipeline instanceof StreamGraph graph) {
         JobRewriter.prepareToSubmit(graph, real, loader);
       }
-      return executors.getExecutorFactory(real).getExecutor(real).execute(pipeline, real, loader);
+      return EmbeddedExecutors.inPlaceOf(executors.getExecutorFactory(real))
+          .getExecutor(real)
+          .execute(pipeline, real, loader);
     };
   }
 }

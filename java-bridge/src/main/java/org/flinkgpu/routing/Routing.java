@@ -33,17 +33,16 @@ public final class Routing implements PipelineExecutorServiceLoader {
   }
 
   public static void install(StreamExecutionEnvironment environment) {
-    FlinkInternals.EXECUTORS.set(environment, around(FlinkInternals.EXECUTORS.of(environment)));
+    PipelineExecutorServiceLoader executors = FlinkInternals.EXECUTORS.of(environment);
+    if (!(executors instanceof Routing)) {
+      FlinkInternals.EXECUTORS.set(environment, new Routing(executors));
+    }
   }
 
   /** Also tells the factories, which see nothing but {@code settings}. */
   public static void install(StreamExecutionEnvironment environment, TableConfig settings) {
     install(environment);
     settings.set(INSTALLED, "true");
-  }
-
-  public static PipelineExecutorServiceLoader around(PipelineExecutorServiceLoader executors) {
-    return executors instanceof Routing ? executors : new Routing(executors);
   }
 
   /** Whether jobs with these settings are rewritten. */

@@ -1,12 +1,10 @@
-package org.flinkgpu.planning;
+package org.flinkgpu.routing;
 
-import java.util.stream.Stream;
 import org.apache.flink.client.deployment.executors.LocalExecutor;
 import org.apache.flink.client.deployment.executors.LocalExecutorFactory;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.core.execution.PipelineExecutor;
 import org.apache.flink.core.execution.PipelineExecutorFactory;
-import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.runtime.minicluster.MiniCluster;
 import org.apache.flink.runtime.rpc.RpcSystem;
 import org.apache.flink.util.Reference;
@@ -15,18 +13,12 @@ import org.apache.flink.util.Reference;
  * Runs each embedded job on a cluster of its own, as Flink does, but loads the RPC library once.
  * Flink unpacks and loads it again for every cluster, which is most of a small job's time.
  */
-final class EmbeddedExecutors extends LocalExecutorFactory
-    implements PipelineExecutorServiceLoader {
+final class EmbeddedExecutors extends LocalExecutorFactory {
   private static RpcSystem rpcSystem;
 
-  @Override
-  public PipelineExecutorFactory getExecutorFactory(Configuration configuration) {
-    return this;
-  }
-
-  @Override
-  public Stream<String> getExecutorNames() {
-    return Stream.of(getName());
+  /** This factory where Flink chose its own for embedded jobs, and else the one that it chose. */
+  static PipelineExecutorFactory inPlaceOf(PipelineExecutorFactory chosen) {
+    return chosen.getClass() == LocalExecutorFactory.class ? new EmbeddedExecutors() : chosen;
   }
 
   @Override
