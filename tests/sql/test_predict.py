@@ -45,6 +45,20 @@ def test_a_function_sees_large_batches_and_no_nulls(either):
     assert max(result["batch_rows"].drop_null().to_pylist()) > 100
 
 
+def test_vectors_outlive_their_batch_in_operators_that_hold_rows(either):
+    matrix = random_rows(2000, 8)
+    source = view(either, v=vectors(matrix), name=["a"] * len(matrix))
+    outputs = "y ARRAY<FLOAT>, loud STRING, batch_rows INT"
+    options = {"function": f"{MODELS}:describe", "constants": '{"factor": 2}', "batch_size": 16}
+    name = model(either, "v ARRAY<FLOAT>, name STRING", outputs, **options)
+    kept = f"(SELECT id, v, y FROM ({predict(source, name, 'v, name')}) WHERE VEC_COSINE(v, y) > 0)"
+
+    result = query(either, f"SELECT l.id, l.y, r.v FROM {kept} l JOIN {kept} r ON l.id = 1999 - r.id")
+
+    assert np.array_equal(matrix_of(result["y"]), matrix * 2)
+    assert np.array_equal(matrix_of(result["v"]), matrix[::-1])
+
+
 @pytest.mark.parametrize("where", ["call", "option"])
 def test_a_limit_that_the_user_set_is_kept(make_env, where):
     t_env = make_env(1, config={LIMIT: 3} if where == "option" else {})

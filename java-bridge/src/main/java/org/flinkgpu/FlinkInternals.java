@@ -56,6 +56,7 @@ public enum FlinkInternals {
   LAST_MEMBER(Owners.MULTIPLE_INPUT + "BatchMultipleInputStreamOperatorFactory", "tailWrapper"),
   MEMBER_FACTORY(Owners.MULTIPLE_INPUT + "TableOperatorWrapper", "factory"),
   MEMBER_NAME(Owners.MULTIPLE_INPUT + "TableOperatorWrapper", "operatorName"),
+  ARRAY_ELEMENT("org.apache.flink.table.runtime.typeutils.ArrayDataSerializer", "eleType"),
 
   ASYNC_RUNNER(
       "org.apache.flink.streaming.api.operators.async.AsyncWaitOperatorFactory", "asyncFunction"),

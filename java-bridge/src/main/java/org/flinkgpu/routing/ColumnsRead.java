@@ -9,7 +9,7 @@ import org.apache.flink.streaming.api.graph.StreamEdge;
 import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.streaming.api.graph.StreamNode;
 import org.apache.flink.streaming.api.graph.StreamingJobGraphGenerator;
-import org.apache.flink.table.runtime.operators.CodeGenOperatorFactory;
+import org.apache.flink.table.runtime.generated.GeneratedClass;
 
 /**
  * Which columns of an operator's output are read. Flink pushes no projection into {@code
@@ -29,15 +29,14 @@ final class ColumnsRead {
       return Optional.empty();
     }
     StreamEdge edge = node.getOutEdges().get(0);
-    StreamNode next = graph.getTargetVertex(edge);
-    if (!(next.getOperatorFactory() instanceof CodeGenOperatorFactory<?> calc)
-        || !calc.getGeneratedClass().getClassName().contains("ExecCalc")
+    Optional<GeneratedClass<?>> calc = Nodes.calcIn(graph.getTargetVertex(edge));
+    if (calc.isEmpty()
         || !graph.isChainingEnabled()
         || !StreamingJobGraphGenerator.isChainable(edge, graph)) {
       return Optional.empty();
     }
     Set<Integer> read = new HashSet<>();
-    Matcher use = USE.matcher(calc.getGeneratedClass().getCode());
+    Matcher use = USE.matcher(calc.get().getCode());
     boolean isFound = false;
     while (use.find()) {
       isFound = true;

@@ -1,5 +1,7 @@
 package org.flinkgpu.routing;
 
+import static org.flinkgpu.routing.Nodes.operatorOf;
+
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Collections;
@@ -51,6 +53,7 @@ public final class JobRewriter {
   public static List<String> rewrite(StreamGraph graph, Configuration settings) {
     JobRewriter rewriter = new JobRewriter(graph, settings);
     OperatorOrder.of(graph).forEach(rewriter::rewrite);
+    graph.getStreamNodes().forEach(node -> ArrayCopies.spareIn(node, graph));
     return rewriter.routes;
   }
 
@@ -169,9 +172,5 @@ public final class JobRewriter {
       FlinkInternals.NODE_UID.set(node, copy == 1 ? uid : uid + "#" + copy);
     }
     routes.add(operator.label() + " on the ring");
-  }
-
-  private static Object operatorOf(StreamOperatorFactory<?> factory) {
-    return factory instanceof SimpleOperatorFactory<?> simple ? simple.getOperator() : null;
   }
 }
