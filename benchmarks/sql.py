@@ -1,8 +1,7 @@
 """The SQL routes against a pandas UDF: `python -m benchmarks.sql`.
 
 Every query runs in one subtask, from a cross join into a blackhole. A rate is its rows over the whole job's
-time, planning and start-up included, as the median of three runs after a small one. The first route only
-reads both vectors, and so bounds every function of them.
+time, planning and start-up included, as the median of three runs after a small one.
 """
 
 from __future__ import annotations
@@ -24,7 +23,6 @@ PAIRS = "(SELECT l.vector AS a, r.vector AS v FROM {outer} l, inner_rows r)"
 
 # A route's query, and the thousands of rows that it gets for vectors of 128 and of 768 floats.
 ROUTES = {
-    "CARDINALITY": (f"SELECT CARDINALITY(a) + CARDINALITY(v) FROM {PAIRS}", 12_000, 4000),
     "map_batches": ("SELECT y FROM {mapped}", 8000, 1600),
     "gpu.udf": ("SELECT gpu_normalize(v) FROM {rows}", 8000, 1600),
     "ML_PREDICT": ("SELECT y FROM ML_PREDICT(TABLE {rows}, MODEL unit_length, DESCRIPTOR(v))", 8000, 1600),
