@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,8 @@ os.environ.setdefault("JVM_ARGS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 os.environ["_python_worker_execution_mode"] = "process"  # noqa: SIM112
 # The S3 tests use a local server, and the AWS libraries must look for nothing else.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# A script's background command starts with Ctrl-C ignored, and the tests that press it would wait in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
 IS_PRETEND = "tests.pretend_gpu.runtime" in sys.modules
