@@ -16,6 +16,7 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.operators.java import check_java
+from tests.support.processes import measure_family
 from tests.support.sessions import eventually
 from tests.support.tables import in_jvm, report
 
@@ -161,23 +162,26 @@ def test_twenty_cancelled_jobs_leave_nothing_growing(cluster, start_endless, tmp
         marker = tmp_path / str(number)
         job = start_endless(lambda n: marker.touch() or n)
         eventually(marker.exists, 60)
+        assert total(rings)
         job.cancel().result()
         eventually(lambda: cluster.status().free_slots == 4)
 
+    def total(measure):
+        return sum(sum(measure_family(manager, measure).values()) for manager in managers)
+
+    def rings(process):
+        return sum(mapping.path.startswith("/dev/shm/#") for mapping in process.memory_maps())
+
     def usage():
-        family = [process for manager in managers for process in (manager, *manager.children(recursive=True))]
         metaspace = 0
         for manager in managers:
             subprocess.run([jcmd, str(manager.pid), "GC.run"], capture_output=True, check=True)
             heap = subprocess.run([jcmd, str(manager.pid), "GC.heap_info"], capture_output=True, text=True)
             metaspace += int(re.search(r"Metaspace\s+used (\d+)K", heap.stdout)[1])
         return {
-            "processes": len(family),
-            "threads": sum(process.num_threads() for process in family),
-            "files": sum(process.num_fds() for process in family),
-            "rings": sum(
-                Path(f"/proc/{process.pid}/maps").read_text().count("/dev/shm/#") for process in family
-            ),
+            "processes": total(lambda _: 1),
+            "threads": total(psutil.Process.num_threads),
+            "files": total(psutil.Process.num_fds),
             "metaspace": metaspace,
         }
 
@@ -186,7 +190,7 @@ def test_twenty_cancelled_jobs_leave_nothing_growing(cluster, start_endless, tmp
     before = usage()
     for number in range(20):
         cycle(number)
-    eventually(lambda: usage()["rings"] == 0)
+    eventually(lambda: total(rings) == 0)
     after = usage()
     assert after["processes"] <= before["processes"]
     assert after["threads"] <= before["threads"] + 15 and after["files"] <= before["files"] + 15

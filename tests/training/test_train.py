@@ -12,6 +12,7 @@ from pyflink.java_gateway import get_gateway
 
 import flink_gpu as gpu
 from flink_gpu.compute.training.checkpoints import load_checkpoint
+from tests.support.processes import measure_family
 from tests.training.gangs import global_steps, loss_of, network, samples, sgd, train_alone
 
 pytestmark = pytest.mark.flink
@@ -47,7 +48,7 @@ def generated(t_env, counts, floats=lambda row: ROW_FLOATS):
 def bytes_written():
     """What the JVM and each of its workers have sent to any disk so far, by process id."""
     jvm = psutil.Process(get_gateway().jvm.ProcessHandle.current().pid())
-    return {each.pid: each.io_counters().write_bytes for each in (jvm, *jvm.children(recursive=True))}
+    return measure_family(jvm, lambda process: process.io_counters().write_bytes)
 
 
 def test_generators_use_every_slot_and_no_sample_touches_disk(narrow_env):
