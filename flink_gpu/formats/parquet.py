@@ -1,22 +1,21 @@
-"""Parquet files, read by row group and written by part."""
+"""Parquet files, read by row group."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from flink_gpu.errors import DataError, StorageError, UsageError
+from flink_gpu.errors import DataError, UsageError
 from flink_gpu.formats.files import File, Paths, find_files
 from flink_gpu.formats.scan import BATCH_BYTES, SPLIT_BYTES, Scan, Split, check_columns, check_split_bytes
 from flink_gpu.runtime.conforming import decoded
 
 MAX_NESTING = 32
-ROW_GROUP_BYTES = 32 << 20
 
 _WIDER = {
     pa.null(): pa.string(),
@@ -212,52 +211,3 @@ def _conform(array: pa.Array, type_: pa.DataType) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         array = decoded(array)
     return array if array.type.equals(type_, check_metadata=True) else array.cast(type_)
-
-
-class ParquetPartWriter:
-    """Writes one Parquet file with page checksums, in row groups that a reader can spread over subtasks."""
-
-    def __init__(self, path: str | os.PathLike[str], schema: pa.Schema) -> None:
-        self.path, self.schema = os.fspath(path), schema
-        self._batches: list[pa.RecordBatch] = []
-        self._size = 0
-        # Dictionaries only slow down floats and vectors.
-        repeating = [
-            f.name for f in schema if not (pa.types.is_floating(f.type) or pa.types.is_nested(f.type))
-        ]
-        with self._writing():
-            self._writer = pq.ParquetWriter(
-                self.path, schema, use_dictionary=repeating, write_page_checksum=True
-            )
-
-    def write(self, batch: pa.RecordBatch) -> None:
-        """Adds the rows. They are copied, so the caller may reuse the batch's memory."""
-        columns = [pa.concat_arrays([column]) for column in batch.columns]
-        self._batches.append(pa.RecordBatch.from_arrays(columns, schema=self.schema))
-        self._size += self._batches[-1].get_total_buffer_size()
-        if self._size >= ROW_GROUP_BYTES:
-            self._flush()
-
-    def close(self) -> None:
-        """Finishes the file and forces it to disk."""
-        self._flush()
-        with self._writing():
-            self._writer.close()
-            with open(self.path, "rb") as file:
-                os.fsync(file.fileno())
-
-    def _flush(self) -> None:
-        table = pa.Table.from_batches(self._batches, self.schema)
-        self._batches, self._size = [], 0
-        if table.num_rows:
-            with self._writing():
-                self._writer.write_table(table)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(f"{self.path} cannot be written: {error}") from None
-        except pa.ArrowNotImplementedError as error:
-            raise DataError(f"Parquet cannot store this table: {error}") from None

@@ -1,32 +1,23 @@
-"""Tables from and to files. Workers parse and write them; docs/files.md lists the options."""
+"""Tables from files. Workers parse them; docs/files.md lists the options."""
 
 from __future__ import annotations
 
 import inspect
-import json
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.errors import UsageError
 from flink_gpu.formats.delimited import scan_csv
 from flink_gpu.formats.edges import scan_edges
 from flink_gpu.formats.matrix_market import scan_matrix_market
-from flink_gpu.formats.parquet import ParquetPartWriter, scan_parquet
+from flink_gpu.formats.parquet import scan_parquet
 from flink_gpu.formats.scan import Scan
 from flink_gpu.formats.vectors import scan_vectors
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.flow import FileSource, Flow, FlowTable, flow_of
-from flink_gpu.operators.parquet_folder import parts_to_replace, publish, staging_for
-from flink_gpu.operators.persistence import commit, stopped_early
-from flink_gpu.runtime.types import arrow_schema, schema_of, schema_to_json
-from flink_gpu.worker.plan import RECEIPT
-
-_PART_LIST = "_parts.json"
+from flink_gpu.operators.flow import FileSource, Flow, FlowTable
+from flink_gpu.runtime.types import schema_of
 
 
 def read_edges(t_env: TableEnvironment, path: Any, **options: Any) -> Table:
@@ -63,43 +54,3 @@ def _read(
     bridge = Bridge.of(t_env)
     scan = make_scan(path, **options)
     return FlowTable(Flow(bridge, FileSource(scan, schema_of(scan.schema))))
-
-
-def write_parquet(table: Table, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Run the table into a folder of `part-N.parquet` files, which appears whole or not at all.
-
-    `overwrite` replaces a Parquet file, or the parts of a data set in a folder that holds no other data.
-    """
-    if "://" in os.fspath(path):
-        raise UsageError("write_parquet writes to a local or mounted folder, not to a URI.")
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    flow = flow_of(table).fusable()
-    with staging_for(target) as staging:
-        parts_to_replace(target, overwrite)
-        sink = {
-            "folder": str(staging),
-            "takes": schema_to_json(flow.schema),
-            "columns": schema_to_json(RECEIPT),
-        }
-        receipts = flow.into({"kind": "parquet", **sink}, list(flow.schema), "write_parquet")
-        commit(
-            flow.bridge,
-            receipts,
-            {"kind": "commit-parquet", "folder": str(staging), "list": _PART_LIST},
-            "write_parquet",
-        )
-        publish(_gather_parts(staging, arrow_schema(flow.schema)), target, overwrite)
-
-
-def _gather_parts(staging: Path, schema: pa.Schema) -> Path:
-    """Move the parts of finished attempts into a folder of their own, numbered in row order."""
-    finished = staging / "finished"
-    finished.mkdir()
-    if not (staging / _PART_LIST).exists():
-        raise stopped_early("write_parquet")
-    parts = json.loads((staging / _PART_LIST).read_text())
-    for number, part in enumerate(parts):
-        (staging / part).rename(finished / f"part-{number:05}.parquet")
-    if not parts:
-        ParquetPartWriter(str(finished / "part-00000.parquet"), schema).close()
-    return finished

@@ -37,7 +37,7 @@ def absolute_location(location: str | os.PathLike[str]) -> str:
 
 
 @lru_cache(maxsize=16)
-def _file_system(location: str) -> tuple[fs.FileSystem, str]:
+def file_system(location: str) -> tuple[fs.FileSystem, str]:
     if "://" not in location:
         return fs.LocalFileSystem(), location
     try:
@@ -55,7 +55,7 @@ class Folder:
 
     @staticmethod
     def at(location: str) -> Folder:
-        system, path = _file_system(location)
+        system, path = file_system(location)
         return Folder(system, path.rstrip("/"))
 
     def __truediv__(self, name: str) -> Folder:

@@ -62,7 +62,7 @@ class ParquetSink(Sink):
         self._writer: Any = None
 
     def write(self, batch: Batch) -> None:
-        from flink_gpu.formats.parquet import ParquetPartWriter
+        from flink_gpu.formats.parquet_writer import ParquetPartWriter
 
         if self._writer is None:
             self._file = f"{uuid.uuid4().hex}.parquet"

@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from flink_gpu.errors import DataError, StorageError, UsageError
-from flink_gpu.formats.parquet import MAX_NESTING, ParquetPartWriter, scan_parquet
+from flink_gpu.formats.parquet import MAX_NESTING, scan_parquet
+from flink_gpu.formats.parquet_writer import ParquetPartWriter
 from flink_gpu.formats.scan import BATCH_BYTES
 
 
