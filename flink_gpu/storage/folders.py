@@ -40,12 +40,19 @@ def absolute_location(location: str | os.PathLike[str]) -> str:
 def file_system(location: str) -> tuple[fs.FileSystem, str]:
     if "://" not in location:
         return fs.LocalFileSystem(), location
+    scheme, _, rest = location.partition("://")
+    host, _, path = rest.partition("?")[0].partition("/")
+    if scheme == "s3" and ":" in host and "@" not in host and "@" in path:
+        # Arrow would take the rest of the secret for a path, and quote it.
+        raise StorageError("The s3:// URI has a slash in its credentials. Write it as %2F.")
     try:
         return fs.FileSystem.from_uri(location)
     except (OSError, pa.ArrowException) as failure:
         # The URI may hold credentials, and Arrow's message may quote it.
         reason = str(failure).replace(location, "the URI")
-        raise StorageError(f"The {location.partition(':')[0]}:// folder cannot be opened: {reason}") from None
+        if "Unrecognized filesystem" in reason:
+            reason = "the scheme is unknown. Use a local path, or an s3:// or hdfs:// URI."
+        raise StorageError(f"The {scheme}:// folder cannot be opened: {reason}") from None
 
 
 @dataclass(frozen=True)
