@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flink_gpu.errors import DataError, StorageError
+from flink_gpu.storage.paths import Location, RemotePath, as_path
+from flink_gpu.storage.replacing import sync
 
 ROW_GROUP_BYTES = 32 << 20
 
@@ -17,8 +18,8 @@ ROW_GROUP_BYTES = 32 << 20
 class ParquetPartWriter:
     """Writes one Parquet file with page checksums, in row groups that a reader can spread over subtasks."""
 
-    def __init__(self, path: str | os.PathLike[str], schema: pa.Schema) -> None:
-        self.path, self.schema = os.fspath(path), schema
+    def __init__(self, path: Location, schema: pa.Schema) -> None:
+        self.path, self.schema = as_path(path), schema
         self._batches: list[pa.RecordBatch] = []
         self._size = 0
         # Dictionaries only slow down floats and vectors.
@@ -26,9 +27,17 @@ class ParquetPartWriter:
             f.name for f in schema if not (pa.types.is_floating(f.type) or pa.types.is_nested(f.type))
         ]
         with self._writing():
+            self._upload = None
+            if isinstance(self.path, RemotePath):
+                self._upload = self.path.system.open_output_stream(self.path.path, compression=None)
             self._writer = pq.ParquetWriter(
-                self.path, schema, use_dictionary=repeating, write_page_checksum=True
+                self._upload or self.path, schema, use_dictionary=repeating, write_page_checksum=True
             )
+
+    @property
+    def uploaded_bytes(self) -> int:
+        """0 for a local file."""
+        return 0 if self._upload is None else self._upload.tell()
 
     def write(self, batch: pa.RecordBatch) -> None:
         """Adds the rows. They are copied, so the caller may reuse the batch's memory."""
@@ -39,12 +48,13 @@ class ParquetPartWriter:
             self._flush()
 
     def close(self) -> None:
-        """Finishes the file and forces it to disk."""
+        """Finishes the file and forces it to disk, or completes its upload."""
         self._flush()
         with self._writing():
             self._writer.close()
-            with open(self.path, "rb") as file:
-                os.fsync(file.fileno())
+            if self._upload is not None:
+                self._upload.close()
+            sync(self.path)
 
     def _flush(self) -> None:
         table = pa.Table.from_batches(self._batches, self.schema)
@@ -52,6 +62,8 @@ class ParquetPartWriter:
         if table.num_rows:
             with self._writing():
                 self._writer.write_table(table)
+                if self._upload is not None:
+                    self._upload.flush()  # Otherwise all that the network has yet to take waits in memory.
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

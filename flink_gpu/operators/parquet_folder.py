@@ -7,17 +7,24 @@ the staging folder while its parts are exchanged, so a reader finds the old part
 from __future__ import annotations
 
 import fcntl
+import fnmatch
 import glob
-import os
 import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from flink_gpu.errors import StorageError, UsageError
-from flink_gpu.storage.replacing import keep_permissions
+from flink_gpu.storage.paths import RemotePath
+from flink_gpu.storage.replacing import keep_permissions, locked
+
+P = TypeVar("P", Path, RemotePath)
+
+INCOMPLETE = "_INCOMPLETE"
+"""A remote folder holds this file while its parts are exchanged."""
 
 # As this package, Spark, Databricks, Dask and PyArrow name them.
 _PART = re.compile(
@@ -28,10 +35,12 @@ _BOOKKEEPING = re.compile(r"_SUCCESS|_(common_)?metadata|_(started|committed)_\w
 _REPLACED, _OLD_PARTS, _NEW_PARTS = "replaced", "old", "new"
 
 
-def parts_to_replace(target: Path, overwrite: bool) -> list[Path]:
+def parts_to_replace(target: P, overwrite: bool) -> list[P]:
     """What must go from `target`. Other hidden files stay, since readers skip them."""
     if target.is_dir():
         found = [path for path in target.iterdir() if _is_of_a_data_set(path) or not _is_hidden_file(path)]
+        if target.parent == target:  # A bucket holds its own staging folders.
+            found = [path for path in found if not fnmatch.fnmatchcase(path.name, staging_pattern(target))]
         foreign = [path for path in found if not _is_of_a_data_set(path)]
     else:
         found = [target] * target.exists()
@@ -46,6 +55,19 @@ def parts_to_replace(target: Path, overwrite: bool) -> list[Path]:
     return found
 
 
+def is_data_set_name(name: str) -> bool:
+    """Whether a file's name, with any folders between it and the data set's, is one of a data set."""
+    *folders, file = name.split("/")
+    file = re.sub(r"^\.(.*)\.crc$", r"\1", file)
+    return all("=" in folder for folder in folders) and bool(
+        _PART.fullmatch(file) or _BOOKKEEPING.fullmatch(file)
+    )
+
+
+def staging_pattern(target: P) -> str:
+    return f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}"
+
+
 @contextmanager
 def staging_for(target: Path) -> Iterator[Path]:
     """A folder beside `target`, and no more open than it."""
@@ -53,7 +75,7 @@ def staging_for(target: Path) -> Iterator[Path]:
     try:
         _settle_abandoned(target)
         staging.mkdir(parents=True)
-        with _locked(staging):
+        with locked(staging, fcntl.LOCK_EX | fcntl.LOCK_NB):
             try:
                 if target.is_dir():
                     keep_permissions(staging, target)
@@ -96,38 +118,23 @@ def _settle(staging: Path, target: Path) -> None:
 
 def _settle_abandoned(target: Path) -> None:
     """Clean up after clients that were killed while they wrote to the same place."""
-    for staging in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}"):
-        with suppress(OSError), _locked(staging):
+    for staging in target.parent.glob(staging_pattern(target)):
+        with suppress(OSError), locked(staging, fcntl.LOCK_EX | fcntl.LOCK_NB):
             _settle(staging, target)
 
 
-def _is_of_a_data_set(path: Path) -> bool:
+def _is_of_a_data_set(path: P) -> bool:
     if path.is_dir():
         return "=" in path.name and not path.is_symlink() and all(map(_is_of_a_data_set, path.iterdir()))
-    name = re.sub(r"^\.(.*)\.crc$", r"\1", path.name)
-    return bool(_PART.fullmatch(name) or _BOOKKEEPING.fullmatch(name))
+    return is_data_set_name(path.name)
 
 
-def _is_hidden_file(path: Path) -> bool:
+def _is_hidden_file(path: P) -> bool:
     return path.name.startswith((".", "_")) and not path.is_dir()
 
 
-def _is_parquet(path: Path) -> bool:
+def _is_parquet(path: P) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
         return file.read(4) == b"PAR1"
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as refusal:
-            if isinstance(refusal, BlockingIOError):  # Otherwise the file system has no locks.
-                raise
-        yield
-    finally:
-        os.close(descriptor)

@@ -15,11 +15,15 @@ from typing import Any
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.types import arrow_schema, schema_from_json
+from flink_gpu.storage.paths import AnyPath, RemotePath
 from flink_gpu.worker.context import Context
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.plan import json_rows
 
 Spec = Mapping[str, Any]
+
+# Publishing has S3 copy each part, which it does only up to 5 GB.
+_UPLOADED_PART_BYTES = 1 << 30
 
 
 class Sink:
@@ -52,7 +56,7 @@ class ParquetSink(Sink):
 
     def __init__(self, spec: Spec, context: Context, link: Link) -> None:
         super().__init__(spec, context, link)
-        self._folder = Path(spec["folder"])
+        self._folder = _staging_folder(spec)
         if not self._folder.is_dir():
             raise StorageError(
                 f"A TaskManager cannot see {self._folder.parent}. On a cluster, write to a folder that "
@@ -66,8 +70,10 @@ class ParquetSink(Sink):
 
         if self._writer is None:
             self._file = f"{uuid.uuid4().hex}.parquet"
-            self._writer = ParquetPartWriter(str(self._folder / self._file), arrow_schema(self.schema))
+            self._writer = ParquetPartWriter(self._folder / self._file, arrow_schema(self.schema))
         self._writer.write(batch.copy_to_arrow())
+        if self._writer.uploaded_bytes >= _UPLOADED_PART_BYTES:
+            self.flush()
 
     def flush(self) -> None:
         if self._writer is not None:
@@ -105,4 +111,8 @@ class ParquetCommitter(Committer):
 
     def publish(self, receipts: list[dict[str, Any]]) -> None:
         files = [receipt["file"] for receipt in receipts]
-        Path(self.spec["folder"], self.spec["list"]).write_text(json.dumps(files))
+        (_staging_folder(self.spec) / self.spec["list"]).write_bytes(json.dumps(files).encode())
+
+
+def _staging_folder(spec: Spec) -> AnyPath:
+    return RemotePath(spec["uri"], spec["folder"]) if "uri" in spec else Path(spec["folder"])
