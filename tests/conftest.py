@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -134,24 +133,7 @@ def small_disk(tmp_path):
 @pytest.fixture
 def bucket():
     """The URI of a folder on a local S3 server, and a function that lists its keys."""
-    from tests.support.sessions import eventually
+    from tests.support.s3 import s3_server
 
-    boto3 = pytest.importorskip("boto3")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            with socket.socket() as knock:
-                eventually(lambda: knock.connect_ex(("127.0.0.1", port)) == 0, 60)
-            keys = {"aws_access_key_id": "key", "aws_secret_access_key": "secret", "region_name": "us-east-1"}
-            client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", **keys)
-            client.create_bucket(Bucket="bucket")
-            uri = f"s3://key:secret@bucket/tables?region=us-east-1&scheme=http&endpoint_override=127.0.0.1:{port}"
-            yield (
-                uri,
-                lambda: [item["Key"] for item in client.list_objects_v2(Bucket="bucket").get("Contents", ())],
-            )
-        finally:
-            server.kill()
+    with s3_server() as running:
+        yield running

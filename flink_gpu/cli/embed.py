@@ -21,11 +21,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from flink_gpu.embeddings import Metrics
+    from flink_gpu.storage.paths import AnyPath
 
 app = typer.Typer(help="Train, evaluate, query and export graph embeddings.", no_args_is_help=True)
 app.command()(embed_preprocess.preprocess)
 
-ModelFolder = Annotated[Path, typer.Argument(help="The folder that `embed train` wrote.")]
+ModelFolder = Annotated[str, typer.Argument(help="The folder or URI that `embed train` wrote.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Known = Annotated[
     list[str] | None, typer.Option(help="A file of other true edges, to leave out. Repeatable.")
@@ -41,7 +42,7 @@ def train(
     edges: Annotated[
         str, typer.Argument(help="A file of edges, or the folder that `embed preprocess` wrote.")
     ],
-    output: Annotated[Path, typer.Option(help="Folder for the model, its checkpoint and report.html.")],
+    output: Annotated[str, typer.Option(help="Folder or URI for the model, its checkpoint and report.html.")],
     validation: Annotated[str | None, typer.Option(help="Edges, or labels, to judge each epoch by.")] = None,
     test: Annotated[str | None, typer.Option(help="Edges, or labels, to judge the model by.")] = None,
     split: Annotated[
@@ -56,7 +57,7 @@ def train(
     columns: Columns = None,
     preset: Annotated[str | None, typer.Option(help="fast or best.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
-    warm_start: Annotated[Path | None, typer.Option(help="A model whose vectors to start from.")] = None,
+    warm_start: Annotated[str | None, typer.Option(help="A model whose vectors to start from.")] = None,
     device: Device = None,
     workers: Annotated[
         int, typer.Option(min=1, help="Ranks that share the partitions and train at once.")
@@ -68,10 +69,13 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a model in a Flink job. Settings that are left out are chosen from the graph's size."""
+    from flink_gpu.storage.paths import as_path
+
     if split is not None and (validation or test):
         raise UsageError("--split holds out data itself. Leave out either it, or --validation and --test.")
     settings = {name: value for name, value in settings.items() if value is not None}
     ratios = None if split is None else embed_preprocess.ratios(split)
+    folder = as_path(output, "--output")
     is_graph = embed_preprocess.is_graph(edges)
     if is_graph:
         given = {} if labels is not None else {"validation": validation, "test": test, "split": split}
@@ -91,10 +95,10 @@ def train(
         t_env, training = open_edges()
         settings |= {"resume": resume, "warm_start": warm_start, "device": device, "workers": workers}
         settings["features"] = None if features is None else embed_nodes.read_features(t_env, features)
-        embed_nodes.train(t_env, training, parts, output, **settings)
+        embed_nodes.train(t_env, training, parts, folder, **settings)
         if split is not None:
-            _write_split({name: rows.to_batches() for name, rows in parts.items()}, output / "split")
-            typer.echo(f"Split:  {output / 'split'}")
+            _write_split({name: rows.to_batches() for name, rows in parts.items()}, folder / "split")
+            typer.echo(f"Split:  {folder / 'split'}")
         return
     encoder = {name: settings.pop(name) for name in EncoderConfig.names() if name in settings}
     EncoderConfig.create(**encoder)
@@ -122,7 +126,7 @@ def train(
         training,
         validation=tables.get("valid"),
         known=[tables["test"]] if len(tables) == 2 else [],
-        output=output,
+        output=folder,
         preset=preset,
         resume=resume,
         warm_start=warm_start,
@@ -133,12 +137,12 @@ def train(
         **encoder,
         **settings,
     )
-    typer.echo(f"Model:  {output}")
+    typer.echo(f"Model:  {folder}")
     if split is not None:
         _write_split(
-            {name: embed_preprocess.batches(table) for name, table in splits.items()}, output / "split"
+            {name: embed_preprocess.batches(table) for name, table in splits.items()}, folder / "split"
         )
-        typer.echo(f"Split:  {output / 'split'}")
+        typer.echo(f"Split:  {folder / 'split'}")
     metrics = None
     if "test" in tables:
         metrics = model.evaluate(tables.pop("test"), [training, *tables.values()], device=device)
@@ -146,7 +150,7 @@ def train(
         metrics = model.evaluate(training, device=device)
     from flink_gpu.compute.embeddings.report import place_in
 
-    model.report(page := place_in(output), metrics)
+    model.report(page := place_in(folder), metrics)
     typer.echo(f"Report: {page}")
     if metrics is not None:
         typer.echo(describe(metrics))
@@ -162,7 +166,7 @@ def evaluate(
     candidates: Annotated[int | None, typer.Option(help="Rank among a sample of this many entities.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of that sample.")] = 0,
     columns: Columns = None,
-    report: Annotated[Path | None, typer.Option(help="Also write an HTML report here.")] = None,
+    report: Annotated[str | None, typer.Option(help="Also write an HTML report here.")] = None,
     device: Device = None,
     as_json: AsJson = False,
     config: ConfigFile = None,
@@ -223,7 +227,7 @@ def predict(
 @app.command()
 def export(
     folder: ModelFolder,
-    output: Annotated[Path, typer.Option(help="Folder to write into.")],
+    output: Annotated[str, typer.Option(help="Folder or URI to write into.")],
     format: Annotated[str, typer.Option(help="parquet, npy, tsv or projector.")] = "parquet",
     config: ConfigFile = None,
 ) -> None:
@@ -241,7 +245,7 @@ def describe(metrics: "Metrics") -> str:
     )
 
 
-def _write_split(parts: "Mapping[str, Iterable[pa.RecordBatch]]", folder: Path) -> None:
+def _write_split(parts: "Mapping[str, Iterable[pa.RecordBatch]]", folder: "AnyPath") -> None:
     import pyarrow.csv
 
     from flink_gpu.compute.embeddings.staging import export_files

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
 
     from flink_gpu.embeddings import Classifier, ClassifierMetrics
+    from flink_gpu.storage.paths import AnyPath
 
 
 def refuse(why: str, **flags: Any) -> None:
@@ -79,7 +79,7 @@ def held_out_labels(
 
 
 def train(
-    t_env: "TableEnvironment", edges: Any, parts: "dict[str, pa.Table]", output: Path, **keywords: Any
+    t_env: "TableEnvironment", edges: Any, parts: "dict[str, pa.Table]", output: "AnyPath", **keywords: Any
 ) -> None:
     classifier = gpu.embeddings.train_classifier(
         edges,

@@ -28,7 +28,7 @@ Parallelism = Annotated[int, typer.Option(min=1, help="Subtasks that read and pr
 
 def preprocess(
     edges: Annotated[str, typer.Argument(help="A file of edges.")],
-    output: Annotated[Path, typer.Option(help="Folder for the graph, which `embed train` then takes.")],
+    output: Annotated[str, typer.Option(help="Folder for the graph, which `embed train` then takes.")],
     validation: Annotated[str | None, typer.Option(help="Edges to rank after each epoch.")] = None,
     test: Annotated[str | None, typer.Option(help="Edges to rank at the end.")] = None,
     split: Annotated[
@@ -62,7 +62,7 @@ def preprocess(
         partitions=partitions,
         **{name: table(t_env, path, columns) for name, path in paths.items()},
     )
-    typer.echo(f"Graph:  {output}")
+    typer.echo(f"Graph:  {Path(output)}")
     typer.echo(
         f"{graph.entities:,} entities in {graph.partitions} partitions, and {graph.relations:,} relations"
     )

@@ -5,7 +5,6 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,7 +28,7 @@ def _repeatable(text: str) -> Any:
 
 
 Data = Annotated[str, typer.Argument(help="A CSV or Parquet file, or a folder of them.")]
-ModelFolder = Annotated[Path, typer.Argument(help="The folder that `recommend train` wrote.")]
+ModelFolder = Annotated[str, typer.Argument(help="The folder or URI that `recommend train` wrote.")]
 Positive = Annotated[str | None, typer.Option(help="The label's value that means yes, unless it is 0 or 1.")]
 Nulls = Annotated[list[str] | None, typer.Option("--null", help="Text that means NULL in a CSV. Repeatable.")]
 Workers = Annotated[int, typer.Option(help="The number of workers.")]
@@ -63,7 +62,7 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def train(
     data: Data,
     label: Annotated[str, typer.Option(help="The column to predict.")],
-    output: Annotated[Path, typer.Option(help="Folder for the model and its checkpoints.")],
+    output: Annotated[str, typer.Option(help="Folder or URI for the model and its checkpoints.")],
     positive: Positive = None,
     dense: Annotated[list[str] | None, _repeatable("Columns of numbers, such as age,hours.")] = None,
     categorical: Annotated[list[str] | None, _repeatable("Columns of strings, integers or lists.")] = None,
@@ -88,7 +87,9 @@ def train(
 ) -> None:
     """Train a model in a Flink job. Settings that are left out are chosen from the table's size."""
     from flink_gpu.compute.recommend.specs import Categorical, Cross, FeatureSpecs
+    from flink_gpu.storage.paths import as_path
 
+    folder = as_path(output, "--output")
     for name in ("hidden", "bottom"):
         if settings[name] is not None:
             settings[name] = [_integer(width, name) for width in _names([settings[name]])]
@@ -125,14 +126,14 @@ def train(
         positive=source.value_of(label, positive),
         model=model,
         validation=held_out and held_out.table(t_env),
-        output=output,
+        output=folder,
         resume=resume,
         device=device,
         progress=True,
         **features,
         **settings,
     )
-    typer.echo(f"Model: {output}")
+    typer.echo(f"Model: {folder}")
     if validated := [epoch for epoch in trained.history if epoch.validation]:
         best = min(validated, key=lambda epoch: epoch.validation.log_loss)
         typer.echo(f"Validation, epoch {best.number}: {_describe(best.validation)}")
@@ -151,9 +152,13 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print the AUC, log loss and accuracy over all rows."""
+    from flink_gpu.storage.paths import as_path
+
     model = gpu.recommend.load(folder)
     if isinstance(model, gpu.recommend.ALSModel):
-        raise UsageError(f"{folder} holds an ALS model, which has no label. Use `recommend predict`.")
+        raise UsageError(
+            f"{as_path(folder)} holds an ALS model, which has no label. Use `recommend predict`."
+        )
     source = _source_for(model, data, nulls)
     table = source.table(environment(workers, cluster, options))
     value = source.value_of(model.features.label.column, positive)
@@ -166,7 +171,7 @@ def evaluate(
 def predict(
     folder: ModelFolder,
     data: Data,
-    output: Annotated[Path, typer.Option(help="Folder for Parquet files: the rows, with their score.")],
+    output: Annotated[str, typer.Option(help="Folder or URI for Parquet files: the rows, with their score.")],
     score: Annotated[str, typer.Option(help="The name of the new column.")] = "score",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace Parquet files there.")] = False,
     nulls: Nulls = None,
@@ -176,10 +181,12 @@ def predict(
     options: FlinkOptions = None,
 ) -> None:
     """Add each row's score, in a Flink job."""
-    model = gpu.recommend.load(folder)
+    from flink_gpu.storage.paths import as_path
+
+    model, target = gpu.recommend.load(folder), as_path(output, "--output")
     table = _source_for(model, data, nulls).table(environment(workers, cluster, options))
-    gpu.write_parquet(model.predict(table, output=score, device=device), output, overwrite=overwrite)
-    typer.echo(f"Scores: {output}")
+    gpu.write_parquet(model.predict(table, output=score, device=device), target, overwrite=overwrite)
+    typer.echo(f"Scores: {target}")
 
 
 class _Source:

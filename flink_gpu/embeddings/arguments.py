@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath, Location, is_uri, locate
 
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
@@ -65,7 +66,16 @@ def listed(tables: Any) -> list[Any]:
     return list(tables) if isinstance(tables, list | tuple) else [tables]
 
 
-def local_path(path: PathLike, argument: str) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fspath(path):
-        raise UsageError(f"{argument} must be a local or mounted path, not {path!r}.")
-    return Path(path).expanduser().absolute()
+def model_path(path: Location, argument: str) -> AnyPath:
+    if path == "":
+        raise UsageError(f"{argument} is empty. Give a path or a URI.")
+    return locate(path, argument)
+
+
+def graph_path(path: PathLike, argument: str) -> Path:
+    if is_uri(path):
+        raise UsageError(
+            f"{argument} must be a local or mounted path, not a URI: a preprocessed graph is mapped into "
+            "memory. The model that is trained on it may go to a URI."
+        )
+    return Path(str(model_path(path, argument)))

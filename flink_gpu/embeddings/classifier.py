@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -19,12 +18,13 @@ from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.gnn.planning import stored_row_bytes
 from flink_gpu.compute.embeddings.gnn.predictions import export_predictions
 from flink_gpu.compute.embeddings.trainer import check_request
-from flink_gpu.embeddings.arguments import PathLike, local_path
+from flink_gpu.embeddings.arguments import model_path
 from flink_gpu.embeddings.encoder_jobs import EncoderDisplay, Request, check_columns, graph_of, has_features
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import Scratch
 from flink_gpu.embeddings.training import checked_inputs
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath, Location
 from flink_gpu.storage.stored import StoredRows
 
 if TYPE_CHECKING:
@@ -114,13 +114,13 @@ class Classifier:
         """`nodes`, as a PyArrow table."""
         return pa.concat_tables(self._stored.tables())
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: Location) -> None:
         """Store the classifier for `load`, atomically replacing a model that is there."""
-        self._stored.save(local_path(folder, "folder"))
+        self._stored.save(model_path(folder, "folder"))
 
-    def export(self, folder: PathLike, format: str = "parquet") -> list[Path]:
+    def export(self, folder: Location, format: str = "parquet") -> list[AnyPath]:
         """Write `nodes` as a "parquet" or "tsv" file beside the classes, and return the paths."""
-        return export_predictions(self._stored, local_path(folder, "folder"), format)
+        return export_predictions(self._stored, model_path(folder, "folder"), format)
 
 
 def train_classifier(
@@ -129,9 +129,9 @@ def train_classifier(
     *,
     features: Table | None = None,
     validation: Table | None = None,
-    output: PathLike | None = None,
+    output: Location | None = None,
     resume: bool = False,
-    warm_start: PathLike | None = None,
+    warm_start: Location | None = None,
     device: str | None = None,
     workers: int = 1,
     progress: bool | None = None,
@@ -144,7 +144,7 @@ def train_classifier(
         labels: Columns `id` and `label`, for the nodes to learn from.
         features: Columns `id` and `vector`. Without them, each node learns an input vector.
         validation: Labels of other nodes, which are predicted after each epoch. The best epoch is kept.
-        output: A folder for the classifier and its checkpoint, as the TaskManager sees it.
+        output: A folder or URI for the classifier and its checkpoint, as the TaskManager sees it.
         resume: Go on from the checkpoint in `output`, if there is one.
         warm_start: The folder of a classifier with the same layers and classes, to start from.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
@@ -174,7 +174,7 @@ def train_classifier(
         return load_classifier(request.train(body, graph, scratch, display, **labelled))
 
 
-def load_classifier(path: Path) -> Classifier:
+def load_classifier(path: AnyPath) -> Classifier:
     return Classifier(NodeClasses(path))
 
 

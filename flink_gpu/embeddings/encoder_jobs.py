@@ -18,13 +18,14 @@ from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import as_names, name_columns
 from flink_gpu.compute.embeddings.partitioned.preprocessing import KeyCollisionError, preprocess_arrow
-from flink_gpu.embeddings.arguments import PathLike, local_path
+from flink_gpu.embeddings.arguments import model_path
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
 from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.training import choose_partitions
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.options import check_device
+from flink_gpu.storage.paths import AnyPath, Location
 from flink_gpu.storage.stored import StoredRows
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ _EDGE_COLUMNS = ("head", "relation", "tail")
 @dataclass(frozen=True, kw_only=True)
 class Request:
     config: TrainingConfig
-    output: Path | None
+    output: AnyPath | None
     resume: bool
-    warm_start: Path | None
+    warm_start: AnyPath | None
     device: str | None
 
     @classmethod
@@ -49,10 +50,10 @@ class Request:
         cls,
         config: TrainingConfig,
         *,
-        output: PathLike | None,
+        output: Location | None,
         device: str | None,
         resume: bool = False,
-        warm_start: PathLike | None = None,
+        warm_start: Location | None = None,
         workers: int = 1,
     ) -> Request:
         from flink_gpu.operators.environment import check_count
@@ -66,7 +67,7 @@ class Request:
             raise UsageError(
                 "device_budget limits a GPU, so it has no effect on device='cpu'. Use memory_budget."
             )
-        path = None if output is None else local_path(output, "output")
+        path = None if output is None else model_path(output, "output")
         if path is not None:
             folder.prepare(path)
             if resume and not config.partitions:
@@ -75,7 +76,7 @@ class Request:
             config=config,
             output=path,
             resume=resume,
-            warm_start=None if warm_start is None else local_path(warm_start, "warm_start"),
+            warm_start=None if warm_start is None else model_path(warm_start, "warm_start"),
             device=None if device is None else check_device(device),
         )
 
@@ -86,7 +87,7 @@ class Request:
         scratch: Scratch,
         display: TrainingDisplay,
         **inputs: Table,
-    ) -> Path:
+    ) -> AnyPath:
         """Run the job, and return the model's folder."""
         from flink_gpu.operators.gang import run_gang
 

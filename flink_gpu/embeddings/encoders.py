@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -19,7 +18,6 @@ from flink_gpu.compute.embeddings.gnn.planning import stored_row_bytes
 from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.trainer import check_request
-from flink_gpu.embeddings.arguments import PathLike
 from flink_gpu.embeddings.classifier import Classifier, load_classifier
 from flink_gpu.embeddings.encoder_jobs import EncoderDisplay, Request, graph_of, has_features
 from flink_gpu.embeddings.model import Model
@@ -27,6 +25,7 @@ from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import Scratch
 from flink_gpu.embeddings.training import checked_inputs
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath, Location
 
 if TYPE_CHECKING:
     from pyflink.table import Table
@@ -41,10 +40,10 @@ def train_with_encoder(
     features: Table | None,
     validation: Table | None,
     known: Sequence[Table],
-    output: PathLike | None,
+    output: Location | None,
     preset: str | None,
     resume: bool,
-    warm_start: PathLike | None,
+    warm_start: Location | None,
     device: str | None,
     workers: int,
     progress: bool | None,
@@ -82,7 +81,7 @@ def encode(
     edges: Table | Graph,
     *,
     features: Table | None = None,
-    output: PathLike | None = None,
+    output: Location | None = None,
     device: str | None = None,
     memory_budget: int | str | None = None,
     device_budget: int | str | None = None,
@@ -93,7 +92,7 @@ def encode(
         model: A `Classifier`, or a `Model` that was trained with an encoder.
         edges: The whole new graph. Its nodes may be ones that training never saw.
         features: As in training, for the new graph's nodes.
-        output: A folder for the new model, as the TaskManager sees it.
+        output: A folder or URI for the new model, as the TaskManager sees it.
     """
     from flink_gpu.operators.flow import bridge_of
     from flink_gpu.operators.gang import run_gang
@@ -127,7 +126,7 @@ def encode(
         return _opened(path, model._embeddings.module, scratch)
 
 
-def _opened(path: Path, module: torch.nn.Module | None, scratch: Scratch) -> Model:
+def _opened(path: AnyPath, module: torch.nn.Module | None, scratch: Scratch) -> Model:
     trained = storage.open_model(path, module)
     if isinstance(trained, StoredEmbeddings):
         scratch.keep()

@@ -7,8 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +21,7 @@ from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
 from flink_gpu.compute.embeddings.model import Epoch, Prediction, Trained
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
-from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, listed, local_path
+from flink_gpu.embeddings.arguments import allows_cpu, check_edges, listed, model_path
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import snapshot
 from flink_gpu.errors import UsageError
@@ -30,6 +29,7 @@ from flink_gpu.runtime import pickling
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
+from flink_gpu.storage.paths import AnyPath, Location
 from flink_gpu.storage.stored import StoredRows
 
 if TYPE_CHECKING:
@@ -159,17 +159,17 @@ class Model:
             names += shard_names.to_pylist()
         return names, matrix
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: Location) -> None:
         """Store the model for `load`, atomically replacing a model that is there."""
-        storage.save(self._embeddings, local_path(folder, "folder"))
+        storage.save(self._embeddings, model_path(folder, "folder"))
 
-    def export(self, folder: PathLike, format: str = "parquet") -> list[Path]:
+    def export(self, folder: Location, format: str = "parquet") -> list[AnyPath]:
         """Write the vectors as "parquet", "npy", "tsv" or "projector" files, and return their paths."""
-        return export.export(self._embeddings, local_path(folder, "folder"), format)
+        return export.export(self._embeddings, model_path(folder, "folder"), format)
 
-    def report(self, path: PathLike, test: Metrics | None = None) -> None:
+    def report(self, path: Location, test: Metrics | None = None) -> None:
         """Write an HTML page with the loss and MRR curves, a map of the entities and the `test` metrics."""
-        report.write_report(self._embeddings, local_path(path, "path"), test)
+        report.write_report(self._embeddings, model_path(path, "path"), test)
 
     def _evaluate_in_job(
         self, test: Table | Graph, known: list[Edges], device: str | None, stack: ExitStack, **keywords: Any
@@ -196,14 +196,17 @@ class Model:
         lease = store.begin()
         stack.callback(discard, store, lease)
         key, name = pickling.new_key(), ranks.SHIPPED_MODEL
-        store.folder(lease.generation).write(
-            name, pickling.signed(pickling.dumps(self._embeddings), key, name)
-        )
+        model, contents = self._embeddings, None
+        if isinstance(model, StoredEmbeddings):
+            # Its folder's URI may hold credentials, which no file may.
+            model, contents = dataclasses.replace(model, contents=cast(Any, None)), model.contents
+        store.folder(lease.generation).write(name, pickling.signed(pickling.dumps(model), key, name))
         body = partial(
             ranks.evaluate,
             root=store.root,
             generation=lease.generation,
             key=key,
+            contents=contents,
             graph=None if graph is None else graph.folder,
             may_use_cpu=allows_cpu(bridge.t_env, device),
             **keywords,
@@ -224,12 +227,12 @@ class Model:
         return {"constants": {"folder": self._embeddings}, "library": "torch", "device": device, "keep": True}
 
 
-def load(folder: PathLike, *, decoder: torch.nn.Module | None = None) -> Any:
+def load(folder: Location, *, decoder: torch.nn.Module | None = None) -> Any:
     """Load a `Model`, checking every file's checksum before its first use. No code is stored or run.
 
     A model that was trained with a torch module needs an instance of it as `decoder` to give scores.
     """
-    path = local_path(folder, "folder")
+    path = model_path(folder, "folder")
     if folders.read_manifest(path).get("task") == "node_classification":
         from flink_gpu.embeddings.classifier import load_classifier
 

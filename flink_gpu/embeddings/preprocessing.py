@@ -23,8 +23,8 @@ from flink_gpu.embeddings.arguments import (
     PathLike,
     check_edges,
     check_nodes,
+    graph_path,
     listed,
-    local_path,
     require_batch_mode,
 )
 from flink_gpu.embeddings.scratch import Scratch, derive, snapshot
@@ -94,7 +94,7 @@ def preprocess(
         raise UsageError("split holds out edges itself. Leave out either it, or validation and test.")
     if split is None and seed:
         raise UsageError("seed only draws a split. Pass split, or leave out seed.")
-    path = local_path(output, "output")
+    path = graph_path(output, "output")
     _check(edges, validation, [] if test is None else [test], nodes)
     folders.prepare(path, folders.GRAPH)
     with ExitStack() as stack:
@@ -110,7 +110,7 @@ def load_graph(t_env: TableEnvironment, folder: PathLike) -> Graph:
     """The graph that `preprocess` left in `folder`. Jobs on it run in `t_env`."""
     from flink_gpu.operators.bridge import Bridge
 
-    return Graph(Bridge.of(t_env).t_env, local_path(folder, "folder"))
+    return Graph(Bridge.of(t_env).t_env, graph_path(folder, "folder"))
 
 
 @contextmanager

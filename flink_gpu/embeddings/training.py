@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +19,7 @@ from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.compute.embeddings.partitioned.graph import MOST_PARTITIONS
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
-from flink_gpu.embeddings.arguments import PathLike, allows_cpu, check_edges, listed, local_path
+from flink_gpu.embeddings.arguments import allows_cpu, check_edges, listed, model_path
 from flink_gpu.embeddings.model import Model
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
 from flink_gpu.embeddings.progress import TrainingDisplay
@@ -28,6 +27,7 @@ from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.splitting import split as split
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.options import check_device
+from flink_gpu.storage.paths import AnyPath, Location
 
 if TYPE_CHECKING:
     from pyflink.table import Table
@@ -41,10 +41,10 @@ def train(
     known: Sequence[Table] = (),
     encoder: str | None = None,
     features: Table | None = None,
-    output: PathLike | None = None,
+    output: Location | None = None,
     preset: str | None = None,
     resume: bool = False,
-    warm_start: PathLike | None = None,
+    warm_start: Location | None = None,
     device: str | None = None,
     workers: int = 1,
     progress: bool | None = None,
@@ -61,7 +61,7 @@ def train(
             against a validation rank.
         encoder: "graphsage", "gcn" or "gat", to compute vectors from neighbours. See docs/gnn.md.
         features: The nodes' features, as `id` and `vector`, for an encoder.
-        output: A folder for the model and its checkpoint, as the TaskManager sees it.
+        output: A folder or URI for the model and its checkpoint, as the TaskManager sees it.
         preset: "fast" or "best". Other settings override it.
         resume: Go on from the checkpoint in `output`, if there is one.
         warm_start: A model's folder. Names that it knows start from its vectors.
@@ -103,9 +103,9 @@ def train(
     request = _Request(
         config=config,
         module=module,
-        output=None if output is None else local_path(output, "output"),
+        output=None if output is None else model_path(output, "output"),
         resume=resume,
-        warm_start=None if warm_start is None else local_path(warm_start, "warm_start"),
+        warm_start=None if warm_start is None else model_path(warm_start, "warm_start"),
         device=None if device is None else check_device(device),
         workers=check_count(workers, "workers"),
     )
@@ -163,9 +163,9 @@ def choose_partitions(
 class _Request:
     config: TrainingConfig
     module: torch.nn.Module | None
-    output: Path | None
+    output: AnyPath | None
     resume: bool
-    warm_start: Path | None
+    warm_start: AnyPath | None
     device: str | None
     workers: int
 

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -20,6 +19,7 @@ from rich.text import Text
 
 from flink_gpu.compute.training.tensorboard import EventFile
 from flink_gpu.errors import StorageError
+from flink_gpu.storage.paths import AnyPath
 
 logger = logging.getLogger("flink_gpu.training")
 
@@ -95,7 +95,7 @@ class Progress:
             self._live.stop()
 
     @contextmanager
-    def run(self, folder: Path | None, trial: int | None = None) -> Iterator[Callable[[dict], None]]:
+    def run(self, folder: AnyPath | None, trial: int | None = None) -> Iterator[Callable[[dict], None]]:
         """Yield the handler of one job's events. Its TensorBoard files go under `folder`."""
         try:
             yield lambda event: self._handle(event, folder, trial)
@@ -110,7 +110,7 @@ class Progress:
                     if trial is not None:
                         del self._ranks[key]
 
-    def _handle(self, event: dict, folder: Path | None, trial: int | None) -> None:
+    def _handle(self, event: dict, folder: AnyPath | None, trial: int | None) -> None:
         with self._lock:
             if event["kind"] == "warning":
                 message = event["message"] if trial is None else f"Trial {trial}: {event['message']}"
@@ -173,7 +173,7 @@ class Progress:
         return table
 
 
-def _write(rank: _Rank, folder: Path, records: list[LogRecord]) -> None:
+def _write(rank: _Rank, folder: AnyPath, records: list[LogRecord]) -> None:
     try:
         rank.events = rank.events or EventFile(folder)
         for record in records:

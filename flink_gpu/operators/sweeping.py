@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 import threading
 import time
@@ -26,6 +25,7 @@ from flink_gpu.operators.mapping import name_of, pickle_function
 from flink_gpu.operators.progress import LogRecord, Progress, logger
 from flink_gpu.operators.training import Settings, accepts, check_loop, make_folder, run_training
 from flink_gpu.runtime.types import schema_of
+from flink_gpu.storage.paths import Location
 
 if TYPE_CHECKING:
     from flink_gpu.compute.training.context import Context
@@ -44,7 +44,7 @@ def sweep(
     workers_per_trial: int = 1,
     device: str | None = None,
     seed: int = 0,
-    output: str | os.PathLike[str] | None = None,
+    output: Location | None = None,
     resume: bool = True,
     restarts: int = 0,
     timeout: float | None = None,

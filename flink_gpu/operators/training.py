@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pyflink.table import Table
@@ -20,6 +18,7 @@ from flink_gpu.operators.flow import bridge_of, manifest_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.mapping import name_of
 from flink_gpu.operators.progress import LogRecord, Progress
+from flink_gpu.storage.paths import AnyPath, Location, locate
 from flink_gpu.worker.functions import is_generator
 
 
@@ -30,7 +29,7 @@ def train(
     workers: int | None = None,
     device: str | None = None,
     seed: int = 0,
-    output: str | os.PathLike[str] | None = None,
+    output: Location | None = None,
     resume: bool = True,
     restarts: int = 0,
     timeout: float | None = None,
@@ -47,7 +46,7 @@ def train(
             parallelism; on the CPU, the parallelism.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
         seed: Seeds the random generators on every rank, and the shuffling.
-        output: A folder for checkpoints and TensorBoard files, which the TaskManagers must also see.
+        output: A folder or URI for checkpoints and TensorBoard files, which the TaskManagers must also see.
             Unset, checkpoints last only until this call returns.
         resume: Whether `ctx.resume` finds the checkpoints that earlier calls left in `output`.
         restarts: How often all ranks start again after a failure. `ctx.resume` finds their checkpoint.
@@ -89,7 +88,7 @@ def run_training(
     loop: Callable[[Context], Any],
     workers: int | None,
     settings: Settings,
-    folder: Path | None,
+    folder: AnyPath | None,
     on_event: Callable[[dict], None],
     trial: Mapping[str, Any] | None = None,
 ) -> list[Any]:
@@ -133,12 +132,10 @@ def accepts(function: Callable[..., Any], arguments: int) -> bool:
     return True
 
 
-def make_folder(output: str | os.PathLike[str] | None) -> Path | None:
+def make_folder(output: Location | None) -> AnyPath | None:
     if output is None:
         return None
-    if "://" in os.fspath(output):
-        raise UsageError(f"output must be a local or mounted folder, not the URI {output}.")
-    folder = Path(output).expanduser().absolute()
+    folder = locate(output, "output")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -15,8 +15,9 @@ from flink_gpu.linalg import calls
 from flink_gpu.operators.environment import check_count, environment
 from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of, schema_of_table
 from flink_gpu.operators.interchange import from_arrow, to_arrow
-from flink_gpu.recommend.inputs import PathLike, environment_of, local_folder
+from flink_gpu.recommend.inputs import environment_of
 from flink_gpu.runtime.types import parse_type
+from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
 
 
@@ -50,13 +51,13 @@ class ALSModel:
         """Likewise. `gpu.linalg.knn(model.items, model.items)` finds similar items."""
         return self._table("items")
 
-    def save(self, folder: PathLike, *, seen: bool = True) -> None:
+    def save(self, folder: Location, *, seen: bool = True) -> None:
         """Write the model for `load` and `ML_PREDICT`, replacing any recommender there in one step.
 
         Args:
             seen: Also store which pairs were rated, so that `recommend` can leave them out after a load.
         """
-        bundles.prepare(path := local_folder(folder))
+        bundles.prepare(path := locate(folder, "folder"))
         tables = {
             name: table if isinstance(table, pa.Table) else to_arrow(table)
             for name, table in self._tables.items()

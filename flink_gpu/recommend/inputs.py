@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 from pyflink.datastream import DataStream
@@ -17,14 +15,6 @@ from flink_gpu.linalg.calls import narrowed
 from flink_gpu.operators.flow import FileSource, FlowTable, bridge_of, flow_of, schema_of_table
 from flink_gpu.operators.streams import FlowStream, StreamColumns
 from flink_gpu.runtime.types import arrow_schema
-
-PathLike = str | os.PathLike[str]
-
-
-def local_folder(folder: PathLike) -> Path:
-    if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
-        raise UsageError(f"A model's folder must be a local or mounted path, not {folder!r}.")
-    return Path(folder).expanduser().absolute()
 
 
 def columns_of(rows: Table | DataStream) -> pa.Schema:

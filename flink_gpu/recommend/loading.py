@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from flink_gpu.compute.recommend import als_storage, bundles
 from flink_gpu.errors import UsageError
 from flink_gpu.recommend.factorization import ALSModel
-from flink_gpu.recommend.inputs import PathLike, local_folder
+from flink_gpu.storage.paths import Location, locate
 
 if TYPE_CHECKING:
     import torch
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def load(
-    folder: PathLike, *, module: torch.nn.Module | None = None, t_env: TableEnvironment | None = None
+    folder: Location, *, module: torch.nn.Module | None = None, t_env: TableEnvironment | None = None
 ) -> Any:
     """The `Model` or `ALSModel` that was saved in `folder`. This starts no JVM.
 
@@ -24,10 +24,10 @@ def load(
         t_env: For ALS, the environment of `users`, `items` and `recommend`. Unset, that of the first table
             that the model is given, or else a new one.
     """
-    bundle = bundles.read(local_folder(folder))
+    bundle = bundles.read(path := locate(folder, "folder"))
     if bundle.format == bundles.ALS_FORMAT:
         if module is not None:
-            raise UsageError(f"{folder} holds an ALS model. Leave out module=.")
+            raise UsageError(f"{path} holds an ALS model. Leave out module=.")
         stored = als_storage.from_bundle(bundle)
         return ALSModel(stored.tables, stored.mean, stored.user_column, stored.item_column, t_env)
     from flink_gpu.recommend.model import Model

@@ -21,10 +21,11 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.flow import Placement, Rows, add_stage, bridge_of, manifest_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
-from flink_gpu.recommend.inputs import PathLike, columns_of, environment_of, gang_inputs, local_folder
+from flink_gpu.recommend.inputs import columns_of, environment_of, gang_inputs
 from flink_gpu.runtime import pickling
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import parse_type
+from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
 
 # A model up to this size travels inside the job. A larger one is a persisted table that the job reads.
@@ -121,9 +122,9 @@ class Model:
         columns = {"id": self.features.known[feature], "vector": arrow_from_dense(vectors)}
         return from_arrow(t_env, pa.table(columns))
 
-    def save(self, folder: PathLike) -> None:
+    def save(self, folder: Location) -> None:
         """Write the model for `load` and `ML_PREDICT`, replacing any recommender there in one step."""
-        bundles.write(self._stored.bundle, local_folder(folder))
+        bundles.write(self._stored.bundle, locate(folder, "folder"))
 
     def _require_module(self) -> None:
         if self._module is None:

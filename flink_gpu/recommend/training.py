@@ -30,8 +30,9 @@ from flink_gpu.linalg.calls import too_small_for_a_gpu
 from flink_gpu.operators.flow import bridge_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.progress import LogRecord, Progress
-from flink_gpu.recommend.inputs import PathLike, columns_of, gang_inputs, local_folder
+from flink_gpu.recommend.inputs import columns_of, gang_inputs
 from flink_gpu.recommend.model import Model
+from flink_gpu.storage.paths import Location, locate
 
 
 def train(
@@ -45,7 +46,7 @@ def train(
     positive: Any = None,
     model: str | torch.nn.Module = "wide_deep",
     validation: Table | None = None,
-    output: PathLike | None = None,
+    output: Location | None = None,
     resume: bool = False,
     workers: int | None = None,
     device: str | None = None,
@@ -65,7 +66,7 @@ def train(
         model: "wide_deep", "deepfm", "dlrm", "dcn_v2", or a torch module whose `forward(dense, embedded)`
             returns a logit for each row.
         validation: Rows that are scored after each epoch. The epoch of the lowest log loss is kept.
-        output: A folder for the model, checkpoints and TensorBoard files. The TaskManagers must see it too.
+        output: A folder or URI for the model, checkpoints and TensorBoard files. TaskManagers must see it.
         resume: Go on from any checkpoint in `output`, on the same rows and any number of workers.
         workers: The number of ranks. Unset, as for `gpu.train`.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
@@ -94,7 +95,7 @@ def train(
         raise UsageError(f"{'resume' if resume else 'checkpoint_every'} needs a folder. Pass output too.")
     if config.device_budget is not None:
         parse_bytes(config.device_budget)
-    folder = None if output is None else local_folder(output)
+    folder = None if output is None else locate(output, "output")
     if folder is not None:
         bundles.prepare(folder)
 

@@ -21,6 +21,7 @@ from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
 from flink_gpu.storage.folders import Folder, patiently
+from flink_gpu.storage.paths import AnyPath, RemotePath
 from flink_gpu.storage.store import Store
 from flink_gpu.storage.stored import StoredRows
 from flink_gpu.storage.writing import BlockWriter
@@ -129,11 +130,9 @@ class Gang:
         self._event_files = count()
 
     @property
-    def folder(self) -> Path:
-        """`files`, as a local path."""
-        if not self.files.is_local:
-            raise UsageError("This needs a local or mounted folder, but gpu.persist.dir is a URI.")
-        return Path(self.files.path)
+    def folder(self) -> AnyPath:
+        """`files`, as a path."""
+        return Path(self.files.path) if self.files.is_local else RemotePath(self._store.root, self.files.path)
 
     def emit(self, event: Mapping[str, Any]) -> None:
         """Send a JSON event to the client. Any thread may call this, and it never waits."""

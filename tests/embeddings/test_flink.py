@@ -1,6 +1,7 @@
 """The public API, through real Flink jobs."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -94,7 +95,7 @@ def test_faults_that_need_no_job(t_env, edges):
     for arguments, keywords, message in [
         ([edges], {"workers": 2, "partitions": 3}, "at least 4 partitions"),
         ([edges], {"dims": 8}, "Did you mean 'dim'"),
-        ([edges], {"output": "s3://bucket/model"}, "local or mounted"),
+        ([edges], {"output": Path("s3://bucket/model")}, "Pass the URI as a string"),
         ([edges], {"device": "tpu"}, "tpu"),
         ([edges], {"known": [edges]}, "Pass validation too"),
         ([TRAIN], {}, "from_arrow"),

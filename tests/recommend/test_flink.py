@@ -1,5 +1,6 @@
 import itertools
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -135,7 +136,7 @@ def test_a_users_module_trains_on_a_query_and_predicts(t_env, tmp_path, device):
         ({"resume": True}, "Pass output too"),
         ({"device_budget": "lots"}, "such as '4gb'"),
         ({"model": "dlrm", "categorical": gpu.recommend.Categorical("user", dim=3)}, "its own dim"),
-        ({"output": "s3://bucket/model"}, "local or mounted"),
+        ({"output": Path("s3://bucket/model")}, "Pass the URI as a string"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_job(t_env, options, message):

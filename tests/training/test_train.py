@@ -1,6 +1,7 @@
 import os
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -190,7 +191,7 @@ def test_ranks_and_trials_spread_over_four_gpus_and_listen_on_loopback(make_env,
         ({"workers": 0}, "workers must be a positive whole number"),
         ({"restarts": -1}, "restarts must be a whole number"),
         ({"timeout": 0}, "timeout must be a positive number"),
-        ({"output": "s3://bucket/run"}, "local or mounted folder"),
+        ({"output": Path("s3://bucket/run")}, "Pass the URI as a string"),
     ],
 )
 def test_bad_arguments_are_refused_before_a_job_starts(t_env, arguments, message):

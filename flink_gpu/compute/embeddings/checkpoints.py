@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from flink_gpu.compute.embeddings import folder, storage
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.storage.paths import AnyPath
 
 # These change how long or how fast a run goes, but not what it learns.
 _FREE_SETTINGS: tuple[str, ...] = ("epochs", "patience", "checkpoint_every", "gpu_precision", "fused")
@@ -31,7 +31,7 @@ class Checkpoint:
 class Checkpoints:
     """The checkpoint of one output folder. `fingerprint` identifies the training and validation edges."""
 
-    def __init__(self, output: Path, fingerprint: str, partitions: int | None = None) -> None:
+    def __init__(self, output: AnyPath, fingerprint: str, partitions: int | None = None) -> None:
         self.path = output / "checkpoint"
         self._fingerprint, self._partitions = fingerprint, partitions
 
@@ -96,7 +96,7 @@ class Checkpoints:
             )
 
 
-def checkpoint_partitions(output: Path) -> int | None:
+def checkpoint_partitions(output: AnyPath) -> int | None:
     """How many partitions a run must have to resume from `output`, if it has a partitioned checkpoint."""
     if not (output / "checkpoint" / folder.MANIFEST).exists():
         return None

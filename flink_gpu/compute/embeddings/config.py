@@ -203,8 +203,11 @@ def _checked(setting: dataclasses.Field[Any], value: Any) -> Any:
     if rules.get("is_size"):
         return parse_size(value, name)
     if kind is str and "choices" not in rules:
-        if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "://" in os.fspath(value):
-            raise UsageError(f"{name} must be a local or mounted path, not {value!r}.")
+        from flink_gpu.storage.paths import is_uri  # The command's start would wait for PyArrow.
+
+        if is_uri(value) or not isinstance(value, str | os.PathLike) or not os.fspath(value):
+            given = "a URI" if is_uri(value) else repr(value)
+            raise UsageError(f"{name} must be a local or mounted path, not {given}.")
         return os.path.abspath(os.path.expanduser(value))
     accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):

@@ -16,6 +16,7 @@ from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.compute.embeddings.staging import export_files
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath
 
 VECTORS = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32())})
 _ROWS_PER_WRITE = 65_536
@@ -33,7 +34,7 @@ class _Named(NamedTuple):
                 yield names[start : start + stride], vectors[start : start + stride].cpu().numpy()
 
 
-def export(model: Trained, folder: Path, format: str) -> list[Path]:
+def export(model: Trained, folder: AnyPath, format: str) -> list[AnyPath]:
     """Write entities, relations and inverse relations into `folder`, and return the files' paths."""
     if format not in _WRITERS:
         raise UsageError(f"Unknown export format {format!r}. Choose one of: {', '.join(_WRITERS)}.")

@@ -10,21 +10,30 @@ import contextlib
 import fcntl
 import hashlib
 import json
-import os
 import re
-import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from flink_gpu.errors import StorageError
-from flink_gpu.storage.replacing import file_digest, is_named_by_digest, keep_permissions
+from flink_gpu.storage.paths import AnyPath, RemotePath
+from flink_gpu.storage.replacing import (
+    copy_file,
+    file_digest,
+    is_named_by_digest,
+    locked,
+    on_this_machine,
+    partial_for,
+    put,
+    read_while_replaced,
+    sync,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ MODEL = Kind("model.json", "flink-gpu-embeddings", 1, "model", "an embedding mod
 GRAPH = Kind("graph.json", "flink-gpu-graph", 1, "graph", "a preprocessed graph", "preprocess")
 MANIFEST, FORMAT, VERSION = MODEL.manifest, MODEL.format, MODEL.version
 
+T = TypeVar("T")
 Parts = dict[str, dict[str, Tensor]]
 Entry = dict[str, Any]
 """A part's file: its `name`, `bytes` and `sha256`."""
@@ -52,13 +62,14 @@ _PART_FILE = re.compile(r"[a-z0-9-]+-[0-9a-f]{16}\.safetensors")
 _PARTIAL_FILE = re.compile(r"\.partial-[0-9a-f]{32}")
 
 
-def prepare(folder: Path, kind: Kind = MODEL) -> None:
+def prepare(folder: AnyPath, kind: Kind = MODEL) -> None:
     """Make sure that `folder` can be written, and that doing so destroys nothing foreign."""
     manifest = folder / kind.manifest
     with _writing(folder, kind):
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder, fcntl.LOCK_EX), _partial(folder) as partial:
-            partial.touch()
+        with locked(folder, fcntl.LOCK_EX):
+            (trial := folder / f".partial-{uuid.uuid4().hex}").touch()
+            trial.unlink(missing_ok=True)
         is_foreign = manifest.exists() and kind.format.encode() not in manifest.read_bytes()
     if is_foreign:
         raise StorageError(f"{manifest} is not {kind.description}. Move it, or choose another folder.")
@@ -67,45 +78,45 @@ def prepare(folder: Path, kind: Kind = MODEL) -> None:
         raise StorageError(f"{folder} holds {other.description}. Give the {kind.noun} a folder of its own.")
 
 
-def write(folder: Path, description: Mapping[str, Any], parts: Parts) -> None:
+def write(folder: AnyPath, description: Mapping[str, Any], parts: Parts) -> None:
     prepare(folder)
     with writer(folder):
         commit(folder, description, {name: write_part(folder, name, part) for name, part in parts.items()})
 
 
 @contextlib.contextmanager
-def writer(folder: Path, kind: Kind = MODEL) -> Iterator[None]:
+def writer(folder: AnyPath, kind: Kind = MODEL) -> Iterator[None]:
     """Keep other writers, and readers that are opening the folder, waiting."""
-    with _writing(folder, kind), _locked(folder, fcntl.LOCK_EX):
+    with _writing(folder, kind), locked(folder, fcntl.LOCK_EX):
         yield
 
 
-def write_part(folder: Path, name: str, tensors: Mapping[str, Tensor], kind: Kind = MODEL) -> Entry:
+def write_part(folder: AnyPath, name: str, tensors: Mapping[str, Tensor], kind: Kind = MODEL) -> Entry:
     """Add a file, which counts once a manifest lists it. Several processes may do this at once."""
-    with _writing(folder, kind), _partial(folder) as partial:
+    with _writing(folder, kind), partial_for(folder) as partial:
         safetensors.torch.save_file(
             {key: value.detach().cpu().contiguous() for key, value in tensors.items()}, partial
         )
         # safetensors creates private files; a model is as readable as its folder.
-        partial.chmod(folder.stat().st_mode & 0o666)
-        digest = file_digest(partial)
+        partial.chmod(partial.parent.stat().st_mode & 0o666)
+        digest, size = file_digest(partial), partial.stat().st_size
         path = folder / f"{name}-{digest[:16]}.safetensors"
         _publish(partial, path)
-        return {"name": path.name, "bytes": path.stat().st_size, "sha256": digest}
+        return {"name": path.name, "bytes": size, "sha256": digest}
 
 
-def link_part(source: Path, folder: Path, entry: Entry) -> None:
+def link_part(source: AnyPath, folder: AnyPath, entry: Entry) -> None:
     """Give `folder` a file of `source`, without a copy where the file system allows."""
-    with _writing(folder, MODEL), _partial(folder) as partial:
-        try:
-            os.link(source / entry["name"], partial)
-        except OSError:
-            shutil.copyfile(source / entry["name"], partial)
-        _publish(partial, folder / entry["name"])
+    with _writing(folder, MODEL):
+        if isinstance(folder, RemotePath):
+            return copy_file(source / entry["name"], folder / entry["name"])
+        with partial_for(folder) as partial:
+            copy_file(source / entry["name"], partial)
+            _publish(partial, folder / entry["name"])
 
 
 def commit(
-    folder: Path, description: Mapping[str, Any], files: Mapping[str, Entry], kind: Kind = MODEL
+    folder: AnyPath, description: Mapping[str, Any], files: Mapping[str, Entry], kind: Kind = MODEL
 ) -> None:
     """Make `files` the folder's contents."""
     with _writing(folder, kind):
@@ -117,15 +128,15 @@ def commit(
                 )
         manifest = {"format": kind.format, "version": kind.version, **description, "files": dict(files)}
         replaced = _listed(folder, kind)
-        with _partial(folder) as partial:
+        with partial_for(folder) as partial:
             partial.write_text(json.dumps(manifest | {"sha256": _digest_of(manifest)}, indent=1) + "\n")
-            _sync(folder)
+            sync(folder)
             _publish(partial, folder / kind.manifest)
-        _sync(folder)
+        sync(folder)
         sweep(folder, files.values(), replaced)
 
 
-def sweep(folder: Path, keep: Iterable[Entry], replaced: Collection[str] = ()) -> None:
+def sweep(folder: AnyPath, keep: Iterable[Entry], replaced: Collection[str] = ()) -> None:
     """Remove the `replaced` parts that are not kept, and what killed writers have left."""
     kept = {entry["name"] for entry in keep}
     for path in folder.iterdir():
@@ -136,35 +147,53 @@ def sweep(folder: Path, keep: Iterable[Entry], replaced: Collection[str] = ()) -
             path.unlink(missing_ok=True)
 
 
-def _listed(folder: Path, kind: Kind) -> set[str]:
+def _listed(folder: AnyPath, kind: Kind) -> set[str]:
     with contextlib.suppress(StorageError):
         return {entry["name"] for entry in read_manifest(folder, kind)["files"].values()}
     return set()
 
 
 class Contents:
-    """A folder whose parts are read when they are asked for, each after a first check of its checksum."""
+    """A folder whose parts are read when they are asked for, each after a first check of its checksum.
 
-    def __init__(self, folder: Path, kind: Kind = MODEL) -> None:
+    A remote part is downloaded once. Its copy has no name, and is gone with the last tensor that maps it.
+    """
+
+    def __init__(self, folder: AnyPath, kind: Kind = MODEL) -> None:
         self.folder, self.kind = folder, kind
         self.manifest = read_manifest(folder, kind)
         self.files: dict[str, Entry] = self.manifest["files"]
         self._checked: set[str] = set()
+        self._downloaded: Parts = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_downloaded": {}}
 
     def part(self, name: str) -> dict[str, Tensor]:
         """Tensors that are mapped from the file, and take memory only where they are read."""
         if name not in self.files:
             raise self.damaged()
-        path = self.folder / self.files[name]["name"]
+        if name in self._downloaded:
+            return dict(self._downloaded[name])
         try:
-            if name not in self._checked and file_digest(path) != self.files[name]["sha256"]:
-                raise self.damaged(name)
-            self._checked.add(name)
-            return map_file(path)
+            with on_this_machine(self.folder / self.files[name]["name"]) as path:
+                if name not in self._checked and file_digest(path) != self.files[name]["sha256"]:
+                    raise self.damaged(name)
+                tensors = map_file(path)
         except (FileNotFoundError, IsADirectoryError, SafetensorError) as error:
             raise self.damaged(name) from error
         except OSError as error:
+            if isinstance(self.folder, RemotePath):
+                raise StorageError(
+                    f"Cannot download {self.folder} to this machine: {error.strerror}. Free some space in "
+                    "the temporary folder, or set TMPDIR to a larger one."
+                ) from error
             raise _unreadable(error, self.kind) from error
+        if isinstance(self.folder, RemotePath):
+            self._downloaded[name] = dict(tensors)
+        else:
+            self._checked.add(name)
+        return tensors
 
     def check_sizes(self) -> None:
         """Find missing and truncated files without reading any."""
@@ -190,23 +219,21 @@ def map_file(path: Path) -> dict[str, Tensor]:
     return safetensors.torch.load_file(path)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], Parts]:
+def read(folder: AnyPath) -> tuple[dict[str, Any], Parts]:
     """Return the manifest and every part, after checking all checksums."""
-    with reader(folder) as contents:
-        return contents.manifest, {name: contents.part(name) for name in contents.files}
+    return reading(folder, lambda found: (found.manifest, {name: found.part(name) for name in found.files}))
 
 
-@contextlib.contextmanager
-def reader(folder: Path) -> Iterator[Contents]:
-    """A model's folder, which no writer changes meanwhile."""
+def reading(folder: AnyPath, read: Callable[[Contents], T]) -> T:
+    """`read` of one version of a model's folder, whatever a writer does meanwhile."""
     try:
-        with _locked(folder, fcntl.LOCK_SH):
-            yield Contents(folder)
+        with locked(folder, fcntl.LOCK_SH):
+            return read_while_replaced(folder / MANIFEST, lambda: read(Contents(folder)))
     except OSError as error:
         raise _unreadable(error, MODEL) from error
 
 
-def read_manifest(folder: Path, kind: Kind = MODEL) -> dict[str, Any]:
+def read_manifest(folder: AnyPath, kind: Kind = MODEL) -> dict[str, Any]:
     path = folder / kind.manifest
     try:
         manifest = json.loads(path.read_bytes())
@@ -236,43 +263,14 @@ def read_manifest(folder: Path, kind: Kind = MODEL) -> dict[str, Any]:
     return manifest
 
 
-@contextlib.contextmanager
-def _partial(folder: Path) -> Iterator[Path]:
-    path = folder / f".partial-{uuid.uuid4().hex}"
-    try:
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
-
-
-def _publish(partial: Path, path: Path) -> None:
-    _sync(partial)
-    keep_permissions(partial, path)
-    partial.replace(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _publish(partial: Path, path: AnyPath) -> None:
+    if isinstance(path, Path):
+        sync(partial)
+    put(partial, path)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        # Some network file systems cannot lock a folder. One writer is safe without the lock.
-        with contextlib.suppress(OSError):
-            fcntl.flock(directory, mode)
-        yield
-    finally:
-        os.close(directory)
-
-
-@contextlib.contextmanager
-def _writing(folder: Path, kind: Kind) -> Iterator[None]:
+def _writing(folder: AnyPath, kind: Kind) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -286,7 +284,7 @@ def _digest_of(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _damaged(path: Path, kind: Kind) -> StorageError:
+def _damaged(path: AnyPath, kind: Kind) -> StorageError:
     return StorageError(f"{path} is missing or damaged. Restore it from a copy, or {kind.verb} again.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,15 +18,18 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import EdgeSource, Vocabulary, name_columns
 from flink_gpu.compute.embeddings.epochs import Emit
 from flink_gpu.compute.embeddings.evaluation import Metrics, tile_bytes
+from flink_gpu.compute.embeddings.folder import Contents
 from flink_gpu.compute.embeddings.model import Embeddings, Trained
 from flink_gpu.compute.embeddings.partitioned import preprocessing
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import OutOfMemoryError, StorageError
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.pickling import load_signed
+from flink_gpu.storage.paths import AnyPath
 from flink_gpu.storage.store import Store
 from flink_gpu.storage.stored import StoredRows
 
@@ -61,9 +65,9 @@ def train(
     *,
     config: TrainingConfig,
     module: torch.nn.Module | None,
-    output: Path | None,
+    output: AnyPath | None,
     resume: bool,
-    warm_start: Path | None,
+    warm_start: AnyPath | None,
     may_use_cpu: bool,
 ) -> Embeddings | None:
     """Train the whole graph in memory, or return None where it must be partitioned."""
@@ -97,7 +101,7 @@ def train(
 
 
 def train_partitioned(
-    gang: Any, *, graph: Path, config: TrainingConfig, output: Path, may_use_cpu: bool, **keywords: Any
+    gang: Any, *, graph: Path, config: TrainingConfig, output: AnyPath, may_use_cpu: bool, **keywords: Any
 ) -> None:
     budget, events = budget_of(gang, config), set[str]()
 
@@ -125,13 +129,19 @@ def evaluate(
     root: str,
     generation: str,
     key: str,
+    contents: Contents | None,
     graph: Path | None,
     candidates: int | None,
     seed: int,
     may_use_cpu: bool,
 ) -> Metrics:
-    """Rank the input "test", or `graph`'s test edges, with the model that the client left in the store."""
+    """Rank the input "test", or `graph`'s test edges, with the model that the client left in the store.
+
+    A model that stays in its folder was left without its `contents`.
+    """
     model: Trained = load_signed(Store(root).folder(generation).read(SHIPPED_MODEL), key, SHIPPED_MODEL)
+    if isinstance(model, StoredEmbeddings) and contents is not None:
+        model = dataclasses.replace(model, contents=contents)
     sources: dict[str, EdgeSource] = {name: partial(read_pieces, rows) for name, rows in gang.inputs.items()}
     if graph is not None:
         stored = PartitionedGraph(graph)

@@ -7,7 +7,6 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 from flink_gpu.compute.embeddings.evaluation import Metrics
 from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.errors import StorageError
+from flink_gpu.storage.paths import AnyPath
 from flink_gpu.storage.replacing import replacing
 
 _MAP_POINTS = 3000
@@ -32,7 +32,7 @@ circle { fill: #2166ac } .map circle { fill-opacity: .35 } circle:hover { fill: 
 """
 
 
-def place_in(folder: Path) -> Path:
+def place_in(folder: AnyPath) -> AnyPath:
     """`report.html`, with a number in its name if the user has a page of that name."""
     paths = (folder / f"report{f'-{number}' * (number > 1)}.html" for number in itertools.count(1))
     return next(
@@ -40,7 +40,7 @@ def place_in(folder: Path) -> Path:
     )
 
 
-def write_report(model: Trained, path: Path, test: Metrics | None = None) -> None:
+def write_report(model: Trained, path: AnyPath, test: Metrics | None = None) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,8 +13,9 @@ from flink_gpu.compute.embeddings import storage
 from flink_gpu.compute.embeddings.export import vector_table
 from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
+from flink_gpu.storage.paths import Location, as_path
 
-Source = str | os.PathLike[str] | Trained
+Source = Location | Trained
 Names = Sequence[str] | Tensor
 """Strings, or integer ids."""
 
@@ -66,5 +65,5 @@ def _as_list(names: Names) -> list[Any]:
 
 
 def _open(source: Source, device: torch.device | None) -> Trained:
-    model = source if isinstance(source, Trained) else storage.open_model(Path(source))
+    model = source if isinstance(source, Trained) else storage.open_model(as_path(source))
     return model.to(device or torch.device("cpu"))

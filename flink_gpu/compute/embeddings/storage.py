@@ -10,7 +10,6 @@ import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -25,6 +24,7 @@ from flink_gpu.compute.embeddings.model import Embeddings, Epoch, Extras, Traine
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph, whole_number
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath
 
 LARGEST_IN_MEMORY = 256 << 20
 """The most bytes of entities that travel to the client, or that it loads."""
@@ -37,7 +37,7 @@ _OWN_PARTS = ("entities-", "relations", "decoder", "optimizer", "best")
 
 def save(
     model: Trained,
-    path: Path,
+    path: AnyPath,
     extra_description: Mapping[str, Any] | None = None,
     extra_parts: folder.Parts | None = None,
 ) -> None:
@@ -92,32 +92,17 @@ def named_rows(names: pa.Array, vectors: Tensor) -> dict[str, Tensor]:
     return {"vectors": vectors, **name_part(names)}
 
 
-def load(path: Path, module: torch.nn.Module | None = None) -> Embeddings:
+def load(path: AnyPath, module: torch.nn.Module | None = None) -> Embeddings:
     """Load a model onto the CPU. A custom decoder's weights go into a copy of `module`.
 
     Without `module`, such a model gives its vectors but no scores.
     """
-    with folder.reader(path) as contents:
-        return _load(contents, module)
+    return folder.reading(path, lambda contents: _load(contents, module))
 
 
-def open_model(path: Path, module: torch.nn.Module | None = None) -> Embeddings | StoredEmbeddings:
+def open_model(path: AnyPath, module: torch.nn.Module | None = None) -> Embeddings | StoredEmbeddings:
     """`load`, except that the entities of a large model stay in their files."""
-    with folder.reader(path) as contents:
-        manifest = contents.manifest
-        size = sum(entry["bytes"] for name, entry in contents.files.items() if name.startswith("entities-"))
-        if "entity_keys" not in manifest or size <= LARGEST_IN_MEMORY:
-            return _load(contents, module)
-        contents.check_sizes()
-        parts = {name: contents.part(name) for name in _needed(contents) if not name.startswith("entities-")}
-        with contents.interpreting():
-            sizes = [whole_number(size) for size in manifest["entity_keys"]["sizes"]]
-            if sum(sizes) != manifest["entities"] or len(sizes) != len(manifest["entity_shards"]):
-                raise ValueError
-            salt = whole_number(manifest["entity_keys"]["salt"])
-            shared = _shared_fields(manifest, parts)
-    module = _restored(module, shared["config"], parts)
-    return StoredEmbeddings(contents=contents, sizes=sizes, salt=salt, module=module, **shared)
+    return folder.reading(path, lambda contents: _open(contents, module))
 
 
 def assemble(manifest: Mapping[str, Any], parts: folder.Parts, module: torch.nn.Module | None) -> Embeddings:
@@ -144,6 +129,23 @@ def restore_module(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> No
         ) from error
 
 
+def _open(contents: folder.Contents, module: torch.nn.Module | None) -> Embeddings | StoredEmbeddings:
+    manifest = contents.manifest
+    size = sum(entry["bytes"] for name, entry in contents.files.items() if name.startswith("entities-"))
+    if "entity_keys" not in manifest or size <= LARGEST_IN_MEMORY:
+        return _load(contents, module)
+    contents.check_sizes()
+    parts = {name: contents.part(name) for name in _needed(contents) if not name.startswith("entities-")}
+    with contents.interpreting():
+        sizes = [whole_number(size) for size in manifest["entity_keys"]["sizes"]]
+        if sum(sizes) != manifest["entities"] or len(sizes) != len(manifest["entity_shards"]):
+            raise ValueError
+        salt = whole_number(manifest["entity_keys"]["salt"])
+        shared = _shared_fields(manifest, parts)
+    module = _restored(module, shared["config"], parts)
+    return StoredEmbeddings(contents=contents, sizes=sizes, salt=salt, module=module, **shared)
+
+
 def _load(contents: folder.Contents, module: torch.nn.Module | None) -> Embeddings:
     parts = {name: contents.part(name) for name in _needed(contents)}
     with contents.interpreting():
@@ -155,7 +157,7 @@ def _needed(contents: folder.Contents) -> list[str]:
     return [name for name in contents.files if not name.startswith(("optimizer", "best"))]
 
 
-def _copy(contents: folder.Contents, path: Path) -> None:
+def _copy(contents: folder.Contents, path: AnyPath) -> None:
     folder.prepare(path)
     files = {name: contents.files[name] for name in _needed(contents)}
     description = {

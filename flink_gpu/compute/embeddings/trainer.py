@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -38,6 +37,7 @@ from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
+from flink_gpu.storage.paths import AnyPath
 
 _EDGE_BYTES = 96
 
@@ -50,9 +50,9 @@ def train(
     validation: pa.Table | None = None,
     known: Sequence[pa.Table] = (),
     module: torch.nn.Module | None = None,
-    output: Path | None = None,
+    output: AnyPath | None = None,
     resume: bool = False,
-    warm_start: Path | None = None,
+    warm_start: AnyPath | None = None,
     emit: Emit = lambda event: None,
 ) -> Embeddings:
     """Train on `edges`, and return the model on the CPU. With `output`, also store it and its checkpoints.
@@ -148,7 +148,7 @@ class _Run:
         if self._ranker and not self._best:
             self._remember_best()
 
-    def adopt(self, path: Path) -> None:
+    def adopt(self, path: AnyPath) -> None:
         start = WarmStart(path, self._config, self.model.module)
         start.fill_entities(self.model.entity_names.names, self.model.entities_ED)
         start.fill_relations(self.model.relation_names, self.model.relations_RD, self.model.module)

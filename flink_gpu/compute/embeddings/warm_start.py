@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -12,12 +10,13 @@ from flink_gpu.compute.embeddings import storage
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Vocabulary
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath
 
 _NAMES_AT_ONCE = 1 << 16
 
 
 class WarmStart:
-    def __init__(self, path: Path, config: TrainingConfig, module: torch.nn.Module | None) -> None:
+    def __init__(self, path: AnyPath, config: TrainingConfig, module: torch.nn.Module | None) -> None:
         self._old = storage.open_model(path)
         stored = self._old.config
         if (stored.model, stored.dim) != (config.model, config.dim):

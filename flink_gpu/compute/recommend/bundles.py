@@ -9,7 +9,6 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,7 +22,8 @@ from safetensors import SafetensorError
 
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime.memory import is_out_of_memory
-from flink_gpu.storage.replacing import is_named_by_digest, keep_permissions
+from flink_gpu.storage.paths import AnyPath
+from flink_gpu.storage.replacing import is_named_by_digest, locked, read_while_replaced, sync, write_durably
 
 MANIFEST = "model.json"
 NETWORK_FORMAT = "flink-gpu-recommender"
@@ -100,38 +100,44 @@ def understanding(source: object) -> Iterator[None]:
         ) from None
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: AnyPath) -> None:
     """Make sure that `folder` can be written, and that doing so destroys nothing foreign."""
     with _writing(folder):
         (folder / _PARTIAL).touch()
 
 
-def write(bundle: Bundle, folder: Path) -> None:
-    with _writing(folder) as directory:
+def write(bundle: Bundle, folder: AnyPath) -> None:
+    with _writing(folder):
         files = {}
         try:
             for name, content in bundle.files.items():
                 digest = hashlib.sha256(content).hexdigest()
                 files[name] = {"name": f"{name}-{digest[:16]}.safetensors", "sha256": digest}
-                _replace(folder / files[name]["name"], content)
-            os.fsync(directory)
+                write_durably(folder / files[name]["name"], content, _PARTIAL)
+            sync(folder)
             manifest = {"format": bundle.format, "version": VERSION, **bundle.description, "files": files}
-            _replace(folder / MANIFEST, json.dumps(signed(manifest), indent=1).encode() + b"\n")
-            os.fsync(directory)
+            write_durably(
+                folder / MANIFEST, json.dumps(signed(manifest), indent=1).encode() + b"\n", _PARTIAL
+            )
+            sync(folder)
         finally:
             _remove_unlisted(folder)
 
 
-def read(folder: Path) -> Bundle:
+def read(folder: AnyPath) -> Bundle:
     """The folder's model, with every checksum checked."""
+    return read_while_replaced(folder / MANIFEST, lambda: _read(folder))
+
+
+def _read(folder: AnyPath) -> Bundle:
     try:
-        with _locked(folder, fcntl.LOCK_SH):
+        with locked(folder, fcntl.LOCK_SH):
             manifest = _read_manifest(folder / MANIFEST)
             with understanding(folder / MANIFEST):
                 files = {name: _read_file(folder, entry) for name, entry in manifest.pop("files").items()}
     except OSError as error:
         raise StorageError(
-            f"There is no model in {folder} ({Path(error.filename or folder).name}: {error.strerror}). "
+            f"There is no model in {folder} ({Path(error.filename or str(folder)).name}: {error.strerror}). "
             "Pass the output folder of a finished run."
         ) from None
     return Bundle(manifest.pop("format"), manifest, files, str(folder / MANIFEST))
@@ -142,7 +148,7 @@ def signed(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return unsigned | {"sha256": hashlib.sha256(json.dumps(unsigned, sort_keys=True).encode()).hexdigest()}
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: AnyPath) -> dict[str, Any]:
     with understanding(path):
         manifest = json.loads(path.read_bytes())
     if not isinstance(manifest, dict) or manifest.get("format") not in (NETWORK_FORMAT, ALS_FORMAT):
@@ -158,7 +164,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _read_file(folder: Path, entry: Mapping[str, Any]) -> bytes:
+def _read_file(folder: AnyPath, entry: Mapping[str, Any]) -> bytes:
     if not _FILE.fullmatch(entry["name"]):
         raise _damaged(folder / MANIFEST)
     path = folder / entry["name"]
@@ -167,7 +173,7 @@ def _read_file(folder: Path, entry: Mapping[str, Any]) -> bytes:
     return content
 
 
-def _remove_unlisted(folder: Path) -> None:
+def _remove_unlisted(folder: AnyPath) -> None:
     """Remove the files of an earlier model, or of a write that failed. A damaged model keeps them all."""
     with suppress(StorageError, *_MALFORMED):
         manifest = _read_manifest(folder / MANIFEST) if (folder / MANIFEST).exists() else {"files": {}}
@@ -177,25 +183,16 @@ def _remove_unlisted(folder: Path) -> None:
                 path.unlink()
 
 
-def _replace(path: Path, content: bytes) -> None:
-    with (partial := path.with_name(_PARTIAL)).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    keep_permissions(partial, path)
-    partial.replace(path)
-
-
 @contextmanager
-def _writing(folder: Path) -> Iterator[int]:
+def _writing(folder: AnyPath) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder, fcntl.LOCK_EX) as directory:
+        with locked(folder, fcntl.LOCK_EX):
             held = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).exists() else None
             if held is not None and not any(kind.encode() in held for kind in (NETWORK_FORMAT, ALS_FORMAT)):
                 raise StorageError(f"{folder / MANIFEST} is not a recommender. Choose another folder.")
             try:
-                yield directory
+                yield
             finally:
                 (folder / _PARTIAL).unlink(missing_ok=True)
     except OSError as error:
@@ -204,17 +201,5 @@ def _writing(folder: Path) -> Iterator[int]:
         ) from None
 
 
-@contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[int]:
-    directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        # Some network file systems cannot lock a folder. One writer is safe without the lock.
-        with suppress(OSError):
-            fcntl.flock(directory, mode)
-        yield directory
-    finally:
-        os.close(directory)
-
-
-def _damaged(path: Path) -> StorageError:
+def _damaged(path: AnyPath) -> StorageError:
     return StorageError(f"{path} is missing or damaged. Restore it from a copy, or train again.")

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from flink_gpu.compute.recommend.stores import VECTORS
 from flink_gpu.compute.training import checkpoints
 from flink_gpu.compute.training.context import INPUT, Context
 from flink_gpu.errors import DataError, NumericalError, UsageError
+from flink_gpu.storage.paths import AnyPath
 
 VALIDATION = "validation"
 _LOG_STEPS = 20
@@ -45,7 +45,7 @@ class Request:
     module: nn.Module | None = None
     in_place: Mapping[str, ParquetRows] = field(default_factory=dict)
     """The inputs that are read from their files."""
-    output: Path | None = None
+    output: AnyPath | None = None
     resume: bool = False
     may_restart: bool = False
     run: str = ""

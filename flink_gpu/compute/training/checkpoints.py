@@ -1,4 +1,4 @@
-"""Checkpoints on disk.
+"""Checkpoints in a folder.
 
 Each is a numbered folder of safetensors files, named by their SHA-256, and a manifest that says which
 file holds each rank's value of each name. State that the ranks share is therefore written once. The
@@ -11,18 +11,18 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
 from flink_gpu.compute.training import state
 from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.storage.paths import AnyPath, Location, as_path
+from flink_gpu.storage.replacing import sync, write_durably
 
 FORMAT = "flink-gpu checkpoint"
 VERSION = 2
@@ -38,7 +38,7 @@ _OWN_FILE = re.compile(rf"{_DIGEST.pattern}\.(safetensors|partial)|manifest\.par
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: AnyPath
     ranks: list[dict[str, str]]
 
     def names(self, rank: int) -> list[str]:
@@ -75,7 +75,7 @@ class Checkpoint:
             raise _damaged(path, "it does not hold a checkpoint's value") from None
 
 
-def save(run: Path, rank: int, values: Mapping[str, Any], gather: Callable[[Any], list[Any]]) -> Path:
+def save(run: AnyPath, rank: int, values: Mapping[str, Any], gather: Callable[[Any], list[Any]]) -> AnyPath:
     """Write one checkpoint of all ranks into the run's folder. `gather` returns every rank's argument."""
     # Encoding a sharded model is a collective, so first make sure that every rank is here.
     number = gather(_next_number(run))[0]
@@ -95,27 +95,27 @@ def save(run: Path, rank: int, values: Mapping[str, Any], gather: Callable[[Any]
     return folder
 
 
-def note_epoch_ended(folder: Path) -> None:
-    with suppress(OSError):  # Without it, a resumed run goes on with that epoch.
+def note_epoch_ended(folder: AnyPath) -> None:
+    with suppress(OSError, StorageError):  # Without it, a resumed run goes on with that epoch.
         (folder / _EPOCH_ENDED).touch()
 
 
-def latest(run: Path, after: int = 0) -> Checkpoint | None:
+def latest(run: AnyPath, after: int = 0) -> Checkpoint | None:
     """The last complete checkpoint, if its number is above `after`."""
     complete = [folder for folder in _folders(run) if (folder / _MANIFEST).exists()]
     return _open(complete[-1]) if complete and int(complete[-1].name) > after else None
 
 
-def last_number(run: Path) -> int:
+def last_number(run: AnyPath) -> int:
     return max((int(folder.name) for folder in _folders(run)), default=0)
 
 
-def load_checkpoint(folder: str | os.PathLike[str], rank: int = 0) -> dict[str, Any]:
+def load_checkpoint(folder: Location, rank: int = 0) -> dict[str, Any]:
     """What `rank` passed to its last `ctx.checkpoint`, by name, with objects as their state_dicts.
 
     `folder` is the `output` of `gpu.train`, or one checkpoint's own folder. Tensors are on the CPU.
     """
-    path = Path(folder)
+    path = as_path(folder, "folder")
     checkpoint = _open(path) if (path / _MANIFEST).exists() else latest(path)
     if checkpoint is None:
         raise StorageError(f"There is no checkpoint in {path}. Pass the folder given to gpu.train as output.")
@@ -124,7 +124,7 @@ def load_checkpoint(folder: str | os.PathLike[str], rank: int = 0) -> dict[str, 
     return {name: checkpoint.read(rank, name) for name in checkpoint.names(rank)}
 
 
-def _commit(run: Path, folder: Path, ranks: list[dict[str, str]]) -> None:
+def _commit(run: AnyPath, folder: AnyPath, ranks: list[dict[str, str]]) -> None:
     for rank, digests in enumerate(ranks):
         if not all((folder / f"{digest}.safetensors").exists() for digest in digests.values()):
             raise StorageError(
@@ -137,13 +137,13 @@ def _commit(run: Path, folder: Path, ranks: list[dict[str, str]]) -> None:
     folders = _folders(run)
     kept = [each for each in folders if (each / _MANIFEST).exists()][-_KEPT:]
     for old in set(folders) - set(kept):
-        with suppress(OSError):
+        with suppress(OSError, StorageError):
             for path in (old / _MANIFEST, *_own_files(old)):
                 path.unlink(missing_ok=True)
             old.rmdir()
 
 
-def _open(folder: Path) -> Checkpoint:
+def _open(folder: AnyPath) -> Checkpoint:
     path = folder / _MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -162,17 +162,18 @@ def _open(folder: Path) -> Checkpoint:
     return Checkpoint(folder, manifest["ranks"])
 
 
-def _next_number(run: Path) -> int:
+def _next_number(run: AnyPath) -> int:
     numbers = itertools.count(last_number(run) + 1)
-    return next(number for number in numbers if not os.path.lexists(run / "checkpoints" / f"{number:08d}"))
+    taken = {path.name for path in (run / "checkpoints").glob("*")}
+    return next(number for number in numbers if f"{number:08d}" not in taken)
 
 
-def _folders(run: Path) -> list[Path]:
+def _folders(run: AnyPath) -> list[AnyPath]:
     """The folders that `save` made, finished or not."""
     return sorted(filter(_is_own, (run / "checkpoints").glob("[0-9]" * 8)))
 
 
-def _is_own(folder: Path) -> bool:
+def _is_own(folder: AnyPath) -> bool:
     if folder.is_symlink():
         return False
     try:
@@ -185,24 +186,15 @@ def _is_own(folder: Path) -> bool:
     return bool(_own_files(folder))
 
 
-def _own_files(folder: Path) -> list[Path]:
+def _own_files(folder: AnyPath) -> list[AnyPath]:
     return [path for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)]
 
 
-def _write(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
+def _write(path: AnyPath, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        directory = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        write_durably(path, content, f"{path.name.partition('.')[0]}.partial")
+        sync(path.parent)
     except OSError as error:
         raise StorageError(
             f"The checkpoint file {path} cannot be written: {error.strerror}. Earlier checkpoints are intact."
@@ -217,7 +209,7 @@ def _checksum(ranks: Any) -> str:
     return _digest(json.dumps(ranks, sort_keys=True).encode())
 
 
-def _damaged(path: Path, reason: str) -> StorageError:
+def _damaged(path: AnyPath, reason: str) -> StorageError:
     return StorageError(
         f"The checkpoint file {path} is damaged: {reason}.\n"
         f"Delete {path.parent} to fall back on the checkpoint before it."

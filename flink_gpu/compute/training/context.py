@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from flink_gpu.compute.training.stored import StoredInput
 from flink_gpu.compute.training.streamed import StreamedInput
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage.paths import AnyPath
 
 # The name of the persisted table among a gang's inputs.
 INPUT = "table"
@@ -74,7 +74,7 @@ class Context:
         gang: Any,
         *,
         seed: int = 0,
-        folder: Path | None = None,
+        folder: AnyPath | None = None,
         trial: Mapping[str, Any] | None = None,
         resumes_after: int = 0,
         announces_resume: bool = False,
@@ -93,9 +93,9 @@ class Context:
         self._gang = gang
         self._folder = folder
         self._resumes_after, self._announces_resume = resumes_after, announces_resume
-        self._resumed: tuple[Path, int] | None = None
+        self._resumed: tuple[AnyPath, int] | None = None
         # The last checkpoint and its mark, if no pass was under way then or has begun since.
-        self._resting: tuple[Path, Mark] | None = None
+        self._resting: tuple[AnyPath, Mark] | None = None
         self._position = Position()
         self._weights = GradientWeights()
         self._offloads: list[Offload] = []
@@ -113,8 +113,11 @@ class Context:
         state.seed_generators(seed)
 
     @property
-    def folder(self) -> Path:
-        """The run's folder, which all ranks share: the `output` if there is one, else a temporary one."""
+    def folder(self) -> AnyPath:
+        """The run's folder, which all ranks share: the `output` if there is one, else a temporary one.
+
+        Behind a URI it is a `RemotePath`, which has `/`, `exists`, `read_bytes` and `write_bytes`.
+        """
         return self._folder or self._gang.folder
 
     @property
@@ -210,7 +213,7 @@ class Context:
         items = unwrap(model).state_dict().items()
         return {name: state.whole(item) if isinstance(item, torch.Tensor) else item for name, item in items}
 
-    def checkpoint(self, **values: Any) -> Path:
+    def checkpoint(self, **values: Any) -> AnyPath:
         """Save `values` with the input position and the random generators, and return the folder.
 
         A value is an object with a `state_dict`, or plain data, and may differ between ranks. Every rank
@@ -288,7 +291,7 @@ class Context:
         """Tell the client if the loop has resumed a checkpoint and then taken no batch."""
         if self.rank == 0 and self._resumed is not None and self.step == self._resumed[1]:
             self._reporter.warn(
-                f"Nothing was left to train: the run in {self._resumed[0].parents[1]} had finished. "
+                f"Nothing was left to train: the run in {self._resumed[0].parent.parent} had finished. "
                 "Train for more epochs, or pass resume=False or a new output to start anew."
             )
 

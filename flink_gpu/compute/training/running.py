@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -15,6 +14,7 @@ from torch import nn
 from flink_gpu.compute.training.context import Context
 from flink_gpu.compute.training.parallel import is_sharded, unwrap
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath
 
 
 def run_loop(
@@ -22,7 +22,7 @@ def run_loop(
     loop: Callable[[Context], Any],
     *,
     seed: int,
-    folder: Path | None = None,
+    folder: AnyPath | None = None,
     trial: Mapping[str, Any] | None = None,
     resumes_after: int = 0,
 ) -> bytes:

@@ -6,13 +6,18 @@ spares every user TensorBoard's own dependencies, and their limits on protobuf's
 
 from __future__ import annotations
 
+import io
 import secrets
 import struct
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
+
+from flink_gpu.storage.paths import AnyPath, RemotePath
+
+_UPLOAD_SECONDS = 30.0
 
 
 def _crc32c_table() -> list[int]:
@@ -26,13 +31,15 @@ _CRC32C = _crc32c_table()
 
 
 class EventFile:
-    """A new event file in `folder`. TensorBoard shows all files of one folder as one run."""
+    """A new event file in `folder`. TensorBoard shows all files of one folder as one run.
 
-    def __init__(self, folder: Path) -> None:
+    Nothing can be appended on S3, so a remote folder gets a further file from time to time.
+    """
+
+    def __init__(self, folder: AnyPath) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        now = time.time()
-        self._file = (folder / f"events.out.tfevents.{now:.6f}.{secrets.token_hex(4)}").open("xb")
-        self._write(now, _field(3, b"brain.Event:2"))
+        self._folder = folder
+        self._begin()
 
     def add(self, step: int, wall_time: float, values: Mapping[str, float]) -> None:
         with np.errstate(over="ignore"):
@@ -41,12 +48,25 @@ class EventFile:
                 for name, value in values.items()
             )
         self._write(wall_time, b"\x10" + _varint(step % 2**64) + _field(5, summary))
+        self._has_values = True
 
     def flush(self) -> None:
         self._file.flush()
+        if isinstance(self._path, RemotePath) and time.time() - self._begun >= _UPLOAD_SECONDS:
+            self.close()
+            self._begin()
 
     def close(self) -> None:
+        if isinstance(self._path, RemotePath) and self._has_values:
+            self._file.seek(0)
+            self._path.upload(self._file)
         self._file.close()
+
+    def _begin(self) -> None:
+        self._begun, self._has_values = time.time(), False
+        path = self._path = self._folder / f"events.out.tfevents.{self._begun:.6f}.{secrets.token_hex(4)}"
+        self._file: BinaryIO = io.BytesIO() if isinstance(path, RemotePath) else path.open("xb")
+        self._write(self._begun, _field(3, b"brain.Event:2"))
 
     def _write(self, wall_time: float, fields: bytes) -> None:
         event = b"\x09" + struct.pack("<d", wall_time) + fields

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch
 from flink_gpu.compute.linalg.stages import project
 from flink_gpu.errors import DataError, SetupError, StorageError, UsageError
 from flink_gpu.runtime.types import SqlType, schema_from_json
-from flink_gpu.storage.folders import Folder, MissingFileError, absolute_location
+from flink_gpu.storage.paths import AnyPath, as_path, locate
 from flink_gpu.storage.stored import is_dense
 from flink_gpu.worker.context import logger
 from flink_gpu.worker.inference import refuse_training_graph
@@ -26,12 +26,13 @@ _ANY_ROWS = (1, 2**31)
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
 
 
-def _read(path: str) -> io.BytesIO:
-    folder, _, name = absolute_location(path).rstrip("/").rpartition("/")
+def _read(file: AnyPath) -> io.BytesIO:
     try:
-        return io.BytesIO(Folder.at(folder or "/").read(name).to_pybytes())
-    except MissingFileError:
-        raise StorageError(f"{path} does not exist. {SHARED_PATH}") from None
+        return io.BytesIO(locate(file).read_bytes())
+    except FileNotFoundError:
+        raise StorageError(f"{file} does not exist. {SHARED_PATH}") from None
+    except OSError as failure:
+        raise StorageError(f"{file} cannot be read: {failure.strerror}. {SHARED_PATH}") from None
 
 
 class WeightMatrix:
@@ -49,15 +50,16 @@ class WeightMatrix:
         [(self._column, vectors)] = schema_from_json(inputs).items()
         if not (is_dense(vectors) and pa.types.is_list(vectors.arrow)):
             raise UsageError(f"Column {self._column!r} is {vectors.text}, but weights multiply vectors.")
+        file = as_path(path)
         try:
-            weights = np.lib.format.read_array(_read(path) if contents is None else io.BytesIO(contents))
+            weights = np.lib.format.read_array(_read(file) if contents is None else io.BytesIO(contents))
         except ValueError as failure:
             raise StorageError(
-                f"{path} is not a .npy file of numbers ({failure}). Write it with numpy.save."
+                f"{file} is not a .npy file of numbers ({failure}). Write it with numpy.save."
             ) from None
         if weights.ndim not in (1, 2) or weights.dtype.kind not in "biuf" or not weights.size:
             raise DataError(
-                f"{path} holds {weights.dtype} values of shape {weights.shape}. Save real weights of shape "
+                f"{file} holds {weights.dtype} values of shape {weights.shape}. Save real weights of shape "
                 "(length of a vector, length of a result)."
             )
         [result] = schema_from_json(outputs).values()
@@ -84,7 +86,7 @@ class _Program(ABC):
     _fewest: int
     _most: int
 
-    def __init__(self, path: str, inputs: Columns, outputs: Columns, kind: str) -> None:
+    def __init__(self, path: AnyPath, inputs: Columns, outputs: Columns, kind: str) -> None:
         self._path = path
         self._inputs, self._outputs = schema_from_json(inputs), schema_from_json(outputs)
         for name, type_ in self._inputs.items():
@@ -159,13 +161,13 @@ class ExportedProgram(_Program):
     ) -> None:
         from torch.export.passes import move_to_device_pass
 
-        super().__init__(path, inputs, outputs, "an exported program")
-        contents = _read(path)
+        super().__init__(file := as_path(path), inputs, outputs, "an exported program")
+        contents = _read(file)
         try:
             program = torch.export.load(contents)
         except Exception as failure:
             raise StorageError(
-                f"{path} cannot be loaded by torch {torch.__version__} ({_reason(failure)}). Write it with "
+                f"{file} cannot be loaded by torch {torch.__version__} ({_reason(failure)}). Write it with "
                 "torch.export.save."
             ) from None
         examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
@@ -175,7 +177,7 @@ class ExportedProgram(_Program):
         )
         self._fewest, self._most = _row_bounds(self._examples[0].shape[0], program.range_constraints)
         self._module = move_to_device_pass(program, device).module()
-        refuse_training_graph(self._module, path)
+        refuse_training_graph(self._module, str(file))
 
     def _compute(self, arguments: list[torch.Tensor]) -> Any:
         return self._module(*arguments)
@@ -194,22 +196,24 @@ class OnnxModel(_Program):
                 "ONNX models need onnxruntime. Install flink-gpu[onnx] on every TaskManager."
             ) from None
 
-        super().__init__(path, inputs, outputs, "an ONNX model")
+        super().__init__(file := as_path(path), inputs, outputs, "an ONNX model")
         providers: list[Any] = ["CPUExecutionProvider"]
         if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
         elif device.type == "cuda":
-            logger.warning("flink-gpu: %s runs on the CPU. Install onnxruntime-gpu to use %s.", path, device)
+            logger.warning("flink-gpu: %s runs on the CPU. Install onnxruntime-gpu to use %s.", file, device)
         settings = onnxruntime.SessionOptions()
         # Idle threads would spin on the cores that pack the next batch.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        location = absolute_location(path)
+        location = locate(file)
         # From a path, it also finds the weights that a large model keeps in files beside it.
-        source = location if os.path.isfile(location) else _read(path).getvalue()
+        source = (
+            str(location) if isinstance(location, Path) and location.is_file() else _read(file).getvalue()
+        )
         try:
             self._session = onnxruntime.InferenceSession(source, settings, providers)
         except Exception as failure:
-            raise StorageError(f"{path} cannot be loaded as an ONNX model ({_reason(failure)}).") from None
+            raise StorageError(f"{file} cannot be loaded as an ONNX model ({_reason(failure)}).") from None
         taken = self._session.get_inputs()
         self._names = [each.name for each in taken]
         if set(self._names) == set(self._inputs):

@@ -8,6 +8,8 @@ import threading
 import torch
 
 from flink_gpu.errors import SetupError, StorageError
+from flink_gpu.storage.paths import as_path
+from flink_gpu.storage.replacing import on_this_machine
 from flink_gpu.worker.serving import SHARED_PATH
 
 # Texts are sorted by length and padded this many at a time.
@@ -26,12 +28,14 @@ class TextEncoder:
             raise SetupError(
                 f"Text encoders need {missing.name}. Install flink-gpu[huggingface] on every TaskManager."
             ) from None
+        source = as_path(path)
         try:
-            self._model = SentenceTransformer(os.path.expanduser(path), device=str(device))
+            with on_this_machine(source) as folder:
+                self._model = SentenceTransformer(os.path.expanduser(folder), device=str(device))
         except (OSError, ValueError) as failure:
             reason = " ".join(str(failure).split())[:300]
             raise StorageError(
-                f"{path} cannot be loaded as a text encoder ({reason}). Give its name on the Hugging Face "
+                f"{source} cannot be loaded as a text encoder ({reason}). Give its name on the Hugging Face "
                 f"Hub, or its folder. {SHARED_PATH}"
             ) from None
         self._at_once = _TEXTS_AT_ONCE[device.type]

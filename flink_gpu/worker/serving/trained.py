@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,13 @@ from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json
 from flink_gpu.storage.folders import absolute_location
+from flink_gpu.storage.paths import AnyPath, as_path
 from flink_gpu.worker.serving import SHARED_PATH, Columns
 
 Predictor = Callable[..., Any]
 
 
-def _embeddings(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+def _embeddings(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
     from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 
     are_names = all(
@@ -53,28 +53,28 @@ def _with_nulls(results: torch.Tensor, present: np.ndarray) -> Any:
     return arrow_from_dense(results.cpu().numpy()).take(pa.array(np.cumsum(present) - 1, mask=unknown))
 
 
-def _require_score(folder: Path, outputs: Schema) -> None:
+def _require_score(folder: AnyPath, outputs: Schema) -> None:
     if [pa.types.is_floating(type_.arrow) for type_ in outputs.values()] != [True]:
         raise UsageError(
             f"{folder} holds a recommender, which gives one score. Declare OUTPUT (score FLOAT)."
         )
 
 
-def _recommender(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+def _recommender(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
     from flink_gpu.compute.recommend.scoring import declared_predictor
 
     _require_score(folder, outputs)
     return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
 
 
-def _als(folder: Path, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+def _als(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
     from flink_gpu.compute.recommend.als_jobs import declared_predictor
 
     _require_score(folder, outputs)
     return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
 
 
-TRAINED: dict[str, Callable[[Path, Schema, Schema, torch.device], Predictor]] = {
+TRAINED: dict[str, Callable[[AnyPath, Schema, Schema, torch.device], Predictor]] = {
     "flink-gpu-embeddings": _embeddings,
     bundles.NETWORK_FORMAT: _recommender,
     bundles.ALS_FORMAT: _als,
@@ -88,9 +88,7 @@ class TrainedModel:
     def __init__(
         self, path: str, version: str, inputs: Columns, outputs: Columns, device: torch.device
     ) -> None:
-        if "://" in path:
-            raise UsageError("A trained model is read from a folder, not a URI. Copy or mount it.")
-        folder = Path(absolute_location(path))
+        folder = as_path(absolute_location(path))
         try:
             opener = TRAINED[json.loads((folder / "model.json").read_bytes())["format"]]
         except OSError as failure:

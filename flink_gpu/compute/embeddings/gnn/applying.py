@@ -14,12 +14,15 @@ from flink_gpu.compute.embeddings.gnn.planning import lay_out
 from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
 from flink_gpu.compute.embeddings.gnn.trainer import on_device
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.embeddings.partitioned.placement import Budget, swap_folder_of
 from flink_gpu.errors import NumericalError
 from flink_gpu.kernels.precision import float32_products
+from flink_gpu.storage.paths import AnyPath
 
 
-def apply(source: Path, graph: PartitionedGraph, device: torch.device, output: Path, budget: Budget) -> None:
+def apply(
+    source: Path, graph: PartitionedGraph, device: torch.device, output: AnyPath, budget: Budget
+) -> None:
     """Write the model in `source` to `output`, with the nodes of `graph`. A new node's learned input is 0."""
     old = StoredEncoder(source)
     old.check_features(graph)
@@ -37,7 +40,15 @@ def apply(source: Path, graph: PartitionedGraph, device: torch.device, output: P
     with on_device(device) as stack, float32_products(device, tf32=False):
         sizes = {"outputs": len(encoder.layers[-1].bias), "seeds": 0, "task_bytes": 0}
         config = TrainingConfig(optimizer="sgd")
-        layout = lay_out(graph, config, old.config, **sizes, budget=budget, device=device, swap_folder=output)
+        layout = lay_out(
+            graph,
+            config,
+            old.config,
+            **sizes,
+            budget=budget,
+            device=device,
+            swap_folder=swap_folder_of(config, output),
+        )
         outputs_of = Inference(graph, encoder, layout, stack).run(inputs_of)
         kept = {name: entry for name, entry in contents.files.items() if not name.startswith("entities-")}
         files = {}

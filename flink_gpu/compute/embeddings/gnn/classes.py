@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from flink_gpu.compute.embeddings.gnn.stored import CLASSIFICATION
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.storage.paths import AnyPath
 
 _LABEL_BYTES = 48
 
@@ -163,7 +163,7 @@ class ClassTask:
             epochs: list[Any] = list(read_history(checkpoint.manifest))
         self.history.epochs = epochs
 
-    def adopt(self, path: Path) -> None:
+    def adopt(self, path: AnyPath) -> None:
         if not NodeClasses(path).classes.names.equals(self._labels.classes.names):
             raise UsageError(f"{path} has other classes than these labels, so it cannot start this run.")
 

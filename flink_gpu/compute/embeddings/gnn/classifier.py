@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
 from flink_gpu.compute.embeddings.gnn.stored import CLASSIFICATION
 from flink_gpu.compute.embeddings.partitioned.graph import whole_number
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,16 +65,15 @@ class ClassLookup:
 class NodeClasses:
     """It stays usable when its folder is replaced or removed."""
 
-    def __init__(self, path: Path) -> None:
-        with folder.reader(path) as contents:
-            manifest = contents.manifest
-            if manifest.get("task") != CLASSIFICATION:
+    def __init__(self, path: AnyPath) -> None:
+        def read(contents: folder.Contents) -> tuple[folder.Contents, folder.Parts]:
+            if contents.manifest.get("task") != CLASSIFICATION:
                 raise UsageError(f"{path} holds a model for link prediction, not a node classifier.")
-            parts = {
-                name: contents.part(name)
-                for name in contents.files
-                if not name.startswith(("optimizer", "best"))
-            }
+            names = [name for name in contents.files if not name.startswith(("optimizer", "best"))]
+            return contents, {name: contents.part(name) for name in names}
+
+        contents, parts = folder.reading(path, read)
+        manifest = contents.manifest
         self._parts = parts
         self._description = {
             key: value for key, value in manifest.items() if key not in ("files", "checkpoint")
@@ -100,7 +99,7 @@ class NodeClasses:
                 raise ValueError
         self.nodes = len(self._keys)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: AnyPath) -> None:
         folder.write(path, self._description, self._parts)
 
     def evaluate(self, labels: LabelPieces) -> ClassifierMetrics:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -33,6 +32,7 @@ from flink_gpu.compute.embeddings.sampling import Batch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.kernels.sparse_update import SparseOptimizer
+from flink_gpu.storage.paths import AnyPath
 
 
 class LinkTask:
@@ -152,7 +152,7 @@ class LinkTask:
             self.history.epochs = list(storage.read_history(checkpoint.manifest))
             copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
 
-    def adopt(self, path: Path) -> None:
+    def adopt(self, path: AnyPath) -> None:
         old = WarmStart(path, self.config, self._module)
         old.fill_relations(self.graph.relations, self._relations_RD, self._module)
 

@@ -10,9 +10,10 @@ from flink_gpu.compute.embeddings.export import _ESCAPES
 from flink_gpu.compute.embeddings.gnn.classifier import NodeClasses
 from flink_gpu.compute.embeddings.staging import export_files
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.paths import AnyPath
 
 
-def export_predictions(model: NodeClasses, folder: Path, format: str) -> list[Path]:
+def export_predictions(model: NodeClasses, folder: AnyPath, format: str) -> list[AnyPath]:
     if format not in _WRITERS:
         raise UsageError(f"A classifier is exported as {' or '.join(_WRITERS)}, not as {format!r}.")
     description = {

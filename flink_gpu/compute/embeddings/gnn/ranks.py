@@ -15,6 +15,7 @@ from flink_gpu.compute.embeddings.gnn.links import LinkTask
 from flink_gpu.compute.embeddings.gnn.task import Task
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.ranks import budget_of
+from flink_gpu.storage.paths import AnyPath
 
 
 def train_links(
@@ -35,11 +36,11 @@ def train_classes(gang: Any, *, graph: Path, config: ClassifierConfig, **keyword
     _train(gang, ClassTask(PartitionedGraph(graph), config, **labels), **keywords)
 
 
-def apply(gang: Any, *, source: Path, graph: Path, output: Path, config: TrainingConfig) -> None:
+def apply(gang: Any, *, source: Path, graph: Path, output: AnyPath, config: TrainingConfig) -> None:
     applying.apply(source, PartitionedGraph(graph), gang.device, output, budget_of(gang, config))
 
 
-def _train(gang: Any, task: Task, *, output: Path, **keywords: Any) -> None:
+def _train(gang: Any, task: Task, *, output: AnyPath, **keywords: Any) -> None:
     def emit(event: dict[str, Any]) -> None:
         gang.emit(event | {"reason": gang.device_reason} if event["event"] == "start" else event)
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.encoder import Encoder
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph, whole_number
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.storage.paths import AnyPath
 
 CLASSIFICATION = "node_classification"
 # An encoder of this version has the weight `feature_bounds` too.
@@ -58,7 +58,7 @@ def copy_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> None:
 
 
 class StoredEncoder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.contents = contents = folder.Contents(path)
         if "encoder" not in contents.manifest:
             raise UsageError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -15,6 +14,7 @@ from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.storage.paths import AnyPath
 
 
 class Task(Protocol):
@@ -60,5 +60,5 @@ class Task(Protocol):
     def restore(self, checkpoint: folder.Contents) -> None:
         """Take `parts` and the history from a checkpoint of this run."""
 
-    def adopt(self, path: Path) -> None:
+    def adopt(self, path: AnyPath) -> None:
         """Take `parts` from another model, or refuse it."""

@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,24 +24,25 @@ from flink_gpu.compute.embeddings.gnn.scaling import scale_features
 from flink_gpu.compute.embeddings.gnn.stored import Part, StoredEncoder, copy_into
 from flink_gpu.compute.embeddings.gnn.task import Task
 from flink_gpu.compute.embeddings.partitioned.buffer import Traffic
-from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.embeddings.partitioned.placement import Budget, swap_folder_of
 from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
 from flink_gpu.compute.embeddings.partitioned.stores import Rows
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage.paths import AnyPath
 
 
 def train(
     task: Task,
     device: torch.device,
-    output: Path,
+    output: AnyPath,
     *,
     budget: Budget | None = None,
     checkpoints: bool = True,
     resume: bool = False,
-    warm_start: Path | None = None,
+    warm_start: AnyPath | None = None,
     emit: Emit = lambda event: None,
 ) -> None:
     """Train, and leave the model in `output`. With validation, it is the best epoch's."""
@@ -62,7 +62,7 @@ def train(
             task_bytes=task.reserve(budget),
             budget=budget,
             device=device,
-            swap_folder=Path(config.swap_dir or output),
+            swap_folder=swap_folder_of(config, output),
         )
         with device:
             encoder = Encoder(task.encoder, graph.feature_dim, task.outputs, is_classifier=task.is_classifier)
@@ -231,7 +231,7 @@ class _Run:
         return described | stored.describe(self._network.encoder, self._task.graph)
 
 
-def _check_checkpoint(path: Path, task: Task) -> None:
+def _check_checkpoint(path: AnyPath, task: Task) -> None:
     contents = folder.Contents(path)
     manifest = contents.manifest
     if "encoder" not in manifest or (manifest.get("task") == stored.CLASSIFICATION) != task.is_classifier:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from flink_gpu.compute.embeddings.partitioned.stores import DiskStore, MemorySto
 from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.runtime.discovery import host_memory
+from flink_gpu.storage.paths import AnyPath
 
 _TABLE_COPIES = {"adagrad": 2, "rowwise_adagrad": 1, "adam": 3, "sgd": 1}
 _FREE_MEMORY_SHARE = 0.8
@@ -115,6 +117,11 @@ class Plan:
         extents = {p: self.sizes[p] * self.footprint.learned_row_bytes for p in own}
         # A gang's ranks swap in step, so there the operating system reads ahead and writes behind.
         return DiskStore(swap_folder, extents, uncached=self.ranks == 1)
+
+
+def swap_folder_of(config: TrainingConfig, output: AnyPath) -> Path:
+    """Where a run keeps its working files, which have no names. They need a disk."""
+    return Path(config.swap_dir or (output if isinstance(output, Path) else tempfile.gettempdir()))
 
 
 def row_bytes(config: TrainingConfig) -> int:

@@ -14,6 +14,7 @@ from flink_gpu.compute.embeddings.checkpoints import Checkpoints
 from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage.paths import AnyPath
 
 Files = dict[str, folder.Entry]
 _BEST = "best-"
@@ -25,10 +26,12 @@ class Snapshots:
     Swapping never touches these files, so a kill at any moment leaves the last checkpoint whole.
     """
 
-    def __init__(self, output: Path, checkpoints: Checkpoints | None, group: Group) -> None:
+    def __init__(self, output: AnyPath, checkpoints: Checkpoints | None, group: Group) -> None:
         self._output, self._checkpoints, self._group = output, checkpoints, group
         self._path = output if checkpoints is None else checkpoints.path
         self._committed: Files = {}
+        self._written: set[str] = set()
+        """The names of this run's parts, which `tidy` need not read to know them from the user's files."""
         self.best: Files = {}
         """The parts of the model that the run would keep if it ended now."""
         folder.prepare(output)
@@ -50,6 +53,8 @@ class Snapshots:
 
     def require_space(self, needed: int) -> None:
         """Refuse now what would fail after an epoch. The present checkpoint's space will come free."""
+        if not isinstance(self._path, Path):
+            return
         free = shutil.disk_usage(self._path).free
         if free + sum(entry["bytes"] for entry in self._committed.values()) < needed:
             raise StorageError(
@@ -60,7 +65,11 @@ class Snapshots:
     def write(self, parts: Iterable[tuple[str, Mapping[str, Tensor]]]) -> Files:
         """Write this rank's parts, and return those of all ranks."""
         own = {name: folder.write_part(self._path, name, tensors) for name, tensors in parts}
-        return dict(sorted(item for files in self._group.all_gather_objects(own) for item in files.items()))
+        written = dict(
+            sorted(item for files in self._group.all_gather_objects(own) for item in files.items())
+        )
+        self._written |= {entry["name"] for entry in written.values()}
+        return written
 
     def keep_as_best(self, files: Files) -> None:
         self.best = {name: entry for name, entry in files.items() if not name.startswith("optimizer")}
@@ -89,5 +98,6 @@ class Snapshots:
         """Remove the parts of superseded epochs, and of killed runs."""
         if self._group.rank == 0:
             with folder.writer(self._path):
-                folder.sweep(self._path, [*self._committed.values(), *self.best.values()])
+                folder.sweep(self._path, [*self._committed.values(), *self.best.values()], self._written)
+        self._written &= {entry["name"] for entry in (*self._committed.values(), *self.best.values())}
         self._group.barrier()

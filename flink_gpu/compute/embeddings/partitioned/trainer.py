@@ -35,7 +35,7 @@ from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed, Piece
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs, hub_count
 from flink_gpu.compute.embeddings.partitioned.ordering import Visit, schedule
-from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
+from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, swap_folder_of
 from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
 from flink_gpu.compute.embeddings.partitioned.stores import Rows
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
@@ -47,6 +47,7 @@ from flink_gpu.errors import OutOfMemoryError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage.paths import AnyPath
 
 # Between two merges of the relations. A GPU's step is too short to hide a collective behind a few.
 _STEPS_APART = {"cpu": 4, "cuda": 32}
@@ -57,14 +58,14 @@ def train(
     graph: PartitionedGraph,
     config: TrainingConfig,
     device: torch.device,
-    output: Path,
+    output: AnyPath,
     *,
     group: Group | None = None,
     budget: Budget | None = None,
     module: torch.nn.Module | None = None,
     checkpoints: bool = True,
     resume: bool = False,
-    warm_start: Path | None = None,
+    warm_start: AnyPath | None = None,
     emit: Emit = lambda event: None,
 ) -> None:
     """Train, and leave the model in `output`. Every rank of `group` calls this, and rank 0 emits."""
@@ -84,7 +85,7 @@ def train(
     with memory.on_device(device, lambda: OutOfMemoryError(too_full)), ExitStack() as stack:
         run = _Run(graph, config, device, module, least, group, validates)
         snapshots = Snapshots(output, stored, group)
-        run.open_files(Path(config.swap_dir or output), stack)
+        run.open_files(swap_folder_of(config, output), stack)
         if resumes:
             run.restore(snapshots.resume())
         elif warm_start is not None:

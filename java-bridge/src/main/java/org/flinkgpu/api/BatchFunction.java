@@ -149,7 +149,7 @@ public final class BatchFunction {
   /** The session that applies it to rows of the type {@code available}. */
   SessionSpec session(RowType available, ReadableConfig settings) {
     if (inputs.isEmpty() || outputs.isEmpty()) {
-      throw GpuException.usage(target + " needs both inputs(...) and output(...).");
+      throw GpuException.usage(name() + " needs both inputs(...) and output(...).");
     }
     RowType read = Plans.select(available, inputs);
     RowType returned = new RowType(false, outputs);
@@ -167,11 +167,16 @@ public final class BatchFunction {
     Stage plain =
         file == null
             ? Stage.python(target, library, inputs, returned, constants, keep)
-            : file.stage("Model " + target, target, read, returned, settings);
+            : file.stage("Model " + name(), target, read, returned, settings);
     Stage stage = plain.with(batching, new RowType(false, all));
     stage.requireNullableOutputs();
     return Plans.edited(
         Plans.mapping(available, stage, placement, settings), plan -> plan.put("uid", uid));
+  }
+
+  /** The target for messages and operators' names: a URI without its credentials and options. */
+  private String name() {
+    return target.replaceFirst("^(\\w+://)(?:[^?]*@)?([^?]*).*", "$1$2");
   }
 
   private void requirePython(String setting) {
