@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -121,13 +122,28 @@ def test_a_bad_uri_is_explained_without_its_credentials(uri):
 def test_ctrl_c_never_leaves_half_a_file(uri):
     class Interrupted(io.BytesIO):
         def read(self, size):
-            if not self.tell():
+            if self.tell():
                 signal.raise_signal(signal.SIGINT)
             return super().read(2)
 
     with pytest.raises(KeyboardInterrupt):
         as_path(uri()).upload(Interrupted(b"whole"))
     assert as_path(uri()).read_bytes() == b"whole"
+
+
+def test_a_file_that_is_replaced_as_it_is_opened_is_read_whole(uri, monkeypatch):
+    path, open_file, pending = as_path(uri()), RemotePath.open, [b"new, and longer"]
+    path.write_bytes(b"old")
+
+    @contextmanager
+    def open_and_replace(path, mode):
+        with open_file(path, mode) as file:
+            if pending:
+                path.write_bytes(pending.pop())
+            yield file
+
+    monkeypatch.setattr(RemotePath, "open", open_and_replace)
+    assert path.read_bytes() == b"new, and longer"
 
 
 def test_the_local_copies_of_a_killed_process_are_removed(uri, tmp_path):
@@ -142,7 +158,7 @@ def test_the_local_copies_of_a_killed_process_are_removed(uri, tmp_path):
 @pytest.mark.parametrize(
     ("load", "old", "new"),
     [
-        (gpu.embeddings.load, "embeddings-v1", "encoder-v1"),
+        (gpu.embeddings.load, "embeddings-v1", "classifier-v2"),
         (gpu.recommend.load, "als-v1", "recommender-v1"),
     ],
     ids=["embeddings", "recommend"],

@@ -30,6 +30,7 @@ from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
 from flink_gpu.storage.paths import AnyPath, Location
+from flink_gpu.storage.replacing import read_while_replaced
 from flink_gpu.storage.stored import StoredRows
 
 if TYPE_CHECKING:
@@ -233,6 +234,10 @@ def load(folder: Location, *, decoder: torch.nn.Module | None = None) -> Any:
     A model that was trained with a torch module needs an instance of it as `decoder` to give scores.
     """
     path = model_path(folder, "folder")
+    return read_while_replaced(path / folders.MANIFEST, lambda: _load(path, decoder))
+
+
+def _load(path: AnyPath, decoder: torch.nn.Module | None) -> Any:
     if folders.read_manifest(path).get("task") == "node_classification":
         from flink_gpu.embeddings.classifier import load_classifier
 

@@ -9,8 +9,8 @@ from types import ModuleType
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """A first Ctrl-C takes effect when the block ends, and a second at once."""
+def uninterrupted(*, is_brief: bool = False) -> Iterator[None]:
+    """A first Ctrl-C takes effect when the block ends, and a second at once unless the block `is_brief`."""
     handler, pressed = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -18,7 +18,8 @@ def uninterrupted() -> Iterator[None]:
 
     def hold(*_: object) -> None:
         pressed.append(True)
-        signal.signal(signal.SIGINT, handler)
+        if not is_brief:
+            signal.signal(signal.SIGINT, handler)
 
     signal.signal(signal.SIGINT, hold)
     try:

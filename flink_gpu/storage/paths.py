@@ -107,8 +107,12 @@ class RemotePath:
             yield file
 
     def read_bytes(self) -> bytes:
-        with self.open("rb") as file:
-            return file.read()
+        while True:
+            with self.open("rb") as file:
+                content = file.read()
+            # PyArrow asks for the size first, and so cuts short a file that is replaced just then.
+            if self.stat().st_size <= len(content):
+                return content
 
     def write_bytes(self, content: bytes) -> None:
         self.upload(io.BytesIO(content))
@@ -121,13 +125,15 @@ class RemotePath:
         """Replace the file in one step."""
         # S3 shows an object only once it is closed.
         staged = self if self.system.type_name == "s3" else self.parent / f".partial-{uuid.uuid4().hex}"
+        chunk = source.read(_UPLOAD_BYTES)
         # PyArrow cannot abandon an upload: it publishes what it has, even after Ctrl-C.
-        with uninterrupted(), self._explaining("written"):
+        with uninterrupted(is_brief=len(chunk) < _UPLOAD_BYTES), self._explaining("written"):
             file = self.system.open_output_stream(staged.path, compression=None)
             try:
-                while chunk := source.read(_UPLOAD_BYTES):
+                while chunk:
                     file.write(chunk)
                     file.flush()  # Otherwise all that the network has yet to take waits in memory.
+                    chunk = source.read(_UPLOAD_BYTES)
             except BaseException:
                 with suppress(OSError):
                     file.close()
