@@ -34,6 +34,8 @@ _NAMES_BY_MODULE = {
     "operators.files": (
         "read_csv",
         "read_edges",
+        "read_files",
+        "read_json",
         "read_matrix_market",
         "read_parquet",
         "read_vectors",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -39,14 +40,9 @@ def read_labels(path: str) -> "pa.Table":
     from flink_gpu.formats.delimited import scan_csv
     from flink_gpu.formats.parquet import scan_parquet
 
-    is_parquet, header = _suffix(path) == ".parquet", None
-    try:
-        scan = scan_parquet(path) if is_parquet else scan_csv(path)
-    except DataError:
-        if is_parquet:
-            raise
-        # The first line may be a header or a row. As a row, a header is only a node that the graph lacks.
-        scan = scan_csv(path, header=(header := False))
+    is_parquet = _suffix(path) == ".parquet"
+    options = {} if is_parquet else _options_for_labels(path)
+    scan = scan_parquet(path) if is_parquet else scan_csv(path, **options)
     names = scan.schema.names
     if not {"id", "label"} <= set(names) and len(names) != 2:
         raise DataError(
@@ -56,8 +52,25 @@ def read_labels(path: str) -> "pa.Table":
     columns = ["id", "label"] if {"id", "label"} <= set(names) else names
     if not is_parquet:
         # As in a file of edges, 007 and 7 are different names.
-        scan = scan_csv(path, types=dict.fromkeys(columns, "STRING"), nulls=[""], header=header)
+        scan = scan_csv(path, types=dict.fromkeys(columns, "STRING"), nulls=[""], **options)
     return scan.to_arrow().select(columns).rename_columns(["id", "label"])
+
+
+def _options_for_labels(path: str) -> dict[str, Any]:
+    """Settles what `read_csv` would ask. Read as a row, a header is only a node that the graph lacks."""
+    from flink_gpu.formats.delimited import scan_csv
+
+    choices: list[dict[str, Any]] = [
+        {},
+        {"header": False},
+        {"delimiter": " "},
+        {"delimiter": " ", "header": False},
+    ]
+    for options in choices:
+        with suppress(DataError):
+            if len(scan_csv(path, **options).schema) > 1:
+                return options
+    return {}
 
 
 def held_out_labels(
@@ -121,6 +134,6 @@ def _describe(metrics: "ClassifierMetrics") -> str:
 
 
 def _suffix(path: str) -> str:
-    from flink_gpu.formats.files import find_files
+    from flink_gpu.formats.listing import find_files
 
     return find_files(path)[0].suffix

@@ -194,7 +194,7 @@ class _Source:
 
     def __init__(self, path: str, nulls: list[str] | None, kinds: Mapping[str, str]) -> None:
         from flink_gpu.formats.delimited import scan_csv
-        from flink_gpu.formats.files import find_files
+        from flink_gpu.formats.listing import find_files
         from flink_gpu.formats.parquet import scan_parquet
 
         self._path = path

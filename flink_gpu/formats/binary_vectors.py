@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from flink_gpu.errors import DataError
 from flink_gpu.formats.files import File
-from flink_gpu.formats.scan import BATCH_BYTES, MAX_VECTOR_LENGTH, Split
+from flink_gpu.formats.scan import BATCH_BYTES, Columns, Split, check_length
+from flink_gpu.formats.values import first_failure
+from flink_gpu.runtime.conforming import convert_numbers
 
 _VECS = {".fvecs": "<f4", ".ivecs": "<i4", ".bvecs": "u1"}
 SUFFIXES = (".npy", *_VECS)
@@ -27,6 +29,7 @@ class BinaryVectors:
     offset: int = 0
     prefix: int = 0  # bytes before each vector, which hold its length
     by_column: bool = False
+    id_position = None
 
     @property
     def stride(self) -> int:
@@ -37,22 +40,22 @@ class BinaryVectors:
         ranges = [(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
         return [Split(self.file, start, stop, (stop - start) * self.stride) for start, stop in ranges]
 
-    def read(self, split: Split, dtype: np.dtype) -> Iterator[np.ndarray]:
-        """The split's rows as matrices of `dtype`."""
+    def read(self, split: Split, _: pa.DataType, value_type: pa.DataType) -> Iterator[Columns]:
+        """The split's `values`, row after row."""
+        dtype, size = np.dtype(f"f{value_type.byte_width}"), self.dtype.itemsize
         step = max(1, BATCH_BYTES // (self.length * dtype.itemsize))
         with self.file.open() as stream:
-            if self.file.compression:
-                stream.read(self.offset)
-            else:
-                stream.seek(self.offset + split.start * self.stride)
+            skip = stream.read if self.file.compression else stream.seek
+            skip(self.offset + split.start * self.stride)
             for start in range(split.start, split.stop, step):
                 count = min(step, split.stop - start)
                 if self.by_column:
-                    shape = (self.rows, self.length)
-                    matrix = np.memmap(self.file.path, self.dtype, "r", self.offset, shape, "F")
-                    yield self._converted(np.array(matrix[start : start + count]), dtype, start)
+                    starts = self.offset + size * (start + self.rows * np.arange(self.length))
+                    columns = b"".join(stream.read_at(count * size, at) for at in starts.tolist())
+                    matrix = np.frombuffer(columns, self.dtype).reshape(-1, count).T
                 else:
-                    yield self._converted(self._next_rows(stream, start, count), dtype, start)
+                    matrix = self._next_rows(stream, start, count)
+                yield {"values": pa.array(self._converted(matrix, dtype, start).ravel())}
             if self.file.compression:
                 stream.read(1)  # reaching the end verifies the checksum
 
@@ -61,90 +64,59 @@ class BinaryVectors:
         if len(data) < count * self.stride:
             raise DataError(f"{self.file.path} is cut short at vector {start + len(data) // self.stride:,}.")
         data = data.reshape(count, self.stride)
-        if self.prefix:
-            lengths = data[:, : self.prefix].view("<i4")[:, 0]
-            if (bad := lengths != self.length).any():
-                row = int(bad.argmax())
-                raise DataError(
-                    f"{self.file.path}: vector {start + row:,} has {lengths[row]} values after vectors of "
-                    f"{self.length}."
-                )
+        lengths = data[:, : self.prefix].view("<i4").ravel()
+        for row in np.flatnonzero(lengths != self.length):
+            problem = f"vector {start + row:,} has {lengths[row]} values after vectors of {self.length}."
+            raise DataError(f"{self.file.path}: {problem}")
         return data[:, self.prefix :].view(self.dtype)
 
     def _converted(self, matrix: np.ndarray, dtype: np.dtype, start: int) -> np.ndarray:
-        with np.errstate(over="ignore", invalid="ignore"):
-            result = np.ascontiguousarray(matrix, dtype)
-            if self.dtype.itemsize < dtype.itemsize or self.dtype == dtype:
-                return result
-            if self.dtype.kind == "f":
-                lost = np.isinf(result) & np.isfinite(matrix)
-            else:
-                lost = result.astype(self.dtype) != matrix
-        if lost.any():
-            row, column = np.argwhere(lost)[0]
-            fix = " Pass dtype='float64'." if dtype.itemsize < 8 else ""
-            raise DataError(
-                f"{self.file.path}: {matrix[row, column]} in vector {start + row:,} does not fit "
-                f"{dtype}.{fix}"
-            )
-        return result
+        try:
+            return convert_numbers(matrix, dtype)
+        except ValueError as lost:
+            row = start + first_failure(len(matrix), lambda a, b: convert_numbers(matrix[a:b], dtype))
+            fix = "float32. Pass dtype='float64'." if dtype.itemsize < 8 else "float64."
+            raise DataError(f"{self.file.path}: {lost} in vector {row:,} does not fit {fix}") from None
 
 
 def open_binary(file: File) -> BinaryVectors | None:
     """The file's matrix, or None for an empty .fvecs file."""
-    with file.reading(), file.open() as stream:
+    if file.suffix == ".npz":
+        raise DataError(f"{file.path} is an archive of arrays. Save the one you want with numpy.save.")
+    with file.open() as stream:
         return _open_npy(file, stream) if file.suffix == ".npy" else _open_vecs(file, stream)
-
-
-def _check_length(file: File, length: int) -> None:
-    if not 1 <= length <= MAX_VECTOR_LENGTH:
-        raise DataError(
-            f"{file.path} declares vectors of {length:,} values; the limit is 1 to {MAX_VECTOR_LENGTH:,}."
-        )
 
 
 def _open_npy(file: File, stream: pa.NativeFile) -> BinaryVectors:
     npy = np.lib.format
     head = pa.BufferReader(stream.read(1 << 16))
     try:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, by_column, dtype = read_header(head)
+        read = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+        shape, by_column, dtype = read(head)
     except Exception as error:  # The header is Python source, whose parser fails in many ways.
         raise DataError(f"{file.path} is not a readable .npy file: {error}") from None
     if dtype.kind not in "fiub" or len(shape) != 2 or shape[0] < 0:
-        raise DataError(
-            f"{file.path} holds {dtype} of shape {shape}. Save a real matrix of shape (vectors, length)."
-        )
+        raise DataError(f"{file.path} holds {dtype} of shape {shape}. Save a real matrix, a row a vector.")
     if by_column and file.compression:
-        raise DataError(
-            f"{file.path} is compressed and in Fortran order. Decompress it, or save it in C order."
-        )
-    _check_length(file, shape[1])
+        raise DataError(f"{file.path} is compressed in Fortran order. Decompress it, or save it in C order.")
+    check_length(file, shape[1])
     matrix = BinaryVectors(file, dtype, shape[0], shape[1], head.tell(), by_column=by_column)
     expected = matrix.offset + matrix.rows * matrix.stride
     if not file.compression and file.size != expected:
-        raise DataError(
-            f"{file.path} has {file.size:,} bytes, but an array of shape {shape} takes {expected:,}. "
-            "It is cut short, or holds several arrays."
-        )
+        problem = f"has {file.size:,} bytes, but an array of shape {shape} takes {expected:,}"
+        raise DataError(f"{file.path} {problem}. It is cut short, or holds several arrays.")
     return matrix
 
 
 def _open_vecs(file: File, stream: pa.NativeFile) -> BinaryVectors | None:
-    head = stream.read(4)
-    if not head:
+    if not (head := stream.read(4)):
         return None
     length, dtype = int.from_bytes(head, "little", signed=True), np.dtype(_VECS[file.suffix])
-    _check_length(file, length)
+    check_length(file, length)
     size = file.size
     if file.compression:
         size = len(head) + sum(map(len, iter(lambda: stream.read(BATCH_BYTES), b"")))
     rows, rest = divmod(size, 4 + length * dtype.itemsize)
     if rest:
-        raise DataError(
-            f"{file.path} ends inside vector {rows:,}. It is cut short, or not all vectors have "
-            f"{length} values."
-        )
+        raise DataError(f"{file.path} ends inside vector {rows:,}. It is cut short, or their lengths differ.")
     return BinaryVectors(file, dtype, rows, length, prefix=4)

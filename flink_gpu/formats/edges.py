@@ -1,129 +1,79 @@
-"""Edge lists, triples, adjacency lists and N-Triples."""
+"""Edges from delimited columns, adjacency lists, networkx's edge lists, N-Triples and JSON Lines."""
 
 from __future__ import annotations
 
+import ast
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.formats.files import File, Paths, find_files
-from flink_gpu.formats.layout import (
-    Layout,
-    Row,
-    TextOptions,
-    find_layout,
-    first_lines,
-    header_by_types,
-    is_column_name,
-    is_text,
-    mismatch,
-    words_of,
-)
-from flink_gpu.formats.lines import CHUNK_LENGTH, TextSplit, whole_file
-from flink_gpu.formats.records import NUMBER, WHITESPACE, Dialect, Rows, read_rows, shorten
-from flink_gpu.formats.scan import SPLIT_BYTES, Scan, Split
-from flink_gpu.formats.values import (
-    Misfit,
-    TypeGuess,
-    all_match,
-    convert,
-    find_decimal,
-    sql_name,
-    without_missing,
-)
+from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.dialect import SPACES, Dialect
+from flink_gpu.formats.edge_roles import ROLES, are_roles, find_roles, is_edge_header, named_roles
+from flink_gpu.formats.files import File
+from flink_gpu.formats.headers import ROLE_NAMES
+from flink_gpu.formats.heads import Head, TextOptions, first_heads
+from flink_gpu.formats.json_lines import is_json, json_edges
+from flink_gpu.formats.layout import Layout, find_layout, find_marks, telling_skipped
+from flink_gpu.formats.lines import BLOCK_BYTES, TextSplit
+from flink_gpu.formats.listing import Paths, find_files
+from flink_gpu.formats.scan import INFER_BYTES, Columns, Scan, key_types
+from flink_gpu.formats.values import TypeGuess, first_null, matches, without_missing
+from flink_gpu.storage.paths import for_each
 
 DEFAULT_RELATION = "edge"
-ROLES = ("head", "relation", "tail", "weight", "timestamp")
-
-_ROLE_WORDS = {
-    "head": "head h source src from subject subj s u lhs start origin user parent 1 a",
-    "relation": "relation relationship rel r predicate pred p type label property attribute edge",
-    "tail": "tail t target tgt dst dest destination to object obj o v rhs end item movie child 2 b",
-    "weight": "weight w rating score value cost distance length count strength confidence",
-    "timestamp": "timestamp time ts date datetime unixts",
-}
-_ROLE_OF = {word: role for role, words in _ROLE_WORDS.items() for word in words.split()}
-_FILLER_WORDS = {"id", "node", "n", "name", "entity", "vertex", "index"}
-_EPOCH = r"^(?:\d{9,10}|\d{12,13})$"
-_DATE = r"^\d{4}-\d\d-\d\d|^\d{1,4}[/.]\d\d?[/.]\d{2,4}"
+_OPTIONAL = ("relation", "weight", "timestamp")
 _NODE = r"<[^<>\s]*>|_:[^\s<>]*[^\s<>.]"
 _TRIPLE = (
     rf"^\s*(?P<head>{_NODE})\s*(?P<relation><[^<>\s]*>)\s*"
     rf'(?P<tail>{_NODE}|"(?:[^"\\]|\\.)*"(?:@[A-Za-z0-9-]+|\^\^<[^<>\s]*>)?)\s*\.\s*(?:#.*)?$'
 )
+_ESCAPE = r"""\\(?:[\\'"nrt]|(?:x|u[\da-cef][\da-f]|U000[\da-f]{3})[\da-f]{2})"""  # as `repr` writes them
+_STRING = rf"""'(?:[^'\\]|{_ESCAPE})*'|"(?:[^"\\]|{_ESCAPE})*\""""
+_ITEMS = rf"""(?:{_STRING}|[^{{}}'"]|\{{(?:{_STRING}|[^{{}}'"])*\}})*"""  # of a Python dict
 
-Roles = list[str | None]
-
-
-@dataclass(frozen=True)
-class _Source:
-    dialect: Dialect
-    form: str  # "columns", "adjacency" or "n-triples"
-    positions: dict[str, int]
-    decimal: str = "."
+Texts = Callable[[Rows], Columns]  # each role's cells
 
 
 class EdgeScan(Scan):
-    def __init__(
-        self, schema: pa.Schema, splits: list[TextSplit], sources: dict[str, _Source], relation: str
-    ) -> None:
-        self.schema, self.splits, self.sources, self.relation = schema, splits, sources, relation
+    def __init__(self, files: list[File], layout: Layout, texts: Texts, options: TextOptions) -> None:
+        self.texts, self.relation, self.splits = texts, DEFAULT_RELATION, layout.splits(options.split_bytes)
+        sample = [(rows, texts(rows)) for rows in layout.first_rows(BLOCK_BYTES, tell=True)]
+        self.roles, keys = list(sample[0][1] if sample else named_roles(layout.names or [])), key_types(files)
+        named = zip(named_roles(list(keys)), keys, strict=True)
+        self.keys = {role: key for role, key in named if role in _OPTIONAL and role not in self.roles}
+        for file in files:
+            if "relation" in self.keys and file.keys.get(self.keys["relation"]) is None:
+                raise DataError(f"{file.path} is in no folder that names its relation. Read it separately.")
+        weights = [(rows, found["weight"]) for rows, found in sample if "weight" in found]
+        self.marks, time = find_marks(options.decimal, weights), TypeGuess()
+        if sample and "timestamp" in self.roles:
+            layout.see_first_values({"timestamp": time}, lambda rows, role: texts(rows)[role], self.marks)
+        types = {"weight": pa.float64(), "timestamp": keys.get(self.keys.get("timestamp", ""), time.type)}
+        present = [role for role in ROLES if role in [*ROLES[:3], *self.roles, *self.keys]]
+        self.schema = pa.schema((role, types.get(role, pa.string())) for role in present)
+        self.add_keys(files)
 
-    def _read(self, split: Split, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        assert isinstance(split, TextSplit)
-        source = self.sources[split.file.path]
-        for rows in read_rows(split, source.dialect):
-            if source.form == "n-triples":
-                found = _triples(rows)
-            elif source.form == "adjacency":
-                found = _neighbours(rows)
-            else:
-                found = {role: self._column(rows, source, role) for role in source.positions}
-            if "relation" not in found:
+    def _read(self, split: TextSplit, columns: list[str]) -> Iterator[Columns]:
+        for rows in telling_skipped(read_rows(split)):
+            found = {role: self._typed(rows, role, texts) for role, texts in self.texts(rows).items()}
+            if "relation" in columns and "relation" not in [*found, *self.keys]:
                 found["relation"] = pa.repeat(self.relation, len(found["head"]))
-            yield pa.RecordBatch.from_arrays([found[name] for name in self.schema.names], schema=self.schema)
+            yield found
 
-    def _column(self, rows: Rows, source: _Source, role: str) -> pa.Array:
-        texts, type_ = rows.column(source.positions[role]), self.schema.field(role).type
-        if role in ROLES[:3]:
-            if (row := pc.index(texts, "").as_py()) >= 0:
-                fix = " If it is a title, pass skip_rows=." if not (row or rows.split.start) else ""
-                raise rows.error(row, f"the {role} is empty: {shorten(rows.records[row].as_py())}.{fix}")
-            return texts
-        try:
-            return convert(without_missing(texts), type_, source.decimal, inferred=False)
-        except Misfit as misfit:
-            raise rows.error(
-                misfit.index,
-                f"the {role} {shorten(texts[misfit.index].as_py())} is not a {sql_name(type_)}. "
-                "Mend it, or say what the columns are with columns=.",
-            ) from None
-
-
-def _triples(rows: Rows) -> dict[str, pa.Array]:
-    terms = pc.extract_regex(rows.records, _TRIPLE)
-    if terms.null_count:
-        row = pc.index(terms.is_null(), True).as_py()
-        text = shorten(rows.records[row].as_py())
-        raise rows.error(
-            row, f"{text} is not an N-Triples statement: subject, predicate, object and a full stop."
-        )
-    return {role: terms.field(role) for role in ROLES[:3]}
-
-
-def _neighbours(rows: Rows) -> dict[str, pa.Array]:
-    names, firsts = rows.cells.flatten(), rows.cells.offsets.to_numpy()[:-1]
-    if (row := pc.index(names.take(firsts), "").as_py()) >= 0:
-        raise rows.error(row, f"the head is empty: {shorten(rows.records[row].as_py())}.")
-    heads = firsts[pc.list_parent_indices(rows.cells).to_numpy()]
-    is_tail = pc.and_(pa.array(heads != np.arange(len(names))), pc.not_equal(names, ""))
-    return {"head": names.take(heads).filter(is_tail), "tail": names.filter(is_tail)}
+    def _typed(self, rows: Rows, role: str, texts: pa.StringArray) -> pa.Array:
+        if role not in ROLES[:3]:
+            type_, fix = self.schema.field(role).type, "columns= or decimal="
+            return rows.converted(without_missing(texts), type_, f"the {role} {{value}}", fix, self.marks)
+        if texts.null_count:
+            raise rows.error(first_null(texts), f"the {role} is empty: {{line}}. Mend it, or use skip_rows=.")
+        return texts
 
 
 def scan_edges(
@@ -132,237 +82,99 @@ def scan_edges(
     columns: Sequence[str | None] | None = None,
     relation: str | None = None,
     adjacency: bool = False,
-    delimiter: str | None = None,
-    header: bool | None = None,
-    skip_rows: int = 0,
-    comments: str | None = None,
-    quote: str = '"',
-    decimal: str | None = None,
-    encoding: str | None = None,
-    split_bytes: int = SPLIT_BYTES,
+    **text_options: Any,
 ) -> EdgeScan:
-    """Plans the reading of edges as head, relation, tail, and weight and timestamp where present.
-
-    `columns` gives each column's role in file order, with None for one to leave out. `relation` names
-    the relation of files that have none. docs/files.md describes the other options.
-    """
-    options = TextOptions(
-        delimiter=delimiter,
-        header=header,
-        skip_rows=skip_rows,
-        comments=comments,
-        quote=quote,
-        decimal=decimal,
-        encoding=encoding,
-        split_bytes=split_bytes,
-    )
-    if columns is not None and (adjacency or not _are_roles(columns)):
+    """Plans the reading of edges as head, relation, tail, weight and timestamp. See docs/files.md."""
+    options = TextOptions(**text_options)
+    if columns is not None and (adjacency or not are_roles(columns)):
         raise UsageError(
             "columns lists each column's role: 'head' and 'tail' once, 'relation', 'weight' and "
             f"'timestamp' at most once, None for the rest; an adjacency list takes none. Got {columns!r}."
         )
-    plans = [plan for file in find_files(path) if (plan := _plan(file, options, columns, adjacency))]
-    extras = [[role for role in ROLES[3:] if role in source.positions] for _, source in plans]
-    for (layout, source), own in zip(plans, extras, strict=True):
-        if own != extras[0]:
-            raise mismatch(plans[0][0].path, layout.path, "the extra columns", extras[0], own)
-        if relation is not None and "relation" in source.positions:
-            raise UsageError(f"relation= is for files without relations, and {layout.path} has them.")
-    fields = [(role, pa.string()) for role in ROLES[:3]]
-    for role in extras[0] if plans else []:
-        fields.append((role, pa.float64() if role == "weight" else _timestamp_type(plans)))
-    return EdgeScan(
-        pa.schema(fields),
-        [split for layout, _ in plans for split in layout.splits(split_bytes)],
-        {layout.path: source for layout, source in plans},
-        DEFAULT_RELATION if relation is None else relation,
-    )
+    files = find_files(path)
+    description, layout, texts = _find_form(files, options, columns, adjacency)
+    scan = EdgeScan(files, layout, texts, options)
+    if relation is not None and "relation" in [*scan.roles, *scan.keys]:
+        raise UsageError(f"relation= is for files without relations, and {files[0].path} has them.")
+    scan.relation = DEFAULT_RELATION if relation is None else relation
+    scan.findings = [*layout.findings(), description] if layout.width else [description]
+    return scan
 
 
-def _plan(
-    file: File, options: TextOptions, columns: Sequence[str | None] | None, adjacency: bool
-) -> tuple[Layout, _Source] | None:
-    whole = whole_file(file, options.encoding)
-    lines = Dialect("", comments=options.comments, first_line=options.skip_rows)
-    first = first_lines(whole, options)
-    if not first:
-        return None
+def _find_form(
+    files: list[File], options: TextOptions, columns: Sequence[str | None] | None, adjacency: bool
+) -> tuple[str, Layout, Texts]:
+    if reader := {".mtx": "read_matrix_market", ".parquet": "read_parquet"}.get(files[0].suffix):
+        raise UsageError(f"{files[0].path} is no list of edges in text. Read it with {reader}.")
+    heads, given = first_heads(files, options), options.delimiter
+    whole = Dialect("", backslashes=options.escape == "\\", comments=options.comments)
+    lines = pa.array([text for head in heads for text in head.lines], pa.string())
+
+    def line_by_line(dialect: Dialect = whole) -> Layout:
+        """For lines of no set width. Those that begin like comments above the rows are comments."""
+
+        def text_of(file: File) -> TextSplit:
+            remarks = any(map(str.strip, (head := Head(file, options)).above)) or None
+            return head.from_line(len(head.above) + bool(options.header), replace(dialect, remarks=remarks))
+
+        return Layout(for_each(files, text_of))
+
     if adjacency:
-        commas = any("," in text for _, text in first)
-        start = first[0][0] + 1 if options.header else options.skip_rows
-        delimiter = options.delimiter or ("," if commas else WHITESPACE)
-        dialect = Dialect(delimiter, options.quote, options.comments, first_line=start)
-        return Layout(whole, dialect, None), _Source(dialect, "adjacency", {})
-    if (
-        columns is None
-        and options.delimiter is None
-        and (file.suffix == ".nt" or re.match(_TRIPLE, first[0][1]))
-    ):
-        return Layout(whole, lines, None), _Source(lines, "n-triples", {"relation": 1})
-    if file.suffix == ".mtx":
-        raise UsageError(f"{file.path} is a Matrix Market file. Read it with read_matrix_market.")
-
-    layout = find_layout(file, options, _is_header)
-    if layout is None:
-        return None
-    if columns is not None and len(columns) != layout.dialect.width:
-        raise UsageError(
-            f"columns has {len(columns)} entries, but {file.path} has {layout.dialect.width} columns."
-        )
-    roles = columns or _named_roles(layout.names or []) or _guess_roles(layout)
-    positions = {role: index for index, role in enumerate(roles) if role}
-    decimal = options.decimal
-    if decimal is None and "weight" in positions and (sample := layout.sample):
-        decimal = find_decimal(sample, [sample.column(positions["weight"])])
-    return layout, _Source(layout.dialect, "columns", positions, decimal or ".")
+        delimiter = given or ("," if matches(lines, ",").true_count else SPACES)
+        layout = line_by_line(replace(whole, delimiter=delimiter, quote=options.quote))
+        return "a node and its neighbours on each line", layout, _neighbours
+    if heads and is_json(heads[0]):
+        roles, texts = json_edges(files, options, columns)
+        return f"JSON Lines, with columns={roles}", line_by_line(), texts
+    if not (columns or given) and (files[0].suffix == ".nt" or matches(lines[:1], _TRIPLE).true_count):
+        what = "an N-Triples statement: subject, predicate, object and a full stop"
+        layout = line_by_line(replace(whole, comments=options.comments or "#", allows_nul=True))
+        return "N-Triples", layout, partial(_terms, _TRIPLE, what)
+    for gap in [re.escape(given)] if given else (r"\t", r" \t", ",", ";", "|"):
+        node = rf"\([^()]*\)|[^{gap}]+"  # A node may be a tuple.
+        pattern = rf"^(?P<head>{node})[{gap}]+(?P<tail>{node})[{gap}]+(?P<attributes>\{{{_ITEMS}\}})$"
+        if not columns and 2 * matches(lines, pattern).true_count > len(lines):
+            layout = line_by_line()
+            text = b"".join(rows.block.data for rows in layout.first_rows(INFER_BYTES))
+            held = [(r, n) for r in _OPTIONAL for n in ROLE_NAMES[r].split() if f"'{n}': ".encode() in text]
+            names = dict(reversed(held))
+            return f"networkx's edge list, with {names}", layout, partial(_networkx, pattern, names)
+    layout = find_layout(files, heads, is_edge_header, named=len(columns or []))
+    if layout.texts and columns and len(columns) != layout.width:
+        raise UsageError(f"columns has {len(columns)} entries, but {files[0].path} has {layout.width}.")
+    roles = list(columns or find_roles(layout))
+    return f"columns={roles[:30]}", layout, partial(_by_position, roles)
 
 
-def _are_roles(roles: Sequence[str | None]) -> bool:
-    used = [role for role in roles if role is not None]
-    return len(set(used)) == len(used) and {"head", "tail"} <= set(used) <= set(ROLES)
+def _by_position(roles: list[str | None], rows: Rows) -> Columns:
+    return {role: rows.column(index) for index, role in enumerate(roles) if role}
 
 
-def _role(name: str) -> str | None:
-    words = [word for word in words_of(name) if word not in _FILLER_WORDS]
-    if len(words) == 2 and words[0] in ("edge", "relation"):
-        words = words[1:]
-    return _ROLE_OF.get(words[0]) if len(words) == 1 else None
+def _neighbours(rows: Rows) -> Columns:
+    heads, tails = pc.list_element(rows.cells, 0), pc.list_slice(rows.cells, 1)
+    if heads.null_count:
+        raise rows.error(first_null(heads), "the head is empty: {line}.")
+    owners = pc.list_parent_indices(tails).filter(tails.flatten().is_valid())
+    return {"head": heads.take(owners), "tail": tails.flatten().drop_null()}
 
 
-def _named_roles(names: Row) -> Roles | None:
-    """Roles by header name. Where two columns claim one role, the more explicit name has it."""
-    roles: Roles = [_role(name) for name in names]
-    for role, words in _ROLE_WORDS.items():
-        ranks = words.split()
-        claims = [i for i, claimed in enumerate(roles) if claimed == role]
-        claims.sort(key=lambda i: min(ranks.index(word) for word in words_of(names[i]) if word in ranks))
-        for index in claims[1:]:
-            roles[index] = None
-    # A lone unknown third column may well be the relation or the weight; its values tell.
-    return roles if _are_roles(roles) and not (len(roles) == 3 and None in roles) else None
+def _terms(pattern: str, what: str, rows: Rows) -> dict[str, pa.Array]:
+    if (terms := pc.extract_regex(rows.cells.flatten(), pattern)).null_count:
+        raise rows.error(first_null(terms), f"{{line}} is not {what}.")
+    return {field.name: terms.field(field.name) for field in terms.type}
 
 
-def _is_header(row: Row, below: Sequence[Row]) -> bool | None:
-    cells = [cell for cell in row if cell]
-    values = {cell for other in below for cell in other}
-    if not all(map(is_text, cells)):
-        return False
-    stems = [re.sub(r"\d+$|(?<=[_ ])[A-Za-z]$", "", cell) for cell in cells[:2]]
-    if len(cells) > 1 and stems[0] == stems[1] and cells[0] != cells[1]:
-        # `protein1 protein2` is a header unless other nodes are named that way too.
-        paired = cells[0][-1] + cells[1][-1] in ("12", "ab", "AB") and len(stems[0]) > 1
-        return bool(below) and paired and not any(value.startswith(stems[0]) for value in values)
-    named = [cell for cell in cells if _role(cell)]
-    # Single letters are also what people call nodes: `a b` is an edge, though `u v` and `h r t` are not.
-    spelled = [cell for cell in named if sum(map(str.isalnum, cell)) > 1]
-    letters = "".join(cells).lower() in ("uv", "uvw", "hrt", "htr", "spo")
-    ends = {"head", "tail"} <= set(map(_role, named))
-    if ends and (len(spelled) > 1 or letters):
-        recurs = any(cell in values for cell in named) and row not in below
-        return None if recurs and not letters else not recurs
-    if values.intersection(cells):
-        return False
-    by_types = header_by_types(row, below)
-    if by_types is not None:
-        return by_types
-    if below and all(cell.isidentifier() and is_column_name(cell) for cell in cells):
-        return None
-    # Names that nobody knows still stand out as the only row that shares nothing with another.
-    uses = Counter(cell for other in below for cell in other)
-    alone = len(below) >= 50 and all(any(uses[cell] > 1 for cell in other[:3]) for other in below)
-    return None if len(spelled) > 1 or (alone and len(cells) == 2) else False
-
-
-def _guess_roles(layout: Layout) -> Roles:
-    """Roles from the values, where the header is missing or does not say."""
-    sample, width = layout.sample, layout.dialect.width
-    if width == 2:
-        named: Roles = [_role(name) for name in layout.names or []]
-        return named if _are_roles(named) else ["head", "tail"]
-    if sample is None:
-        return ["head", "relation", "tail"]
-    if width == 1:
-        problem = f"an edge needs two values, but this is one: {shorten(sample.records[0].as_py())}."
-        raise sample.error(0, f"{problem} Pass delimiter= or skip_rows=.")
-    try:
-        columns = [sample.column(index) for index in range(min(width, 6))]
-    except DataError as error:
-        raise DataError(f"{error} For a node followed by all its neighbours, pass adjacency=True.") from None
-    kinds = [_kind(column) for column in columns]
-    named = [_role(name) for name in layout.names or [""] * width]
-    ends = [role for role in named[:3] if role in ("head", "tail")]
-
-    roles: Roles | None = None
-    if named[1] == "relation" or (kinds[1] == "text" and kinds[0] == kinds[2] != "text"):
-        roles = ["head", "relation", "tail"]
-    elif named[2] in ("relation", "weight", "timestamp"):
-        roles = ["head", "tail", named[2]]
-    elif kinds[2] == "text":
-        # Relations are not nodes: of the two candidates, the tail is the one that shares names with heads.
-        third = named[1] in ("head", "tail") or (len(sample) > 1 and kinds[0] == kinds[1] != "text")
-        third = third or (_shared(columns[1], columns[0]) > 0.5 and not _shared(columns[2], columns[0]))
-        roles = ["head", "tail", "relation"] if third else ["head", "relation", "tail"]
-    elif (
-        kinds[1] == "text"
-        and not ends
-        and not _shared(columns[1], columns[0])
-        and 2 * len(pc.unique(columns[1])) <= len(sample)
-    ):
-        roles = None  # `ann born 1990-01-01` and `ann Alien 4.5` have one shape
-    elif kinds[2] == "date" or (kinds[2] == "epoch" and "epoch" not in kinds[:2]):
-        roles = ["head", "tail", "timestamp"]
-    elif (
-        kinds[2] == "real"
-        or named[1] in ("head", "tail")
-        or (kinds[1] == "text" and _shared(columns[1], columns[0]))
-        or (kinds[3:] == ["epoch"] and layout.names is None and kinds[1] != "text" and _few(columns[2]))
-    ):
-        roles = ["head", "tail", "weight"]
-    if roles:
-        if ends == ["tail", "head"]:
-            roles = [{"head": "tail", "tail": "head"}.get(role or "", role) for role in roles]
-        by_kind = {"date": "timestamp", "epoch": "timestamp", "real": "weight", "integer": "weight"}
-        roles += [named[i] or by_kind.get(kinds[i], "unknown") for i in range(3, len(kinds))]
-        agrees = all(name in (role, None, "head", "tail") for name, role in zip(named, roles, strict=False))
-        if len(roles) == width and _are_roles(roles) and agrees:
-            return roles
-    rest = [None] * min(width - 3, 5)
-    raise sample.error(
-        0,
-        f"cannot tell what the {width} columns of {shorten(sample.records[0].as_py())} are. Say so, as in "
-        f"columns={['head', 'relation', 'tail', *rest]} or columns={['head', 'tail', 'weight', *rest]}.",
-    )
-
-
-def _kind(column: pa.StringArray) -> str:
-    """What nearly all of a column's values are, so that one bad weight is an error and not a node."""
-    values = without_missing(column).drop_null()
-    if 2 * len(values) < len(column):
-        return "text"
-    for kind, pattern in (("date", _DATE), ("epoch", _EPOCH), ("integer", r"^\d+$")):
-        if all_match(values, pattern):
-            return kind
-    numbers = values.filter(pc.match_substring_regex(values, f"^(?:{NUMBER.pattern}|(?i:nan|-?inf))$"))
-    if 2 * len(numbers) <= len(values):
-        return "text"
-    return "integer" if all_match(numbers, r"^\d+$") else "real"
-
-
-def _shared(column: pa.StringArray, heads: pa.StringArray) -> float:
-    """The share of the column's distinct values that are also heads."""
-    return float(pc.mean(pc.is_in(pc.unique(column), heads)).as_py())
-
-
-def _few(column: pa.StringArray) -> bool:
-    """Whether whole numbers look like ratings or counts rather than node ids."""
-    return all_match(column, r"^(?:\d|10)$")
-
-
-def _timestamp_type(plans: list[tuple[Layout, _Source]]) -> pa.DataType:
-    guess = TypeGuess()
-    for layout, source in plans:
-        for rows in layout.rows(CHUNK_LENGTH):
-            guess.see(without_missing(rows.column(source.positions["timestamp"])), source.decimal)
-            if guess.has_values:
-                break
-    return guess.type
+def _networkx(pattern: str, names: dict[str, str], rows: Rows) -> Columns:
+    """`names` has the attribute that fills each optional role."""
+    found = _terms(pattern, "two nodes and their attributes, as the first rows are", rows)
+    attributes = found.pop("attributes")
+    for role in (role for role in _OPTIONAL if role in names or f"'{role}': ".encode() in rows.block.data):
+        value = rf"^\{{{_ITEMS}?'{names.get(role, role)}': (?:[\w.]+\()?(?P<value>{_STRING}|[^,(){{}}]*)"
+        coded = pc.struct_field(pc.extract_regex(attributes, value), "value").dictionary_encode()
+        plain = [ast.literal_eval(t) if t[:1] in ("'", '"') else t for t in coded.dictionary.to_pylist()]
+        texts = pa.array(plain, pa.string()).take(coded.indices)
+        if role in names:
+            found[role] = texts.fill_null(DEFAULT_RELATION) if role == "relation" else texts
+        elif (row := pc.index(texts.is_valid(), True).as_py()) >= 0:
+            raise rows.error(row, f"the first rows have no {role!r}. Write an edge that has one first.")
+    return found

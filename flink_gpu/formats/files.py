@@ -1,28 +1,35 @@
-"""Finding the files that a path names, and opening them."""
+"""A file that a table reads, on a disk or behind a URI, as it was when the table was defined."""
 
 from __future__ import annotations
 
-import glob
 import os
-import re
-from collections.abc import Iterator, Sequence
+import time
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from flink_gpu.errors import DataError, StorageError, UsageError
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+from flink_gpu.errors import DataError, StorageError
+from flink_gpu.storage.paths import AnyPath, open_native
 
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
-_HIDDEN = (".", "_")
+_CHECKED_BYTES = 16 << 10  # at each end
 
 
 @dataclass(frozen=True)
 class File:
-    path: str
+    source: AnyPath
     size: int
+    modified: int  # nanoseconds since 1970
+    keys: Mapping[str, str | None] = field(compare=False)  # of the `key=value` folders that it lies in
+    checksum: int | None = None
+    found_at: float = field(default_factory=time.time, compare=False)
+
+    @property
+    def path(self) -> str:
+        return str(self.source)
 
     @property
     def compression(self) -> str | None:
@@ -34,20 +41,12 @@ class File:
         name = os.path.splitext(self.path)[0] if self.compression else self.path
         return os.path.splitext(name)[1].lower()
 
-    def open(self) -> pa.NativeFile:
-        """The file's bytes, decompressed."""
-        return pa.input_stream(self.path, compression=self.compression)
-
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Checks that this is still the file that was planned, and names it in any failure."""
+    def open(self, *, as_stored: bool = False) -> Iterator[pa.NativeFile]:
+        """The file's bytes, decompressed unless `as_stored`. Any failure to read them names the file."""
         try:
-            if (size := os.path.getsize(self.path)) != self.size:
-                raise StorageError(
-                    f"{self.path} changed after its table was defined: it had {self.size:,} bytes and "
-                    f"now has {size:,}. Read it again."
-                )
-            yield
+            with open_native(self.source) as stored:
+                yield stored if as_stored else pa.input_stream(stored, self.compression)
         except FileNotFoundError:
             raise StorageError(
                 f"{self.path} is missing on {os.uname().nodename}. On a cluster, every TaskManager must "
@@ -55,56 +54,21 @@ class File:
             ) from None
         except PermissionError:
             raise StorageError(f"{self.path} cannot be read: permission denied.") from None
-        except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        except (OSError, UnicodeDecodeError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise DataError(f"{self.path} is damaged or in another format: {error}") from None
 
+    def checksum_of_ends(self) -> int:
+        with self.open(as_stored=True) as stream:
+            start = stream.read(_CHECKED_BYTES)
+            stream.seek(max(len(start), stream.size() - _CHECKED_BYTES))
+            return zlib.crc32(start + stream.read())
 
-def find_files(path: Paths) -> list[File]:
-    """The files under each file, folder or glob, with numbers in names sorted by value."""
-    entries = [path] if isinstance(path, str | os.PathLike) else path
-    if not isinstance(entries, Sequence) or not all(isinstance(e, str | os.PathLike) for e in entries):
-        raise UsageError(f"Expected a path or a list of paths, not {type(path).__name__}.")
-    if not entries or not all(map(os.fspath, entries)):
-        raise UsageError("The path is empty. Name a file, a folder or a glob.")
-    names = dict.fromkeys(name for entry in entries for name in _expand(os.fspath(entry)))
-    return [File(name, os.path.getsize(name)) for name in names]
-
-
-def _expand(entry: str) -> list[str]:
-    entry = os.path.expanduser(entry.removeprefix("file://"))
-    if re.match(r"\w+://", entry):
-        raise UsageError(f"{entry} is a URL. The readers take local or mounted files: copy or mount it.")
-    if os.path.exists(entry):
-        matches = [entry]
-    elif re.search(r"[*?\[]", entry):
-        asks_for_hidden = os.path.basename(entry).startswith(_HIDDEN)
-        matches = glob.glob(entry, recursive=True)
-        matches = [m for m in matches if asks_for_hidden or not os.path.basename(m).startswith(_HIDDEN)]
-    else:
-        raise UsageError(f"{os.path.abspath(entry)} does not exist.")
-    names = {name for match in matches for name in _walk(os.path.abspath(match))}
-    if not names:
-        raise UsageError(
-            f"{os.path.abspath(entry)} matches no files (names that start with . or _ are skipped)."
-        )
-    return sorted(names, key=_natural_order)
-
-
-def _walk(path: str) -> Iterator[str]:
-    if os.path.isfile(path):
-        yield path
-    elif os.path.isdir(path):
-        try:
-            names = os.listdir(path)
-        except OSError as error:
-            raise StorageError(f"{path} cannot be listed: {error.strerror}.") from None
-        for name in names:
-            if not name.startswith(_HIDDEN):
-                yield from _walk(os.path.join(path, name))
-    else:
-        raise UsageError(f"{path} is a pipe, a device or a broken link. Save its data to a file.")
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    """Puts part-2 before part-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
+    def check_unchanged(self) -> None:
+        with self.open(as_stored=True):
+            now = self.source.stat()
+        # A TaskManager may hold an earlier copy, whose time is that of the copying. Clocks are coarse.
+        is_rewritten = now.st_mtime_ns != self.modified and now.st_mtime_ns / 1e9 > self.found_at - 2
+        if self.checksum is not None and (self.size <= 2 * _CHECKED_BYTES or not is_rewritten):
+            is_rewritten = self.checksum != self.checksum_of_ends()
+        if is_rewritten or now.st_size != self.size:
+            raise StorageError(f"{self.path} changed after its table was defined. Read it again.")

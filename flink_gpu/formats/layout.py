@@ -1,290 +1,192 @@
-"""Working out a delimited file's layout from its first lines: delimiter, titles and header."""
+"""One layout for all the text files of a call. Their first rows settle it, and every file must keep to it."""
 
 from __future__ import annotations
 
+import math
 import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice
 
-from flink_gpu.errors import DataError, UsageError
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flink_gpu.formats import headers, values
+from flink_gpu.formats.cells import IN_DOUBT, REMARK, Rows, read_rows, used_widths
+from flink_gpu.formats.dialect import SPACES
 from flink_gpu.formats.files import File
-from flink_gpu.formats.lines import TextSplit, cut, whole_file
-from flink_gpu.formats.records import (
-    MARKS,
-    NUMBER,
-    ONE_COLUMN,
-    REMARK,
-    WHITESPACE,
-    Dialect,
-    Rows,
-    ambiguous_comment,
-    read_rows,
-    shorten,
-)
-from flink_gpu.formats.scan import SPLIT_BYTES, check_split_bytes
-from flink_gpu.formats.values import MISSING
+from flink_gpu.formats.headers import HeaderTest, Row, find_header, is_pandas_index, unique_names, used
+from flink_gpu.formats.heads import Head, is_from_spark
+from flink_gpu.formats.lines import BLOCK_BYTES, TextSplit, count_lines, shorten
+from flink_gpu.formats.scan import INFER_BYTES, mismatch
+from flink_gpu.formats.values import GROUPED, TypeGuess, all_match, is_number, is_text, number_pattern
+from flink_gpu.storage.paths import for_each
 
-_HEAD_ROWS = 200
-_HEAD_LENGTH = 1 << 16
-_SAMPLE_LENGTH = 1 << 18
-_MAX_TITLE_ROWS = 20
-_NOT_TEXT = re.compile(rf"{NUMBER.pattern}|\d{{4}}-\d\d-\d\d.*|(?i:true|false|[-+]?(nan|inf|infinity))")
-
-_COLUMN_WORDS = frozenset(
-    re.findall(
-        r"\w+",
-        """id key name title label class category type kind group status text description comment value code
-        date time user item product customer city country state region address email url path file word token
-        tag source target head relation tail subject predicate object src dst question answer query author
-        gender genre language column col field feature person friend follower followee sender receiver
-        recipient paper page site company""",
-    )
-)
-
-Row = list[str]
-# Whether a row is the header of the rows below it; None where there is no telling.
-HeaderTest = Callable[[Row, Sequence[Row]], bool | None]
+Found = tuple[Row | None, int]  # a header, if there is one, and the line after it
+Cells = Callable[[Rows, str], pa.StringArray]
+_LIST = r"^[1-9]\d\d(,[1-9]\d\d)*$"
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextOptions:
-    """The options that the text readers share. None means: tell from the file."""
-
-    delimiter: str | None = None
-    header: bool | None = None
-    skip_rows: int = 0
-    comments: str | None = None
-    quote: str = '"'
-    decimal: str | None = None
-    encoding: str | None = None
-    split_bytes: int = SPLIT_BYTES
-
-    def __post_init__(self) -> None:
-        check_split_bytes(self.split_bytes)
-        delimiter, quote = self.delimiter, self.quote
-        for name, valid, expected in (
-            ("quote", isinstance(quote, str) and len(quote) <= 1, "one character, or '' for none"),
-            (
-                "delimiter",
-                delimiter is None
-                or (isinstance(delimiter, str) and len(delimiter) == 1 and delimiter != quote),
-                "one character other than the quote",
-            ),
-            ("header", isinstance(self.header, bool | None), "True or False"),
-            ("skip_rows", isinstance(self.skip_rows, int) and self.skip_rows >= 0, "a count of lines"),
-            ("comments", isinstance(self.comments, str | None), "the characters that start a comment"),
-            ("decimal", self.decimal in (None, ".", ","), "'.' or ','"),
-        ):
-            if not valid:
-                raise UsageError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
-
-
-@dataclass(frozen=True)
+@dataclass
 class Layout:
-    """One file, its dialect and its header."""
+    texts: list[TextSplit]  # the files that have content, each from its first row
+    width: int = 0
+    names: Row | None = None
 
-    whole: TextSplit
-    dialect: Dialect
-    names: Row | None
+    def splits(self, size: int) -> list[TextSplit]:
+        """A file stays whole where values hold line breaks, since no line is then known to begin a row."""
+        splits = []
+        for text in self.texts:
+            first = next(read_rows(text), None) if text.size > size else None
+            is_short = first and len(first) < count_lines(first.block.data)
+            splits += [text] if first and is_short and np.diff(first.spans).max() > 1 else text.cut(size)
+        return splits
 
-    @property
-    def path(self) -> str:
-        return self.whole.file.path
+    def first_rows(self, size: float, *, by_row: bool = False, tell: bool = False) -> Iterator[Rows]:
+        """About `size` bytes of rows."""
+        for text in self.texts:
+            blocks = read_rows(text, int(min(size, BLOCK_BYTES)), by_row=by_row)
+            for rows in telling_skipped(blocks) if tell else filter(len, blocks):
+                yield rows
+                if (size := size - len(rows.block.data)) <= 0:
+                    return
 
-    @cached_property
-    def sample(self) -> Rows | None:
-        """The first rows, or None where there are none."""
-        return next(self.rows(_SAMPLE_LENGTH), None)
+    def see_first_values(self, guesses: dict[str, TypeGuess], cells: Cells, marks: str) -> None:
+        """Reads on for as long as one of these columns has shown only NULLs."""
+        blocks = self.first_rows(math.inf)
+        while (empty := [n for n in guesses if not guesses[n].has_values]) and (rows := next(blocks, None)):
+            for name in empty:
+                guesses[name].see(cells(rows, name), marks)
 
-    def rows(self, length: int) -> Iterator[Rows]:
-        with self.whole.file.reading():
-            yield from read_rows(self.whole, self.dialect, length)
-
-    def splits(self, split_bytes: int) -> list[TextSplit]:
-        sample = self.sample
-        if sample is None:
-            return []
-        if self.dialect.quote and any("\n" in record for record in sample.records.to_pylist()):
-            return [self.whole]  # a line break may be inside a value, so no line is known to start a row
-        return cut(self.whole, split_bytes, self.dialect.first_line)
-
-
-def first_records(whole: TextSplit, dialect: Dialect) -> list[tuple[int, str]]:
-    """The line and text of the first records."""
-    records: list[tuple[int, str]] = []
-    with whole.file.reading():
-        for rows in read_rows(whole, dialect, _HEAD_LENGTH):
-            records += zip(
-                rows.lines[:_HEAD_ROWS].tolist(), rows.records[:_HEAD_ROWS].to_pylist(), strict=True
-            )
-            if len(records) > _MAX_TITLE_ROWS or sum(len(text) for _, text in records[3:]) > _SAMPLE_LENGTH:
-                break
-    return records[:_HEAD_ROWS]
+    def findings(self) -> list[str]:
+        header = f"the header is {self.names[:30]}" if self.names else "no header"
+        return [f"encoding={text.encoding!r}, {text.dialect}; {header}" for text in self.texts[:1]]
 
 
-def first_lines(whole: TextSplit, options: TextOptions) -> list[tuple[int, str]]:
-    """The first lines with content, before the delimiter is known."""
-    lines = first_records(whole, Dialect("", comments=options.comments, first_line=options.skip_rows))
-    if not lines and options.comments is None:  # `#a,#b` throughout is more likely data than nothing
-        for line, text in first_records(whole, Dialect("", comments="", first_line=options.skip_rows)):
-            if not REMARK.match(text):
-                raise ambiguous_comment(whole, line, text)
-    return lines
+def telling_skipped(blocks: Iterator[Rows]) -> Iterator[Rows]:
+    """Passes on the blocks that have rows, and then says what else they held."""
+    skipped, seen = Counter[str](), 0
+    try:
+        for rows in blocks:
+            seen, skipped = seen + len(rows), skipped + rows.skipped
+            yield from [rows] if len(rows) else []
+    finally:
+        for what, count in skipped.items():
+            message = f"{rows.block.split.file.path}: skipped {count:,} {what} among {seen:,} rows."
+            # Unlike `warn`, this is shown again when a worker reads the file for a later job.
+            warnings.warn_explicit(message.replace("(s)", "s" * (count > 1)), UserWarning, "flink_gpu", 0)
 
 
 def find_layout(
-    file: File, options: TextOptions, is_header: HeaderTest, *, prose: bool = False
-) -> Layout | None:
-    """The file's layout, or None for a file with no content. With `prose`, one column may hold spaces."""
-    whole = whole_file(file, options.encoding)
-    lines = first_lines(whole, options)
-    if not lines:
-        return None
-    start, delimiter = options.skip_rows, options.delimiter
-    if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*', lines[0][1]):  # as Excel reads it
-        start, delimiter = lines[0][0] + 1, delimiter or declared[1]
-    if delimiter is None:
-        delimiter = _find_delimiter([text for _, text in lines], options.quote, prose, file.suffix)
-    dialect = Dialect(delimiter, options.quote, options.comments, first_line=start)
-    records = first_records(whole, dialect)
-    if not records:
-        return None
-    rows = [dialect.cells(text) for _, text in records]
-    at = _find_header(rows, options.header, is_header)
-    names = None
-    if at is not None and at >= 0:
-        line, text = records[at]
-        names, rows, start = rows[at], rows[at:], line + text.count("\n") + 1
-    elif options.header is None and options.comments is None:
-        names, start = _commented_header(whole, dialect, records[0][0], rows, is_header)
-    if at is None and names is None:
-        raise whole.error(
-            records[0][0],
-            f"{shorten(records[0][1])} could be a header or a row. Pass header=True or header=False.",
-        )
-    # Spreadsheets pad rows with empty cells; a column counts once any row uses it.
-    width = min(len(rows[0]), max(_used(row) for row in [*rows, names or []]))
-    dialect = replace(dialect, width=width, first_line=start)
-    return Layout(whole, dialect, names and names[:width])
+    files: Sequence[File], heads: list[Head], is_header: HeaderTest, *, prose: bool = False, named: int = 0
+) -> Layout:
+    """`heads` are the evidence. `named` is the number of columns, where the user has told it."""
+    if not heads:
+        return Layout([])
+    shared = max(heads, key=lambda head: len(head.lines)).find_dialect(heads, prose)
+    if not (filled := [head for head in heads if head.read(shared, prose).rows]):
+        return Layout([])
+    first, below = filled[0], [row for head in filled[1:] for row in head.rows[1:]]
+    header, start = _first_header(first, filled[1:], below, is_header)
+    below = (first.rows[1:] + below) or first.rows[bool(header) :]
+    top, path = header or first.rows[0], first.file.path
+
+    def text_of(file: File) -> tuple[TextSplit, Row | None] | None:
+        head = first if file is first.file else Head(file, first.options).read(shared, prose)
+        own, line = (header, start) if head is first else _later_header(head, path, header, below, is_header)
+        line = line if own else _first_row(head, len(top), is_first=head is first)
+        # A line that begins like a comment is one if the file has others, or if its rows begin with numbers.
+        has_numbers = bool(below) and all(is_number(row[0]) for row in below)
+        is_table = False if own and head.dialect.delimiter != SPACES else None
+        remarks = has_numbers or any(map(str.strip, head.above[:line])) or is_table
+        dialect = replace(head.dialect, remarks=remarks, tags=None if has_numbers else False, width=len(top))
+        return (head.from_line(line, dialect), own) if head.has_content else None
+
+    found = [part for part in for_each(files, text_of) if part]
+    width = named if used(top) < named <= len(top) else used(top)
+    if width < len(top):  # Spreadsheets pad rows with empty cells. A column counts once any row uses it.
+        for rows in Layout([text for text, _ in found]).first_rows(INFER_BYTES, by_row=True):
+            width = min(len(top), max(width, int(used_widths(rows.cells).max())))
+    names = (header or [""] * width)[:width]
+    # pandas' index is left out unless every file has it.
+    lacks_index = not all(is_pandas_index(own[0]) for _, own in found if own)
+    kept, texts = _names_in(names, lacks_index), []
+    for text, own in found:
+        own = names if own in (None, header) else own[: max(used(own), len(kept))]
+        if (places := _names_in(own, lacks_index)).keys() != kept.keys():
+            raise mismatch(path, text.file.path, "the columns", names, own)
+        order = tuple(map(places.__getitem__, kept))
+        texts.append(replace(text, dialect=replace(text.dialect, width=len(own), order=order)))
+    return Layout(texts, len(kept), header and [names[index] for index in kept.values()])
 
 
-def _find_delimiter(lines: list[str], quote: str, prose: bool, suffix: str) -> str:
-    if not prose and all(re.fullmatch(r"\s*\[[^][]*\]\s*", line) for line in lines):
-        return ONE_COLUMN  # a list on each line
-    if quote:  # what is quoted says nothing, and may span lines
-        q = re.escape(quote)
-        text = re.sub(rf"(?m)(?<![^\s,;|]){q}(?:[^{q}]|{q}{q})*+{q}(?![^\s,;|])", "x", "\n".join(lines))
-        lines = text.split("\n")
-    rows = {d: [Dialect(d).cells(line) for line in lines] for d in ("\t", ";", ",", "|", WHITESPACE)}
-
-    def agreement(delimiter: str) -> float:
-        widths = Counter(len(row) for row in rows[delimiter] if len(row) > 1)
-        return max(widths.values(), default=0) / len(lines)
-
-    def is_common(delimiter: str) -> bool:
-        found = [len(row) > 1 for row in rows[delimiter]]
-        below_titles = found[found.index(True) :] if any(found) else []
-        if prose and not found[0] and len(below_titles) < 2:
-            return False
-        return 2 * sum(found) > len(found) or (len(below_titles) > 1 and all(below_titles))
-
-    common = [d for d in "\t;,|" if is_common(d)]
-    spaced = [cell for row in rows[WHITESPACE] for cell in row]
-    decimal_commas = all(NUMBER.fullmatch(cell) and not cell.endswith(",") for cell in spaced if "," in cell)
-    if common == [","] and decimal_commas and agreement(WHITESPACE) >= agreement(","):
-        return WHITESPACE
-    if common:
-        # Decimal commas can be as regular as the real delimiter, so a comma has to be clearly better.
-        return max(common, key=lambda d: agreement(d) - {",": 0.01, "|": 0.02}.get(d, 0))
-    if not prose:
-        return WHITESPACE
-    numeric = 2 * sum(bool(NUMBER.fullmatch(cell)) for cell in spaced) > len(spaced)
-    needed = 0.5 if numeric else 1 if suffix in (".csv", ".tsv") else 0.75
-    return WHITESPACE if agreement(WHITESPACE) >= needed else ONE_COLUMN
+def _first_header(head: Head, others: list[Head], below: list[Row], is_header: HeaderTest) -> Found:
+    if (given := head.options.header) is False:
+        return None, 0
+    at, verdict = find_header(head.rows, below, is_header, head.may_be_numbered)
+    if not verdict and (names := head.commented_names()) and is_header(names, head.rows, False):
+        return names, len(head.above)
+    # Parts repeat their header, and Spark gives one to all of them or to none.
+    repeats = any(other.rows[0] == head.rows[0] for other in others)
+    if verdict is None and given is None and not repeats and not (others and is_from_spark(head.file)):
+        problem = "{line} could be a header or a row. Pass header=True or header=False."
+        raise head.block.error(len(head.above), problem)
+    return (head.rows[at], head.ends[at]) if given or verdict or (verdict is None and repeats) else (None, 0)
 
 
-def _used(row: Row) -> int:
-    """The row's width without trailing empty cells."""
-    return next((i + 1 for i in reversed(range(len(row))) if row[i]), 0)
+def _later_header(head: Head, first: str, header: Row | None, below: list[Row], test: HeaderTest) -> Found:
+    """Another file's header repeats the first's names. A row that only looks like one is never dropped."""
+    names = {name for name in header or [] if not is_pandas_index(name)}
+    candidates = zip([head.commented_names(), *head.rows[:20]], [len(head.above), *head.ends], strict=False)
+    for row, end in candidates:
+        if names and row and names <= set(row):
+            return row, end
+    for row in head.rows[:1] if head.options.header is not False else []:
+        evidence = [other for other in head.rows[1:] + below if len(other) == len(row)]
+        is_telling = header or headers.names_both_ends(row) or headers.header_by_values(row, evidence, False)
+        looks_like_one = is_telling and any(map(is_text, row)) and test(row, evidence, False)
+        if head.options.header or any(map(is_text, names & set(row))) or looks_like_one:
+            raise mismatch(first, head.file.path, "the columns", header or "no header", row)
+    return None, 0
 
 
-def _as_wide(row: Row, others: list[Row]) -> list[Row]:
-    return [other for other in others if len(other) >= _used(row)]
+def _first_row(head: Head, width: int, *, is_first: bool) -> int:
+    """Where the rows begin without a header. Just above the others, a line like `#tag,3` may be one."""
+    start = len(head.above)
+    for line, text in reversed(list(enumerate(head.above if head.options.comments is None else []))):
+        if text.strip() and (re.match(REMARK, text + " ") or len(head.cells(text)) != width):
+            break
+        if text.strip() and is_first:
+            raise head.block.error(line, IN_DOUBT)
+        start = line
+    return start
 
 
-def _find_header(rows: list[Row], header: bool | None, is_header: HeaderTest) -> int | None:
-    """The header's index, -1 for none, or None if in doubt. Rows are titles only above a header."""
-    if header is False:
-        return -1
-    width = Counter(len(row) for row in reversed(rows)).most_common(1)[0][0]
-    for at, row in enumerate(rows[: min(_MAX_TITLE_ROWS, max(len(rows) - 1, 1))]):
-        # A title is a row of another width, or a caption or a label and value padded to the full width.
-        if len(row) != width and _used(row) != width:
+def find_marks(decimal: str | None, columns: Iterable[tuple[Rows, pa.Array]], lists: bool = False) -> str:
+    """The fewest marks that explain the columns of numbers. A later value that needs others is an error."""
+    possible, doubt = [".", ",", *GROUPED.values()], None
+    for rows, cells in [] if decimal else columns:
+        is_settled = possible == [".", GROUPED["."]]  # so that further points show nothing
+        if not values.holds_any(cells, GROUPED["."][is_settled:]):
             continue
-        padded = _used(row) <= 2 and _used(row) < min(
-            _used(rows[-1]), max(map(_used, rows[at:][1:4]), default=0)
-        )
-        captions = "" in row[1:-1] and at + 2 < len(rows) and all(map(is_text, rows[at + 1]))
-        if padded or (captions and header_by_types(rows[at + 1], _as_wide(rows[at + 1], rows[at + 2 :]))):
-            continue
-        if is_header(row, _as_wide(row, rows[at + 1 :])):
-            return at
-        break
-    first = rows[0]
-    verdict = header or is_header(first, _as_wide(first, rows[1:]))
-    return None if verdict is None else 0 if verdict else -1
+        texts, delimiter = values.without_missing(cells), rows.dialect.delimiter
+        likely = [marks for marks in possible if all_match(texts.drop_null()[:9], number_pattern(marks))]
+        if fitting := [marks for marks in likely if all_match(texts, number_pattern(marks))]:
+            # `"1,2"` between commas, and `101,102,103` anywhere, may be lists, which prove nothing.
+            is_list = lists and (delimiter == fitting[0][0] == "," or all_match(texts, _LIST))
+            possible = possible if is_list else fitting
+            at = pc.index(values.matches(texts, "[.,]" if is_list or delimiter == ";" else ","), True).as_py()
+            if at >= 0 and not doubt:
+                fix = "Pass its decimal mark, decimal=',' or decimal='.'" + ", or declare it STRING" * lists
+                problem = f"{shorten(texts[at].as_py())} could be read in two ways. {fix}."
+                doubt = rows.error(at * len(rows) // len(texts), problem)
+    if doubt and len({marks[0] for marks in possible}) > 1:
+        raise doubt
+    return GROUPED[decimal] if decimal else possible[0]
 
 
-def _commented_header(
-    whole: TextSplit, dialect: Dialect, first_row: int, rows: list[Row], is_header: HeaderTest
-) -> tuple[Row | None, int]:
-    """Names from a comment just above the first row, as NumPy and SNAP write them, and where rows start."""
-    if first_row > dialect.first_line:
-        above = first_records(whole, Dialect("", comments="", first_line=first_row - 1))
-        line, text = above[0]
-        names = dialect.cells(re.sub(f"^ *[{MARKS}]+ *", "", text))
-        body = [row for row in rows if len(row) == len(names)]
-        # With spaces any remark has some width, so it takes more to call it a header.
-        remark = dialect.delimiter == WHITESPACE and not all(name.isidentifier() for name in names)
-        if line < first_row and len(names) == len(rows[0]) > 1 and not remark and is_header(names, body):
-            return names, first_row
-    return None, dialect.first_line
-
-
-def is_text(cell: str) -> bool:
-    return cell not in MISSING and not _NOT_TEXT.fullmatch(cell)
-
-
-def header_by_types(row: Row, below: Sequence[Row]) -> bool | None:
-    """True if text tops columns of numbers or dates, False if `row` is like the rest, None for all text."""
-    numbered = len(row) > 2 and row[1:] == [str(i) for i in range(len(row) - 1)]
-    if numbered and row[0].lower() in ("", "id", "word", "index"):
-        return True  # pandas numbers unnamed columns
-    votes = []
-    for index, cell in enumerate(row[: _used(row)]):
-        values = [other[index] for other in islice(below, 50) if other[index] not in MISSING]
-        if values and cell not in MISSING and 2 * sum(map(is_text, values)) < len(values):
-            votes.append(is_text(cell))
-    if not votes:
-        return False if any(cell not in MISSING and not is_text(cell) for cell in row) else None
-    if all(votes) or not any(votes):
-        return votes[0]
-    # Names such as 2023 over numbers, or one bad cell in a first row that is data.
-    return True if 2 * sum(votes) > len(votes) else None
-
-
-def words_of(name: str) -> list[str]:
-    """`FromNodeId` and `from_node_id` both give from, node, id."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+", name)]
-
-
-def is_column_name(cell: str) -> bool:
-    """Whether the cell ends in a word that people name columns with."""
-    return bool(_COLUMN_WORDS.intersection(words_of(cell)[-1:]))
-
-
-def mismatch(first: str, other: str, what: str, expected: object, found: object) -> DataError:
-    return DataError(f"{other} has {what} {found}, but {first} has {expected}. Read them separately.")
+def _names_in(header: Row, without_index: bool) -> dict[str, int]:
+    skip = int(without_index and is_pandas_index(header[0]))
+    return {name: index + skip for index, name in enumerate(unique_names(header[skip:]))}

@@ -1,99 +1,124 @@
-"""Text files as splits of whole lines, read in chunks."""
+"""Text files as splits, read in blocks of whole lines."""
 
 from __future__ import annotations
 
 import codecs
-import io
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flink_gpu.errors import DataError, UsageError
+from flink_gpu.errors import DataError
+from flink_gpu.formats.dialect import Dialect
 from flink_gpu.formats.files import File
 from flink_gpu.formats.scan import Split
 
-MAX_LINE_LENGTH = 32 << 20
-CHUNK_LENGTH = 2 << 20
+MAX_LINE_BYTES = 128 << 20
+BLOCK_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
 class TextSplit(Split):
-    """Bytes `start` to `stop`, which begin a line and end one."""
+    """The lines that begin in bytes `start` to `stop`."""
 
     encoding: str
+    dialect: Dialect = field(default_factory=Dialect)
+    preamble: int = 0  # the bytes above the first row, once they are UTF-8
+
+    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[Block]:
+        line, rest, preamble = 0, b"", self.preamble
+        try:
+            for text in codecs.iterdecode(self._bytes(size), self.encoding):
+                data = rest + (text if line or rest else text.removeprefix("\ufeff")).encode()
+                feed = data.rfind(b"\n")
+                end = max(feed, data.rfind(b"\r", feed + 1, -1)) + 1  # An LF may yet follow a last CR.
+                block, rest = Block(self, line, data[:end]), data[end:]
+                if end > preamble:
+                    yield block.after(preamble)
+                line, preamble = line + count_lines(block.data), max(preamble - end, 0)
+                if len(rest) > MAX_LINE_BYTES:
+                    raise self.error(line, f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes.")
+        except UnicodeError as error:
+            line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+            problem = f"the text is not {self.encoding.removesuffix('-sig')}. Pass its encoding, such as"
+            raise self.error(line, f'{problem} encoding="cp1252".') from None
+        if len(rest) > preamble:
+            yield Block(self, line, rest + b"\n")
+
+    def cut(self, split_bytes: int) -> list[TextSplit]:
+        """This whole file in splits of about `split_bytes`, the first of which holds the preamble."""
+        if self.file.compression or not self.encoding.startswith("utf-8"):
+            return [self]
+        first_cut = len(codecs.BOM_UTF8) + self.preamble + split_bytes
+        return [
+            replace(self, start=start, stop=stop, size=stop - start, preamble=0 if start else self.preamble)
+            for start, stop in pairwise([0, *range(first_cut, self.size, split_bytes), self.size])
+        ]
 
     def error(self, line: int, problem: str) -> DataError:
         """An error for `line`, counted from 0 in this split. Only a failure pays to count those before."""
         before = TextSplit(self.file, 0, self.start, self.start, self.encoding)
-        earlier = sum(len(lines) for lines in before.chunks()) if self.start else 0
+        earlier = sum(count_lines(block.data) for block in before.blocks()) if self.start else 0
         return DataError(f"{self.file.path}, line {earlier + int(line) + 1}: {problem}")
 
-    def chunks(self, length: int = CHUNK_LENGTH) -> Iterator[pa.StringArray]:
-        """Every line, without its ending, about `length` characters at a time."""
-        line = 0
-        with self._open() as stream:
-            while True:
-                try:
-                    text = stream.read(length)
-                    rest = stream.readline(MAX_LINE_LENGTH + 1) if not text.endswith("\n") else ""
-                except UnicodeError:
-                    raise self._undecodable(line) from None
-                if not text:
-                    return
-                lines = self._split_lines((text + rest).removesuffix("\n"), line)
-                yield lines
-                line += len(lines)
+    def _bytes(self, size: int) -> Iterator[bytes]:
+        with self.file.open(as_stored=True) as stored:
+            start, stop = _line_start(stored, self.start), _line_start(stored, self.stop)
+            stream = pa.input_stream(stored.get_stream(start, stop - start), self.file.compression, size)
+            yield from iter(lambda: stream.read(size), b"")
 
-    def _open(self) -> io.TextIOWrapper:
-        raw: Any = self.file.open()
-        if self.size != self.file.size:
-            raw = raw.get_stream(self.start, self.size)
-        return io.TextIOWrapper(raw, self.encoding, errors="surrogateescape")
 
-    def _split_lines(self, text: str, line: int) -> pa.StringArray:
-        if len(text) - text.rfind("\n") - 1 > MAX_LINE_LENGTH:
-            problem = f"the line is longer than the limit of {MAX_LINE_LENGTH:,} characters."
-            raise self.error(line + text.count("\n"), problem)
-        if (at := text.find("\0")) >= 0:
-            problem = "a NUL character. This is not text, or it needs its encoding= or compression suffix."
-            raise self.error(line + text.count("\n", 0, at), problem)
-        try:
-            return pc.split_pattern(pa.array([text], pa.string()), "\n").flatten()
-        except UnicodeEncodeError as error:
-            raise self._undecodable(line + text.count("\n", 0, error.start)) from None
+@dataclass(frozen=True)
+class Block:
+    """Whole lines in UTF-8, with their endings. Methods count them from 0."""
 
-    def _undecodable(self, line: int) -> DataError:
-        name = self.encoding.removesuffix("-sig")
-        return self.error(line, f'the text is not {name}. Pass its encoding, such as encoding="cp1252".')
+    split: TextSplit
+    line: int  # of the first, from 0 in the split
+    data: bytes
+
+    def after(self, offset: int) -> Block:
+        return Block(self.split, self.line + count_lines(self.data[:offset]), self.data[offset:])
+
+    def error(self, line: int, problem: str) -> DataError:
+        """`{line}` in `problem` stands for the line's text."""
+        text = b"".join(self.data.splitlines()[line : line + 1]).decode()
+        return self.split.error(self.line + line, problem.replace("{line}", shorten(text), 1))
 
 
 def whole_file(file: File, encoding: str | None) -> TextSplit:
-    if encoding is None:
-        with file.reading(), file.open() as stream:
-            encoding = json.detect_encoding(stream.read(4))  # the standard library's reader of BOMs
-    try:
-        name = codecs.lookup(encoding).name
-    except LookupError:
-        raise UsageError(f'Unknown encoding {encoding!r}. Use a Python codec, such as "cp1252".') from None
-    return TextSplit(file, 0, file.size, file.size, "utf-8-sig" if name == "utf-8" else name)
+    with file.open() as stream:  # json has the standard library's reader of byte-order marks.
+        encoding = codecs.lookup(encoding or json.detect_encoding(stream.read(4))).name
+    return TextSplit(file, 0, file.size, file.size, encoding)
 
 
-def cut(whole: TextSplit, split_bytes: int, preamble_lines: int) -> list[TextSplit]:
-    """Splits of about `split_bytes`, the first of which holds the preamble."""
-    file = whole.file
-    if file.compression or whole.encoding != "utf-8-sig" or file.size <= split_bytes:
-        return [whole]
-    edges = [0]
-    with file.reading(), open(file.path, "rb") as stream:
-        for _ in range(preamble_lines):
-            stream.readline(MAX_LINE_LENGTH)
-        while stream.seek(split_bytes - 1, io.SEEK_CUR) < file.size:
-            if not stream.readline(MAX_LINE_LENGTH).endswith(b"\n") or stream.tell() >= file.size:
-                break
-            edges.append(stream.tell())
-    return [TextSplit(file, a, b, b - a, whole.encoding) for a, b in pairwise([*edges, file.size])]
+def split_lines(data: bytes) -> pa.StringArray:
+    """The lines without their endings."""
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+    return pc.split_pattern(pa.array([data]), "\n").values[:-1].view(pa.string())
+
+
+def count_lines(data: bytes) -> int:
+    text = np.frombuffer(data, np.uint8)
+    ends = text == ord("\n")
+    if b"\r" in data:
+        ends |= (text == ord("\r")) > np.append(ends[1:], False)
+    return int(np.count_nonzero(ends))
+
+
+def shorten(text: str | None) -> str:
+    return repr(text or "") if len(text or "") <= 60 else repr(f"{text:.57}...")
+
+
+def _line_start(stored: pa.NativeFile, offset: int) -> int:
+    """Where the first line from `offset` on begins. Neighbouring splits both ask, and so agree."""
+    while 0 < offset < stored.size():
+        window = stored.read_at(min(1 << 16, stored.size() - offset + 1), offset - 1)
+        if found := re.search(rb"\n|\r(?=[^\n])", window):
+            return offset - 1 + found.end()
+        offset += len(window) - 1
+    return min(offset, stored.size())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,12 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.errors import DataError
-from flink_gpu.formats.files import File, Paths, find_files
-from flink_gpu.formats.layout import first_records, mismatch
-from flink_gpu.formats.lines import TextSplit, cut, whole_file
-from flink_gpu.formats.records import WHITESPACE, Dialect, Rows, count_rows, read_rows, shorten
-from flink_gpu.formats.scan import SPLIT_BYTES, Scan, Split, check_split_bytes
-from flink_gpu.formats.values import Misfit, convert, floats
+from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.dialect import Dialect
+from flink_gpu.formats.files import File
+from flink_gpu.formats.heads import Head, TextOptions
+from flink_gpu.formats.lines import TextSplit
+from flink_gpu.formats.listing import Paths, find_files
+from flink_gpu.formats.scan import SPLIT_BYTES, Columns, Scan, Split, mismatch
+from flink_gpu.storage.paths import for_each
 
 _VALUES_PER_ENTRY = {"pattern": 0, "integer": 1, "unsigned-integer": 1, "real": 1, "double": 1, "complex": 2}
 # What the mirrored entry's real and imaginary parts are multiplied by.
@@ -50,14 +53,13 @@ class MatrixMarketScan(Scan):
     def __init__(self, shape: tuple[int, int], imaginary: bool) -> None:
         fields = [("row_index", pa.int64()), ("column_index", pa.int64()), ("entry", pa.float64())]
         self.schema = pa.schema(fields + [("imaginary", pa.float64())] * imaginary)
-        self.shape = shape
+        self.shape, self.findings = shape, [f"Matrix Market, {shape[0]:,} by {shape[1]:,}"]
         self.splits: list[TextSplit] = []
         self.sources: dict[Split, tuple[_Matrix, int]] = {}  # with the number of the split's first entry
 
-    def _read(self, split: Split, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        assert isinstance(split, TextSplit)
+    def _read(self, split: TextSplit, columns: list[str]) -> Iterator[Columns]:
         matrix, first = self.sources[split]
-        for rows in read_rows(split, matrix.dialect):
+        for rows in read_rows(split):
             if matrix.dense:
                 i, j = matrix.dense_positions(first, len(rows))
             else:
@@ -68,105 +70,72 @@ class MatrixMarketScan(Scan):
             parts += [np.zeros(len(rows))] * (len(self.schema) - 2 - len(parts))
             arrays = [i, j, *parts]
             if signs := _MIRROR[matrix.symmetry]:
-                if matrix.below and (bad := (i == j) & (parts[0] != 0)).any():
-                    raise rows.error(
-                        int(bad.argmax()), "a skew-symmetric matrix has only zeros on its diagonal."
-                    )
+                for row in np.flatnonzero((i == j) & (parts[0] != 0)) if matrix.below else ():
+                    raise rows.error(row, "a skew-symmetric matrix has only zeros on its diagonal.")
                 mirrored = [j, i, *(sign * part for sign, part in zip(signs, parts, strict=False))]
                 # Each mirror follows its entry, so that row order does not depend on the splits.
                 keep = np.column_stack([np.ones(len(rows), bool), i != j])
                 arrays = [np.column_stack(pair)[keep] for pair in zip(arrays, mirrored, strict=True)]
-            yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+            yield dict(zip(self.schema.names, map(pa.array, arrays), strict=True))
 
 
 def _indices(rows: Rows, position: int, limit: int) -> np.ndarray:
-    texts, axis = rows.column(position), ("row", "column")[position]
-    try:
-        indices = convert(texts, pa.int64(), ".", inferred=False).to_numpy()
-        if (bad := (indices < 1) | (indices > limit)).any():
-            raise Misfit(int(bad.argmax()))
-    except Misfit as misfit:
-        problem = (
-            f"the {axis} {shorten(texts[misfit.index].as_py())} is not a whole number from 1 to {limit}."
-        )
-        raise rows.error(misfit.index, problem) from None
+    axis = ("row", "column")[position]
+    indices = rows.converted(rows.column(position), pa.int64(), f"the {axis} {{value}}").to_numpy()
+    for row in np.flatnonzero((indices < 1) | (indices > limit)):
+        raise rows.error(row, f"the {axis} '{indices[row]}' is not a whole number from 1 to {limit}.")
     return indices - 1
 
 
 def _values(rows: Rows, position: int, field: str) -> np.ndarray:
-    texts = rows.column(position)
-    try:
-        if (row := pc.index(pc.match_substring(texts, ","), True).as_py()) >= 0:
-            raise Misfit(row)
-        if field.endswith("integer"):
-            return convert(texts, pa.float64(), ".", inferred=True).to_numpy()
-        return floats(pc.replace_substring(texts, "D", "E"), pa.float64(), ".").to_numpy()  # Fortran's 1D+3
-    except Misfit as misfit:
-        problem = f"the entry {shorten(texts[misfit.index].as_py())} is not a number that a DOUBLE holds."
-        raise rows.error(misfit.index, problem) from None
+    texts = pc.ascii_ltrim(pc.replace_substring(rows.column(position), "D", "E"), "+")  # Fortran's +1D+3
+    return rows.converted(texts, pa.float64(), "the entry {value}", "", ".", "integer" in field).to_numpy()
 
 
 def scan_matrix_market(
     path: Paths, *, imaginary: bool = False, encoding: str | None = None, split_bytes: int = SPLIT_BYTES
 ) -> MatrixMarketScan:
-    """Plans the reading of a matrix as row_index, column_index and entry; the scan has its `shape`.
-
-    A complex matrix needs `imaginary=True`, which adds that column. Several files must have one shape.
-    """
-    check_split_bytes(split_bytes)
+    """Plans the reading of a matrix as row_index, column_index and entry. All files must have one shape."""
+    options = TextOptions(encoding=encoding, split_bytes=split_bytes, comments="%#")
     files = find_files(path)
-    headers = [_read_header(file, encoding) for file in files]
+    headers = for_each(files, lambda file: _read_header(file, options))
     scan = MatrixMarketScan(headers[0][1].shape, imaginary)
-    for whole, matrix, declared in headers:
-        name = whole.file.path
+    for head, matrix, declared in headers:
+        name = head.file.path
         if matrix.shape != scan.shape:
             raise mismatch(files[0].path, name, "the shape", scan.shape, matrix.shape)
         if matrix.field == "complex" and not imaginary:
-            raise DataError(
-                f"{name} holds a complex matrix, and the linear algebra here is real. Pass imaginary=True to "
-                "read the real parts as `entry` and the imaginary parts as `imaginary`."
-            )
+            raise DataError(f"{name} holds a complex matrix. Pass imaginary=True to read both parts.")
         found = 0
-        for split in cut(whole, split_bytes, matrix.dialect.first_line):
+        for split in head.from_line(len(head.above) + 1, matrix.dialect).cut(split_bytes):
             scan.splits.append(split)
             scan.sources[split] = matrix, found
-            found += count_rows(split, matrix.dialect)
+            found += sum(map(len, read_rows(split)))
         if found != declared:
-            raise whole.error(
-                matrix.dialect.first_line - 1,
-                f"the size line promises {declared:,} entries, but {found:,} follow. The file is cut short, "
-                "or that line is wrong.",
-            )
+            problem = f"the size line promises {declared:,} entries, but {found:,} follow."
+            raise head.block.error(len(head.above), f"{problem} The file is cut short, or that is wrong.")
     return scan
 
 
-def _read_header(file: File, encoding: str | None) -> tuple[TextSplit, _Matrix, int]:
-    whole = whole_file(file, encoding)
-    lines = first_records(whole, Dialect("", comments=""))
-    line, banner = lines[0] if lines else (0, "")
-    match banner.lower().lstrip("% \t").split():
-        case ["matrixmarket", "matrix", "coordinate" | "array" as layout, field, symmetry] if (
-            field in _VALUES_PER_ENTRY and symmetry in _MIRROR and (layout, field) != ("array", "pattern")
-        ):
-            dense = layout == "array"
-        case _:
-            raise whole.error(
-                line,
-                f"{shorten(banner)} is not a Matrix Market banner, such as "
-                "'%%MatrixMarket matrix coordinate real general'.",
-            )
-    lines = first_records(whole, Dialect("", comments="%#", first_line=line + 1))
-    line, text = lines[0] if lines else (line + 1, "")
+def _read_header(file: File, options: TextOptions) -> tuple[Head, _Matrix, int]:
+    head = Head(file, options)
+    line, banner = next(((n, t) for n, t in enumerate(head.above + head.lines) if t.strip()), (0, ""))
+    kinds = f"(coordinate|array(?! pattern)) ({'|'.join(_VALUES_PER_ENTRY)}) ({'|'.join(_MIRROR)})"
+    if not (found := re.fullmatch(f"[% ]*matrixmarket matrix {kinds}", " ".join(banner.lower().split()))):
+        example = "%%MatrixMarket matrix coordinate real general"
+        raise head.block.error(line, f"{{line}} is not a Matrix Market banner, such as {example!r}.")
+    dense, field, symmetry = found[1] == "array", found[2], found[3]
+    line, text = len(head.above), "".join(head.lines[:1])
     sizes = text.split()
     if len(sizes) != (2 if dense else 3) or not all(s.isdecimal() and len(s) < 19 for s in sizes):
         expected = "rows and columns" if dense else "rows, columns and entries"
-        raise whole.error(line, f"expected the numbers of {expected}, not {shorten(text)}.")
+        raise head.block.error(line, f"expected the numbers of {expected}, not {{line}}.")
     height, width = int(sizes[0]), int(sizes[1])
     if symmetry != "general" and height != width:
-        raise whole.error(line, f"a {symmetry} matrix must be square, not {height} by {width}.")
+        raise head.block.error(line, f"a {symmetry} matrix must be square, not {height} by {width}.")
     cells = _VALUES_PER_ENTRY[field] + (0 if dense else 2)
-    matrix = _Matrix(Dialect(WHITESPACE, "", "%#", cells, line + 1), (height, width), dense, field, symmetry)
+    matrix = _Matrix(Dialect(comments=head.marks, width=cells), (height, width), dense, field, symmetry)
     if not dense:
-        return whole, matrix, int(sizes[2])
+        return head, matrix, int(sizes[2])
     side = height - matrix.below
-    return whole, matrix, height * width if symmetry == "general" else side * (side + 1) // 2
+    return head, matrix, height * width if symmetry == "general" else side * (side + 1) // 2

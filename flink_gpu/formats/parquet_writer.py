@@ -23,21 +23,17 @@ class ParquetPartWriter:
         self._batches: list[pa.RecordBatch] = []
         self._size = 0
         # Dictionaries only slow down floats and vectors.
-        repeating = [
-            f.name for f in schema if not (pa.types.is_floating(f.type) or pa.types.is_nested(f.type))
-        ]
+        coded = [f.name for f in schema if not (pa.types.is_floating(f.type) or pa.types.is_nested(f.type))]
         with self._writing():
-            self._upload = None
             if isinstance(self.path, RemotePath):
-                self._upload = self.path.system.open_output_stream(self.path.path, compression=None)
-            self._writer = pq.ParquetWriter(
-                self._upload or self.path, schema, use_dictionary=repeating, write_page_checksum=True
-            )
+                self._out = self.path.system.open_output_stream(self.path.path, compression=None)
+            else:
+                self._out = pa.output_stream(self.path, compression=None)
+            self._writer = pq.ParquetWriter(self._out, schema, use_dictionary=coded, write_page_checksum=True)
 
     @property
     def uploaded_bytes(self) -> int:
-        """0 for a local file."""
-        return 0 if self._upload is None else self._upload.tell()
+        return self._out.tell() if isinstance(self.path, RemotePath) else 0
 
     def write(self, batch: pa.RecordBatch) -> None:
         """Adds the rows. They are copied, so the caller may reuse the batch's memory."""
@@ -52,8 +48,7 @@ class ParquetPartWriter:
         self._flush()
         with self._writing():
             self._writer.close()
-            if self._upload is not None:
-                self._upload.close()
+            self._out.close()
             sync(self.path)
 
     def _flush(self) -> None:
@@ -62,8 +57,7 @@ class ParquetPartWriter:
         if table.num_rows:
             with self._writing():
                 self._writer.write_table(table)
-                if self._upload is not None:
-                    self._upload.flush()  # Otherwise all that the network has yet to take waits in memory.
+                self._out.flush()  # Otherwise all that the network has yet to take waits in memory.
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

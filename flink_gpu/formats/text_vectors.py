@@ -3,250 +3,207 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flink_gpu.errors import DataError, UsageError
+from flink_gpu.errors import UsageError
+from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.dialect import SPACES, Dialect
 from flink_gpu.formats.files import File
-from flink_gpu.formats.layout import (
-    Layout,
-    Row,
-    TextOptions,
-    find_layout,
-    first_lines,
-    header_by_types,
-    is_text,
-    words_of,
-)
-from flink_gpu.formats.lines import TextSplit, whole_file
-from flink_gpu.formats.records import NUMBER, WHITESPACE, Dialect, Rows, read_rows, shorten
-from flink_gpu.formats.scan import MAX_VECTOR_LENGTH, check_columns
-from flink_gpu.formats.values import (
-    Misfit,
-    TypeGuess,
-    all_match,
-    convert,
-    find_decimal,
-    floats,
-    sql_name,
-    warn_of_stray_text,
-)
+from flink_gpu.formats.headers import ID_NAMES, LABEL_NAMES, Row, header_by_values, is_pandas_index, last_word
+from flink_gpu.formats.heads import Head
+from flink_gpu.formats.layout import Layout, find_layout, find_marks, telling_skipped
+from flink_gpu.formats.lines import BLOCK_BYTES, TextSplit
+from flink_gpu.formats.scan import Columns, check_columns, check_length
+from flink_gpu.formats.values import TypeGuess, all_match, first_null, holds_any, is_number, is_text
+from flink_gpu.storage.paths import for_each
 
 Column = int | str
 
-_ID_WORDS = {"id", "key", "word", "token", "name", "node", "entity", "index", "item", "user"}
-_LABEL_WORDS = {"label", "class", "target"}
-_LIST = r"^[\[({].*[\])}]$|^[-+.\deE]+(?:(?:\s*,\s*|\s+)[-+.\deE]+){2,}$|^\S*\.\S*[, ]+\S*\.\S*$"
+_LIST = r"(?s)^[\[({].*[\])}]$|^[-+.\deE]+(?:(?:\s*,\s*|\s+)[-+.\deE]+){2,}$|^\S*\.\S*[, ]+\S*\.\S*$"
 _COUNTED_ROWS = 8  # this many consecutive integers are an id, not a coincidence
 
 
-@dataclass(frozen=True)
 class TextVectors:
-    dialect: Dialect
-    id_position: int | None
-    id_type: pa.DataType
-    positions: np.ndarray  # of the values
-    length: int
-    packed: bool  # one cell holds the whole vector
-    decimal: str
+    """The vectors of all the text files of a call. `length` is 0 where they have no rows."""
 
-    def read(
-        self, split: TextSplit, id_type: pa.DataType, value_type: pa.DataType
-    ) -> Iterator[tuple[pa.Array | None, pa.Array]]:
-        """Each chunk's ids, if the file has any, and its values row after row."""
-        for rows in read_rows(split, self.dialect):
-            texts = self.value_texts(rows)
-            try:
-                values = floats(texts, value_type, self.decimal)
-            except Misfit as misfit:
-                row, position = divmod(misfit.index, self.length)
-                raise rows.error(
-                    row,
-                    f"value {position + 1} of the vector, {shorten(texts[misfit.index].as_py())}, is not a "
-                    f"{sql_name(value_type)}. Mend it, or pass ignore_columns=, decimal= or dtype=.",
-                ) from None
-            yield self._ids(rows, id_type), values
+    def __init__(
+        self, heads: list[Head], files: list[File], id_column: Column | None, ignored: Sequence[Column]
+    ) -> None:
+        words = _word_lists(files, heads)
+        self.layout = layout = words or find_layout(files, heads, _is_header)
+        self.has_words, self.length, self.id_type = bool(words), 0, pa.int64()
+        if layout.width > 1:
+            check_length(files[0], layout.width - 1)
+        if not (sample := list(layout.first_rows(BLOCK_BYTES // 8, by_row=True, tell=True))):
+            return
+        left_out = {_position(layout, column) for column in ignored}
+        kept = [index for index in range(layout.width) if index not in left_out]
+        if id_column is None:
+            self.id_position = 0 if words and 0 in kept else _find_id(layout, sample, kept)
+        else:
+            self.id_position = None if id_column is False else _position(layout, id_column)
+        index = 0 if layout.names and is_pandas_index(layout.names[0]) else None  # never part of a vector
+        self.positions = np.array([at for at in kept if at not in (self.id_position, index)], np.int64)
+        if not len(self.positions):
+            raise sample[0].error(0, "{line} holds no vector. Pass delimiter= or id_column=.")
+        if self.id_position is not None:
+            guess = TypeGuess()
+            for rows in [] if words else sample:
+                guess.see(_without_point(ids := rows.column(self.id_position)))
+                rows.warn_of_stray_text(ids, ".", "the id")
+            self.id_type = pa.int64() if guess.type == pa.int64() else pa.string()
+        first = sample[0].column(self.positions[0])[:1] if len(self.positions) == 1 and not words else None
+        self.is_packed = first is not None and all_match(first, _LIST)
+        self.length = len(_unpack(first).flatten()) if self.is_packed else len(self.positions)
+        check_length(files[0], self.length)
+        columns = ((rows, self._texts(rows)) for rows in sample)
+        self.marks = find_marks(heads[0].options.decimal, columns)
 
-    def value_texts(self, rows: Rows) -> pa.StringArray:
-        if not self.packed:
-            starts = np.arange(len(rows)) * self.dialect.width
-            whole_row = len(self.positions) == self.dialect.width
-            return rows.grid if whole_row else rows.grid.take((starts[:, None] + self.positions).ravel())
-        lists = _unpack(rows.column(self.positions[0]))
-        lengths = pc.list_value_length(lists).to_numpy()
-        if (bad := lengths != self.length).any():
-            row = int(bad.argmax())
+    def read(self, split: TextSplit, id_type: pa.DataType, value_type: pa.DataType) -> Iterator[Columns]:
+        """Each block's `values` row after row, and its `id` if the files have one."""
+        what, fix = "value {at} of the vector, {value},", "ignore_columns=, decimal= or dtype="
+        for rows in telling_skipped(read_rows(split, by_row=True)):
+            texts = self._texts(rows).fill_null("")
+            found = {"values": rows.converted(texts, value_type, what, fix, self.marks)}
+            if self.id_position is not None:
+                if (ids := rows.column(self.id_position)).null_count:
+                    raise rows.error(first_null(ids), "the id is empty.")
+                ids = ids if id_type == pa.string() else _without_point(ids)
+                found["id"] = rows.converted(ids, id_type, "the id {value}", "id_type='STRING'", ".", True)
+            yield found
+
+    def _texts(self, rows: Rows) -> pa.StringArray:
+        if self.has_words:
+            _join_words(rows, self.layout.width)
+        if not self.is_packed:
+            return rows.columns(self.positions)
+        lengths = pc.list_value_length(lists := _unpack(rows.columns(self.positions))).to_numpy()
+        for row in np.flatnonzero(lengths != self.length):
             raise rows.error(row, f"a vector of {lengths[row]} values after vectors of {self.length}.")
         return lists.flatten()
 
-    def _ids(self, rows: Rows, id_type: pa.DataType) -> pa.Array | None:
-        if self.id_position is None:
-            return None
-        texts = rows.column(self.id_position)
-        if (row := pc.index(texts, "").as_py()) >= 0:
-            raise rows.error(row, "the id is empty.")
-        try:
-            return (
-                texts
-                if id_type == pa.string()
-                else convert(_without_point(texts), id_type, ".", inferred=True)
-            )
-        except Misfit as misfit:
-            problem = f"the id {shorten(texts[misfit.index].as_py())} is not a BIGINT. Pass id_type='STRING'."
-            raise rows.error(misfit.index, problem) from None
 
+def _join_words(rows: Rows, width: int) -> None:
+    """Joins the pieces of words that hold spaces, unless the last could be one value too many."""
 
-def open_text(
-    file: File,
-    options: TextOptions,
-    id_column: Column | None,
-    ignore_columns: Sequence[Column],
-    declared_id: bool,
-) -> tuple[Layout, TextVectors] | None:
-    """The file's layout and the meaning of its columns, or None where it has no rows."""
-    word_list = _word_list(file, options)
-    layout = word_list or find_layout(file, options, _is_header)
-    if layout is None:
-        return None
-    width = layout.dialect.width
-    if width > MAX_VECTOR_LENGTH + 1:
-        raise DataError(f"{file.path} has vectors of {width:,} values; the limit is {MAX_VECTOR_LENGTH:,}.")
-    if (sample := layout.sample) is None:
-        return None
+    def joined(cells: Row) -> Row:
+        word, numbers = cells[: 1 - width], cells[1 - width :]
+        is_value = is_number(word[-1]) and ("." in word[-1] or not all("." in n for n in numbers))
+        return cells if is_value else [" ".join(word), *numbers]
 
-    ignored = {_position(layout, column) for column in ignore_columns}
-    kept = [index for index in range(width) if index not in ignored]
-    if id_column is None:
-        id_position = 0 if word_list and 0 in kept else _find_id(layout, sample, kept)
-    else:
-        id_position = None if id_column is False else _position(layout, id_column)
-    positions = np.array([index for index in kept if index != id_position], np.int64)
-    if not len(positions):
-        raise sample.error(
-            0, f"{shorten(sample.records[0].as_py())} holds no vector. Pass delimiter= or id_column=."
-        )
-
-    id_type = pa.int64()
-    if id_position is not None:
-        guess = TypeGuess()
-        guess.see(_without_point(sample.column(id_position)), ".")
-        id_type = pa.int64() if guess.type == pa.int64() and not word_list else pa.string()
-        if not word_list and not declared_id:
-            warn_of_stray_text(sample, sample.column(id_position), ".", "the id")
-    first = sample.column(positions[0])[:1]
-    packed = len(positions) == 1 and all_match(first, f"(?s){_LIST}")
-    length = len(_unpack(first).flatten()) if packed else len(positions)
-    if length > MAX_VECTOR_LENGTH:
-        raise sample.error(0, f"a vector of {length:,} values; the limit is {MAX_VECTOR_LENGTH:,}.")
-    vectors = TextVectors(layout.dialect, id_position, id_type, positions, length, packed, ".")
-    return layout, replace(
-        vectors, decimal=options.decimal or find_decimal(sample, [vectors.value_texts(sample)])
-    )
+    if len(long := np.flatnonzero(pc.list_value_length(rows.cells).to_numpy() > width)):
+        mended, order = pa.array(map(joined, rows.cells.take(long).to_pylist())), np.arange(len(rows))
+        order[long] = len(rows) + np.arange(len(long))
+        rows.cells = pa.concat_arrays([rows.cells, mended]).take(order)
 
 
 def _without_point(ids: pa.StringArray) -> pa.StringArray:
     """A whole number that went through a float column is written `7.0`."""
-    return pc.replace_substring_regex(ids, r"\.0$", "")
+    return pc.replace_substring_regex(ids, r"\.0$", "") if holds_any(ids, ".") else ids
 
 
 def _unpack(cells: pa.StringArray) -> pa.ListArray:
-    bare = pc.ascii_trim_whitespace(pc.ascii_trim(cells, "[](){}"))
-    if pc.any(pc.match_substring(bare, ",")).as_py():
-        return Dialect(",").split(bare)
-    return Dialect(WHITESPACE).split(bare)
+    bare = pc.ascii_trim_whitespace(pc.ascii_trim(cells.fill_null(""), "[](){}"))
+    if not holds_any(bare, ","):
+        return pc.ascii_split_whitespace(bare)
+    lists = pc.split_pattern(bare, ",")
+    return pa.ListArray.from_arrays(lists.offsets, pc.ascii_trim_whitespace(lists.values))
 
 
-def _word_list(file: File, options: TextOptions) -> Layout | None:
-    """The layout of a word2vec or GloVe file, whose words may be quotes, commas or comment marks."""
-    if options.delimiter not in (None, WHITESPACE):
+def _word_lists(files: Sequence[File], heads: list[Head]) -> Layout | None:
+    """The layout of word2vec or GloVe files, whose words may be quotes, commas or comment marks."""
+    if not heads or heads[0].delimiter not in (None, SPACES) or not (width := _word_list_shape(heads[0])[0]):
         return None
-    whole = whole_file(file, options.encoding)
-    lines = first_lines(whole, options)
-    rows = [Dialect(WHITESPACE).cells(text) for _, text in lines[:20]]
-    if not rows:
-        return None
-    start, width = options.skip_rows, len(rows[0])
-    counts = options.header is not False and re.fullmatch(r"\s*(\d{1,18})\s+(\d{1,18})\s*", lines[0][1])
-    if counts and len(rows) > 1 and (len(rows[1]) > 2 or is_text(rows[1][0])):
-        start, width = lines[0][0] + 1, int(counts[2]) + 1
-        if (
-            all(len(row) != width for row in rows[1:]) or len(rows) - 1 > int(counts[1])
-        ) and file.suffix != ".vec":
-            return None
-    elif options.header or any("\t" in text for _, text in lines) or not _are_words(rows):
-        return None
-    return Layout(whole, Dialect(WHITESPACE, "", options.comments, width, start, words=True), None)
+
+    def text_of(file: File) -> TextSplit:
+        head = Head(file, heads[0].options)
+        # Above the words, a line that does not end in a vector is a comment.
+        notes = [n + 1 for n, text in enumerate(head.above) if _vector_length(text.split()) != width - 1]
+        start = len(head.above) + 1 if _word_list_shape(head)[1] else max(notes, default=0)
+        return head.from_line(start, Dialect(comments=head.options.comments, width=width, remarks=False))
+
+    return Layout(for_each(files, text_of), width)
 
 
-def _are_words(rows: list[Row]) -> bool:
-    """Whether each row is one word and then numbers."""
-    numbers = all(len(row) > 1 and all(NUMBER.fullmatch(c) and c[-1] != "," for c in row[1:]) for row in rows)
-    quoted = all(re.fullmatch('".+"', row[0]) for row in rows)
-    delimited = all(re.search("[,;|]", row[0]) for row in rows)
-    names = len(rows) > 1 and is_text(rows[0][0]) and not any(is_text(row[0]) for row in rows[1:])
-    return numbers and not (quoted or delimited or names) and any(is_text(row[0]) for row in rows)
+def _word_list_shape(head: Head) -> tuple[int, bool]:
+    """The width of a word list's rows, or 0 for another file, and whether word2vec's counts come first."""
+    rows = [re.findall(r"[^ \t]+", text) for text in head.lines[:20]]
+    counts = rows[1:] and re.fullmatch(r"(\d{1,18}) (\d{1,18})", " ".join(rows[0]))
+    if counts and head.options.header is not False and (len(rows[1]) > 2 or is_text(rows[1][0])):
+        width = int(counts[2]) + 1
+        agrees = any(len(row) >= width for row in rows[1:]) and len(rows) - 1 <= int(counts[1])
+        return (width, True) if agrees or head.file.suffix == ".vec" else (0, False)
+    lengths, texts = list(map(_vector_length, rows)), [is_text(row[0]) for row in rows]
+    is_other = (
+        not (any(texts) and all(lengths))
+        or head.options.header
+        or (rows[1:] and not any(texts[1:]))  # a header of numbers after a name
+        or any("\t" in text for text in head.lines)
+        or all(re.match('".+"( |$)|[^ ]*[,;|]', text) for text in head.lines[:20])  # quoted or delimited
+    )
+    return 0 if is_other else Counter(lengths).most_common(1)[0][0] + 1, False
 
 
-def _is_header(row: Row, below: Sequence[Row]) -> bool | None:
-    if len(row) > 2 and row == [str(i) for i in range(len(row))] and below:
-        # pandas numbers unnamed columns, but these could be values too.
-        unlike, long = not all(map(str.isdigit, below[0])), len(row) >= 5
-        return unlike if unlike == long else None
-    verdict = header_by_types(row, below)
-    if verdict is None and all(is_text(cell) and not re.search(_LIST, cell, re.S) for cell in row if cell):
-        return True
-    return bool(verdict)
+def _vector_length(row: Row) -> int:
+    """A word may hold spaces, so its values are counted from the end."""
+    return next((n for n, cell in enumerate(reversed(row[1:])) if not is_number(cell)), len(row) - 1)
+
+
+def _is_header(row: Row, below: Sequence[Row], may_be_numbered: bool) -> bool | None:
+    verdict = header_by_values(row, below, may_be_numbered)
+    if verdict is None and any(map(is_text, row)):
+        return all(is_text(cell) and not re.search(_LIST, cell) for cell in row if cell)
+    return verdict
 
 
 def _position(layout: Layout, column: Column) -> int:
-    width = layout.dialect.width
+    path, width = layout.texts[0].file.path, layout.width
     if isinstance(column, str):
         if layout.names is None:
-            raise UsageError(f"{layout.path} has no header, so give {column!r} by its position, from 0.")
-        check_columns([column], layout.names, layout.path)
+            raise UsageError(f"{path} has no header, so give {column!r} by its position, from 0.")
+        check_columns([column], layout.names, path)
         return layout.names.index(column)
     if isinstance(column, bool) or not isinstance(column, int) or not -width <= column < width:
-        raise UsageError(f"{layout.path} has {width} columns, so there is no column {column!r}.")
+        raise UsageError(f"{path} has {width} columns, so there is no column {column!r}.")
     return column % width
 
 
-def _find_id(layout: Layout, sample: Rows, kept: list[int]) -> int | None:
+def _find_id(layout: Layout, sample: list[Rows], kept: list[int]) -> int | None:
     """The column that identifies rows: by its name, or a first or last one of text or counted numbers."""
+
+    def column(index: int) -> pa.StringArray:
+        return pa.concat_arrays([rows.column(index) for rows in sample]).fill_null("")
+
     if len(kept) < 2:
         return None
-    if layout.names:
-        last_words = {index: "".join(words_of(layout.names[index])[-1:]) for index in kept}
-        named = [i for i in kept if last_words[i] in _ID_WORDS | _LABEL_WORDS or not layout.names[i]]
-        if len(named) > 1:
-            one, other = (layout.names[index] or index for index in named[:2])
-            raise DataError(
-                f"{layout.path}: neither {one!r} nor {other!r} looks like part of a vector. Say which is the "
-                f"id, as in id_column={one!r}, ignore_columns=[{other!r}]."
-            )
-        if named:
-            return named[0]
-    ends = {index: sample.column(index) for index in (kept[0], kept[-1])}
-    for index, column in ends.items():
-        cells = column[:200].to_pylist()
-        if 2 * sum(is_text(cell) and not re.search(_LIST, cell, re.S) for cell in cells) > len(cells):
-            return index
-    if all_match(ends[kept[-1]][:1], f"(?s){_LIST}"):
-        return kept[0]
+    names = layout.names or []
+    are_named = [last_word(name) in ID_NAMES | LABEL_NAMES or is_pandas_index(name) for name in names]
+    named = [index for index in kept if names and are_named[index]]
+    if named[1:] and is_pandas_index(names[named[0]]) and last_word(names[named[1]]) in ID_NAMES:
+        named = named[1:]
+    if len(named) > 1:
+        one, other = (names[index] or index for index in named[:2])
+        fix = f"Say which is the id, as in id_column={one!r}, ignore_columns=[{other!r}]."
+        raise sample[0].error(0, f"neither {one!r} nor {other!r} looks like part of a vector. {fix}")
+    ends = {index: column(index) for index in (*named, kept[named == kept[:1]], kept[-1])}
+    for index, cells in ends.items():
+        firsts = cells[:200].to_pylist()
+        if 2 * sum(is_text(cell) and not re.search(_LIST, cell) for cell in firsts) > len(firsts):
+            return index if not named or is_pandas_index(names[named[0]]) else named[0]
+    if named or all_match(ends[kept[-1]][:1], _LIST):
+        return (named or kept)[0]
     whole = {i: c.cast(pa.int64()).to_numpy() for i, c in ends.items() if all_match(c, r"^\d{1,18}$")}
-    counted = [i for i, ids in whole.items() if len(ids) >= _COUNTED_ROWS and (np.diff(ids) == 1).all()]
+    count, runs = len(ends[kept[0]]), {i: 1 + np.count_nonzero(np.diff(ids) != 1) for i, ids in whole.items()}
+    counted = [index for index in whole if runs[index] <= min(len(sample), count // _COUNTED_ROWS)]
     if len(counted) == 1:
         return counted[0]
-    ids = whole.get(kept[0], np.empty(0))
-    if len(np.unique(ids)) == len(sample) > 1:
-        fractions = (pc.match_substring_regex(sample.column(index), "[.,]") for index in kept[1:9])
-        if all(pc.any(found).as_py() for found in fractions):
-            raise sample.error(
-                0,
-                "the first column, of distinct whole numbers, could be ids or values. Pass id_column=0, or "
-                "id_column=False to number the rows.",
-            )
+    are_distinct = len(np.unique(whole.get(kept[0], []))) == count > 1
+    if are_distinct and all(holds_any(column(index), ".,") for index in kept[1:9]):
+        problem = "the first column, of distinct whole numbers, could be ids or values."
+        raise sample[0].error(0, f"{problem} Pass id_column=0, or id_column=False to number the rows.")
     return None

@@ -3,234 +3,182 @@
 from __future__ import annotations
 
 import re
-import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.errors import UsageError
-from flink_gpu.formats.records import Rows, shorten, to_mask
+from flink_gpu.runtime import types
 
 # NULL in a column of numbers, dates or booleans. In a column of text they are text.
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", "?", "-")
+MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N", "?", "-")
+NUMBER = r"[-+−]?(?:(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity))"
+# How numbers are written is a string of `marks`: the decimal mark, then any thousands separators.
+GROUPED = {".": ".,\xa0\u202f'’", ",": ",.\xa0\u202f'’"}
 
-SQL_TYPES = {
-    "BIGINT": pa.int64(),
-    "DOUBLE": pa.float64(),
-    "BOOLEAN": pa.bool_(),
-    "DATE": pa.date32(),
-    "TIMESTAMP": pa.timestamp("us"),
-    "TIMESTAMP_LTZ": pa.timestamp("us", "UTC"),
-    "STRING": pa.string(),
-    "INT": pa.int32(),
-    "SMALLINT": pa.int16(),
-    "TINYINT": pa.int8(),
-    "FLOAT": pa.float32(),
-}
-_INFERRED = list(SQL_TYPES.values())[:6]  # narrowest first
-_GROUPING = r"\x{a0}\x{202f}'’"
+_INFERRED = [pa.int64(), pa.float64(), pa.bool_(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC")]
+_READABLE = r"(BIG|SMALL|TINY|)INT|DOUBLE|FLOAT|BOOLEAN|DATE|STRING|(DECIMAL|TIMESTAMP(_LTZ)?)[\d(), ]*"
+_NOT_TEXT = re.compile(rf"{NUMBER}|\d{{4}}-\d\d-\d\d.*|(?i:true|false)")
 
 
-class Misfit(Exception):
-    """The cell at `index` is not of the type asked for."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(NUMBER, cell)) and not cell.endswith(",")
 
 
-def sql_name(type_: pa.DataType) -> str:
-    return next((name for name, known in SQL_TYPES.items() if known == type_), str(type_))
+def is_text(cell: str) -> bool:
+    return bool(cell) and cell not in MISSING and not _NOT_TEXT.fullmatch(cell)
 
 
 def parse_type(spec: str | pa.DataType) -> pa.DataType:
-    if isinstance(spec, pa.DataType) and (spec in SQL_TYPES.values() or pa.types.is_decimal128(spec)):
-        return spec
-    name = str(spec).upper().replace(" ", "")
-    if name in SQL_TYPES:
-        return SQL_TYPES[name]
-    if (match := re.fullmatch(r"DECIMAL\((\d+),(\d+)\)", name)) and max(int(match[2]), 1) <= int(
-        match[1]
-    ) <= 38:
-        return pa.decimal128(int(match[1]), int(match[2]))
-    raise UsageError(f"Text cannot be read as {spec!r}. Use DECIMAL(p, s) or one of {', '.join(SQL_TYPES)}.")
+    type_ = types.sql_type_of(spec) if isinstance(spec, pa.DataType) else types.parse_type(str(spec))
+    if not re.fullmatch(_READABLE, type_.text.upper()):
+        raise UsageError(f"Text cannot be read as {spec}. Use STRING, BOOLEAN, DATE, TIMESTAMP or a number.")
+    return type_.arrow
 
 
-def number_pattern(decimal: str, *, whole: bool = False, padded: bool = True) -> str:
-    """Numbers written with this decimal mark; `padded` admits the leading zeros of `007`."""
-    group = "," if decimal == "." else "."
-    plain = r"\d+" if padded else r"0|[1-9]\d*"
-    digits = rf"(?:{plain}|[1-9]\d{{0,2}}(?:[{group}{_GROUPING}]\d{{3}})+)"
+def number_pattern(marks: str, *, whole: bool = False, intact: bool = False) -> str:
+    """Numbers written with `marks`. With `intact`, not those that reading would change: `007` and `+44`."""
+    sign, digits = ("[-−]?", r"0|[1-9]\d*") if intact else ("[-+−]?", r"\d+")
+    if marks[1:]:
+        digits += rf"|[1-9]\d{{0,2}}(?:[{marks[1:]}]\d{{3}})+"
     if whole:
-        return f"^[-+−]?{digits}$"
-    fraction = rf"(?:{digits}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+−]?\d+)?"
-    return f"^[-+−]?(?:{fraction}|(?i:nan|inf|infinity))$"
+        return f"^{sign}(?:{digits})$"
+    fraction = rf"(?:(?:{digits})(?:[{marks[0]}]\d*)?|[{marks[0]}]\d+)(?:[eE][-+−]?\d+)?"
+    return f"^{sign}(?:{fraction}|(?i:nan|inf|infinity))$"
+
+
+def matches(texts: pa.StringArray, pattern: str) -> pa.BooleanArray:
+    return pc.match_substring_regex(texts, pattern)
 
 
 def all_match(texts: pa.StringArray, pattern: str) -> bool:
     """Whether there is a value, and every value matches."""
-    return bool(pc.all(pc.match_substring_regex(texts, pattern)).as_py())
+    return bool(pc.all(matches(texts, pattern)).as_py())
 
 
-def without_missing(texts: pa.StringArray, missing: Iterable[str] = MISSING) -> pa.StringArray:
-    absent = pc.is_in(texts, pa.array(list(missing), pa.string()))
-    return pc.if_else(absent, None, texts) if absent.true_count else texts
+def to_mask(flags: pa.BooleanArray) -> np.ndarray:
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
 
-def convert(texts: pa.StringArray, type_: pa.DataType, decimal: str, *, inferred: bool) -> pa.Array:
-    """`texts` as `type_`. An inferred type also refuses what it would alter: `007`, or 2^53+1 as DOUBLE."""
-    if pa.types.is_string(type_):
+def first_null(array: pa.Array) -> int:
+    return int(to_mask(array.is_null()).argmax())
+
+
+def trimmed(texts: pa.StringArray, *, spaces: bool = True) -> pa.StringArray:
+    """The cells without the spaces around them, and NULL where nothing is left."""
+    data, offsets = _bytes_of(texts)
+    # As signed numbers, the bytes of all kinds of space are at most 32.
+    if spaces and data[offsets[0] : offsets[-1]].view(np.int8).min(initial=33) <= 32:
+        texts = pc.utf8_trim_whitespace(texts)
+        offsets = _bytes_of(texts)[1]
+    is_empty = offsets[1:] == offsets[:-1]
+    return texts if np.count_nonzero(is_empty) == texts.null_count else pc.if_else(is_empty, None, texts)
+
+
+def without_missing(texts: pa.StringArray, missing: Sequence[str] = MISSING) -> pa.StringArray:
+    data, offsets = _bytes_of(texts)
+    # Each usual spelling holds a byte above the digits, or is a lone dash, and is quickly ruled out.
+    has_dash = holds_any(texts, "-") and 1 in np.diff(offsets)
+    if missing == MISSING and data.max() <= ord("9") and not has_dash:
         return texts
+    return pc.if_else(pc.is_in(texts, pa.array(missing, pa.string())), None, texts)
+
+
+def convert(texts: pa.Array, type_: pa.DataType, marks: str = ".", inferred: bool = False) -> pa.Array:
+    """`texts` as `type_`, or a ValueError. An inferred type refuses what it would alter, such as `007`."""
     if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_):
-        return _numbers(texts, type_, decimal, inferred)
+        plain = (marks[0] == "." or not holds_any(texts, ".,")) and _plain_numbers(texts, type_, inferred)
+        return plain or _numbers(texts, type_, marks, inferred)
     if pa.types.is_boolean(type_) and inferred:
-        _require(texts, "^(?i:true|false)$")
-    if pa.types.is_temporal(type_) and b"/" in bytes(texts.buffers()[2] or b""):
+        _refuse(pc.invert(matches(texts, "^(?i:true|false)$")))
+    if pa.types.is_temporal(type_) and holds_any(texts, "/"):
         texts = pc.replace_substring(texts, "/", "-")  # only year-first dates pass the cast
-    return _cast(texts, type_)
+    return texts.cast(type_)
 
 
-def floats(texts: pa.StringArray, type_: pa.DataType, decimal: str) -> pa.Array:
-    """`convert` for cells that must all be floats, at the speed of a plain cast where that is enough."""
-    if decimal == ".":
-        try:
-            return _finite(texts, texts.cast(type_))
-        except pa.ArrowInvalid:
-            pass
-    return _numbers(texts, type_, decimal, inferred=False)
+def holds_any(texts: pa.StringArray, characters: str) -> bool:
+    data, offsets = _bytes_of(texts)
+    held = data[offsets[0] : offsets[-1]].tobytes()
+    return any(code[-1] in held and code in held for code in map(str.encode, characters))  # a byte is quicker
 
 
-def _numbers(texts: pa.StringArray, type_: pa.DataType, decimal: str, inferred: bool) -> pa.Array:
+def _bytes_of(texts: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    _, offsets, data = texts.buffers()
+    starts = np.frombuffer(offsets or bytes(4), np.int32)[texts.offset : texts.offset + len(texts) + 1]
+    return np.frombuffer(data or b"\0", np.uint8), starts
+
+
+def _plain_numbers(texts: pa.StringArray, type_: pa.DataType, inferred: bool) -> pa.Array | None:
+    """The usual case at the speed of a cast. Arrow also reads `0x1F` and `007`, so digits are checked."""
+    if inferred or not pa.types.is_floating(type_):
+        data, offsets = _bytes_of(texts.drop_null() if texts.null_count else texts)
+        starts = offsets[:-1].astype(np.intp)
+        if (firsts := data.take(starts, mode="clip")).min(initial=255) < ord("0"):
+            firsts = data.take(starts := starts + (firsts == ord("-")), mode="clip")
+        is_padded = (firsts == ord("0")) & (offsets[1:] - 1 > starts)
+        if (firsts - ord("0")).max(initial=0) > 9 or (data[1:].take(starts[is_padded]) != ord(".")).any():
+            return None
+    with suppress(ValueError):
+        values = texts.cast(type_)
+        sizes = np.abs(values.to_numpy(zero_copy_only=False)) if pa.types.is_floating(type_) else np.empty(0)
+        return None if (sizes >= (2.0**53 if inferred else np.inf)).any() else values
+    return None
+
+
+def _numbers(texts: pa.StringArray, type_: pa.DataType, marks: str, inferred: bool) -> pa.Array:
     whole = pa.types.is_integer(type_)
-    if whole and (plain := _plain_integers(texts, type_)) is not None:
-        return plain
     if whole and not inferred:
-        texts = pc.replace_substring_regex(texts, f"[{decimal}]0*$", "")
-    _require(texts, number_pattern(decimal, whole=whole, padded=not inferred))
-    used = bytes(texts.buffers()[2] or b"")
-    for old, new in (
-        *((mark, "") for mark in ("," if decimal == "." else ".", "\xa0", "\u202f", "'", "’", "+")),
-        ("−", "-"),
-        (",", "."),
-    ):
-        if old.encode() in used:
+        texts = pc.replace_substring_regex(texts, f"[{marks[0]}]0*$", "")
+    _refuse(pc.invert(matches(texts, number_pattern(marks, whole=whole, intact=inferred))))
+    for old, new in (*((mark, "") for mark in marks[1:] + "+"), ("−", "-"), (",", ".")):
+        if holds_any(texts, old):
             texts = pc.replace_substring(texts, old, new)
-    values = _cast(texts, type_)
-    if not pa.types.is_floating(type_):
-        return values
-    if inferred:
-        large = pc.and_(
-            pc.greater_equal(pc.abs(values), 2.0**53), pc.match_substring_regex(texts, r"^-?\d+$")
-        )
-        _refuse(large)
-    return _finite(texts, values)
-
-
-def _plain_integers(texts: pa.StringArray, type_: pa.DataType) -> pa.Array | None:
-    """The usual case without a regular expression: every cell is how its number prints."""
-    try:
-        values = _cast(texts, type_)
-    except Misfit:
-        return None
-    return values if values.cast(pa.string()).equals(texts) else None
-
-
-def _finite(texts: pa.StringArray, values: pa.Array) -> pa.Array:
-    """Refuses a number that overflowed to infinity."""
-    if pc.any(infinite := pc.is_inf(values)).as_py():
-        _refuse(pc.and_(infinite, pc.invert(pc.match_substring(texts, "inf", ignore_case=True))))
+    values = texts.cast(type_)
+    if pa.types.is_floating(type_):
+        _refuse(pc.and_not(pc.is_inf(values), pc.match_substring(texts, "inf", ignore_case=True)))
+    if pa.types.is_floating(type_) and inferred:
+        _refuse(pc.and_(pc.greater_equal(pc.abs(values), 2.0**53), matches(texts, r"^-?\d+$")))
     return values
 
 
-def _require(texts: pa.StringArray, pattern: str) -> None:
-    _refuse(pc.invert(pc.match_substring_regex(texts, pattern)))
-
-
 def _refuse(bad: pa.BooleanArray) -> None:
-    if pc.any(bad).as_py():
-        raise Misfit(int(np.argmax(to_mask(bad.fill_null(False)))))
+    if bad.true_count:
+        raise ValueError
 
 
-def _cast(texts: pa.StringArray, type_: pa.DataType) -> pa.Array:
-    try:
-        texts[:1].cast(type_)  # a failing cast is slow for each bad cell, so fail early where we can
-    except pa.ArrowInvalid:
-        raise Misfit(0) from None
-    try:
-        return texts.cast(type_)
-    except pa.ArrowInvalid:
-        low, high = 0, len(texts)
-    while high - low > 1:
-        middle = (low + high) // 2
+def first_failure(count: int, attempt: Callable[[int, int], object]) -> int:
+    """The first of `count` items that makes `attempt`, which takes a range of them, raise a ValueError."""
+    good, bad = 0, count
+    while (middle := (good + bad) // 2) > good:
         try:
-            texts[low:middle].cast(type_)
-            low = middle
-        except pa.ArrowInvalid:
-            high = middle
-    raise Misfit(low)
+            attempt(good, middle)
+            good = middle
+        except ValueError:
+            bad = middle
+    return good
 
 
 class TypeGuess:
     """The narrowest type that holds every value seen so far."""
 
-    def __init__(self) -> None:
-        self.candidates = list(_INFERRED)
-        self.has_values = False
+    def __init__(self, missing: Sequence[str] = MISSING) -> None:
+        self.missing, self.candidates, self.has_values = missing, list(_INFERRED), False
 
     @property
     def type(self) -> pa.DataType:
         return self.candidates[0] if self.has_values and self.candidates else pa.string()
 
-    def see(self, texts: pa.StringArray, decimal: str) -> None:
-        values = pc.unique(texts).drop_null() if self.candidates else []
-        if not len(values):
-            return
-        self.has_values = True
-        if _plain_integers(values, pa.int32()) is not None:
-            self.candidates = [type_ for type_ in self.candidates if type_ in (pa.int64(), pa.float64())]
-        else:
-            self.candidates = [type_ for type_ in self.candidates if _fits(values, type_, decimal)]
-
-
-def _fits(texts: pa.StringArray, type_: pa.DataType, decimal: str) -> bool:
-    try:
-        convert(texts, type_, decimal, inferred=True)
-    except Misfit:
-        return False
-    return True
-
-
-def warn_of_stray_text(rows: Rows, texts: pa.StringArray, decimal: str, what: str) -> None:
-    """Says where a column of numbers had to become text: a total, a unit or an error cell, usually."""
-    numbers = pc.match_substring_regex(without_missing(texts), number_pattern(decimal))
-    if 0 < numbers.false_count < numbers.true_count:
-        row = pc.index(numbers, False).as_py()
-        problem = f"{shorten(texts[row].as_py())} is not a number, so {what} is read as STRING."
-        warnings.warn(f"{rows.error(row, problem)} Mend it, or declare the type.", stacklevel=3)
-
-
-def find_decimal(rows: Rows, columns: Iterable[pa.StringArray]) -> str:
-    """The decimal mark that the numeric ones among `columns` show. Each holds as many cells for every row."""
-    marks, doubt = set(), None
-    for texts in columns:
-        if not re.search(b"[.,]", texts.buffers()[2] or b""):
-            continue
-        texts = without_missing(texts)
-        marked = pc.match_substring_regex(texts, "[.,]")
-        if not pc.any(marked).as_py():
-            continue
-        fitting = [mark for mark in ".," if all_match(texts, number_pattern(mark))]
-        if len(fitting) == 1:
-            marks.add(fitting[0])
-        elif fitting and doubt is None:
-            index = pc.index(marked, True).as_py()
-            if rows.dialect.delimiter == ";" or "," in texts[index].as_py():
-                doubt = index * len(rows) // len(texts), texts[index].as_py()
-    if doubt and len(marks) != 1:
-        raise rows.error(
-            doubt[0],
-            f"{shorten(doubt[1])} could hold a decimal mark or a thousands separator. "
-            "Pass decimal=',' or decimal='.'.",
-        )
-    return "," if marks == {","} else "."
+    def see(self, texts: pa.StringArray, marks: str = ".") -> bool:
+        """Whether a type other than STRING is still possible."""
+        if self.candidates and len(values := without_missing(texts, self.missing).drop_null()):
+            self.has_values = True
+            for type_ in self.candidates.copy():
+                try:
+                    for some in (values[:1], values):  # A cast is slow for each cell that fails it.
+                        convert(some, type_, marks, inferred=True)
+                except ValueError:
+                    self.candidates.remove(type_)
+        return bool(self.candidates)

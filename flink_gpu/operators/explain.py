@@ -8,6 +8,7 @@ from functools import cache
 from pyflink.table import Table
 
 from flink_gpu.errors import DeviceError
+from flink_gpu.formats.whole_files import WholeFileScan
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.flow import BlockSource, FileSource, Flow, FlowTable, RowSource, bridge_of
 from flink_gpu.runtime import discovery
@@ -46,8 +47,14 @@ def _source(flow: Flow) -> str:
         size = f"{manifest.rows:,} rows, {len(manifest.blocks)} blocks, level {manifest.level}"
         return f"persisted table{named} ({size}), read by the workers"
     if isinstance(source, FileSource):
-        files = {split.file.path for split in source.scan.splits}
-        return f"{len(files)} files in {len(source.scan.splits)} splits, read by the workers"
+        scan, columns = (
+            source.scan,
+            ", ".join(f"{name} {type_.text}" for name, type_ in source.schema.items()),
+        )
+        files = scan.files if isinstance(scan, WholeFileScan) else {split.file for split in scan.splits}
+        summary = f"{len(files)} files in {len(scan.splits)} splits, read by the workers"
+        keys = [f"from the names of folders: {', '.join(scan.keys)}"] if scan.keys else []
+        return "\n          ".join([summary, *scan.findings, *keys, f"columns: {columns}"])
     made = [name for stage in flow.stages for name in stage.outputs]
     sent = needed_columns(flow.stages, [name for name in flow.schema if name in made or not flow.keeps_rows])
     return f"rows from Flink, through the ring ({', '.join(sent[0])})"

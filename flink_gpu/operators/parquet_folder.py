@@ -23,7 +23,6 @@ from flink_gpu.storage.replacing import keep_permissions, locked
 
 P = TypeVar("P", Path, RemotePath)
 
-INCOMPLETE = "_INCOMPLETE"
 """A remote folder holds this file while its parts are exchanged."""
 
 # As this package, Spark, Databricks, Dask and PyArrow name them.

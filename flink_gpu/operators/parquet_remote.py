@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from flink_gpu.errors import StorageError, UsageError
-from flink_gpu.operators.parquet_folder import INCOMPLETE, is_data_set_name, parts_to_replace, staging_pattern
-from flink_gpu.storage.paths import RemotePath
+from flink_gpu.operators.parquet_folder import is_data_set_name, parts_to_replace, staging_pattern
+from flink_gpu.storage.paths import INCOMPLETE, RemotePath
 from flink_gpu.storage.replacing import copy_file
 
 T = TypeVar("T")

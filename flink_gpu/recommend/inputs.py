@@ -45,7 +45,7 @@ def _in_place(table: Table, columns: Sequence[str]) -> ParquetRows | None:
     if flow is None or flow.stages or not isinstance(flow.source, FileSource):
         return None
     scan = flow.source.scan
-    if not isinstance(scan, ParquetScan) or any(set(own) & set(columns) for own in scan.partitions.values()):
+    if not isinstance(scan, ParquetScan) or set(scan.keys) & set(columns):
         return None
     rows = ParquetRows(list(dict.fromkeys(split.file for split in scan.splits)), columns)
     return rows if rows.holds(scan.schema) else None

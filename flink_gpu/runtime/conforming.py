@@ -6,7 +6,7 @@ Arrow's own cast parses text, matches a row's fields by position, and drops the 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -134,6 +134,15 @@ def decoded(array: pa.Array) -> pa.Array:
     if any(test(array.type) for test in _VIEWS):
         return pa.array(array.to_pylist(), pa.list_(array.type.value_type) if array.type.num_fields else None)
     return array
+
+
+def leaves(array: pa.Array) -> Iterator[pa.Array]:
+    """The plain values inside an array's lists, maps and rows."""
+    if not _types.is_nested(array.type):
+        yield array
+        return
+    for child in array.flatten() if _types.is_struct(array.type) else [array.values]:
+        yield from leaves(child)
 
 
 def _nested_lists(tensors: pa.ExtensionArray) -> pa.Array:

@@ -223,19 +223,25 @@ class _Parser:
         )
 
 
-def sql_type_of(arrow: pa.DataType) -> SqlType:
-    """The Flink type that holds every value of an Arrow type."""
-    return parse_type(_sql_text(arrow))
+def sql_type_of(arrow: pa.DataType, *, exact: bool = False) -> SqlType:
+    """The Flink type for an Arrow type. With `exact`, it holds any value, and none has to be checked."""
+    return parse_type(_sql_text(arrow, exact))
 
 
-def _sql_text(arrow: pa.DataType) -> str:
+def _sql_text(arrow: pa.DataType, exact: bool) -> str:
     kinds = pa.types
     for text, plain in _PLAIN.items():
         if arrow == plain:
             return text
     if isinstance(arrow, pa.FixedShapeTensorType):
         depth = max(len(arrow.shape), 1)
-        return "ARRAY<" * depth + _sql_text(arrow.value_type) + ">" * depth
+        return "ARRAY<" * depth + _sql_text(arrow.value_type, exact) + ">" * depth
+    if exact and isinstance(arrow, pa.BaseExtensionType):
+        return _sql_text(arrow.storage_type, exact)
+    if exact and (kinds.is_time(arrow) or kinds.is_duration(arrow)):
+        raise UsageError(f"Flink keeps only the milliseconds of a {arrow}.")
+    if exact and kinds.is_uint64(arrow):
+        return "DECIMAL(20, 0)"
     if kinds.is_unsigned_integer(arrow):
         return {8: "SMALLINT", 16: "INT"}.get(arrow.bit_width, "BIGINT")
     if kinds.is_float16(arrow):
@@ -245,7 +251,7 @@ def _sql_text(arrow: pa.DataType) -> str:
     if kinds.is_large_binary(arrow) or kinds.is_fixed_size_binary(arrow) or kinds.is_binary_view(arrow):
         return "BYTES"
     if kinds.is_dictionary(arrow):
-        return _sql_text(arrow.value_type)
+        return _sql_text(arrow.value_type, exact)
     if kinds.is_decimal(arrow) and 0 <= arrow.scale <= arrow.precision <= 38:
         return f"DECIMAL({arrow.precision}, {arrow.scale})"
     if kinds.is_date(arrow):
@@ -260,11 +266,11 @@ def _sql_text(arrow: pa.DataType) -> str:
     if kinds.is_interval(arrow):
         return "INTERVAL MONTH"
     if kinds.is_map(arrow):
-        return f"MAP<{_sql_text(arrow.key_type)}, {_sql_text(arrow.item_type)}>"
+        return f"MAP<{_sql_text(arrow.key_type, exact)}, {_sql_text(arrow.item_type, exact)}>"
     if kinds.is_list(arrow) or kinds.is_large_list(arrow) or kinds.is_fixed_size_list(arrow):
-        return f"ARRAY<{_sql_text(arrow.value_type)}>"
+        return f"ARRAY<{_sql_text(arrow.value_type, exact)}>"
     if kinds.is_struct(arrow):
-        return f"ROW<{', '.join(f'{quote(field.name)} {_sql_text(field.type)}' for field in arrow)}>"
+        return f"ROW<{', '.join(f'{quote(field.name)} {_sql_text(field.type, exact)}' for field in arrow)}>"
     raise UsageError(f"Flink has no type for Arrow's {arrow}. Cast the column to a plainer type.")
 
 

@@ -8,11 +8,12 @@ import io
 import os
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -21,6 +22,12 @@ from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime.interrupts import uninterrupted
 from flink_gpu.storage.folders import Folder, file_system
 
+S = TypeVar("S")
+T = TypeVar("T")
+
+INCOMPLETE = "_INCOMPLETE"
+"""Marks a folder of Parquet parts while they are exchanged."""
+_REQUESTS_AT_ONCE = 16
 _UPLOAD_BYTES = 32 << 20
 _URI = re.compile(r"(?P<scheme>[^:]*)://(?:[^?]*@)?(?P<host>[^/?]*)")
 # What `Path` leaves of a URI.
@@ -79,10 +86,12 @@ class RemotePath:
         return False
 
     def stat(self) -> os.stat_result:
-        """Only `st_size` is known."""
+        """Only `st_size` and `st_mtime_ns` are known."""
         if (info := self._info()).type == fs.FileType.NotFound:
             raise self._missing()
-        return os.stat_result((0, 0, 0, 0, 0, 0, info.size or 0, 0, 0, 0))
+        return os.stat_result(
+            (0, 0, 0, 0, 0, 0, info.size or 0, 0, 0, 0), {"st_mtime_ns": info.mtime_ns or 0}
+        )
 
     def iterdir(self) -> list[RemotePath]:
         """S3 has no empty folders, so a missing one counts as empty."""
@@ -105,6 +114,20 @@ class RemotePath:
             file = self.system.open_input_file(self.path)
         with file, self._explaining("read"):
             yield file
+
+    @contextmanager
+    def open_native(self) -> Iterator[pa.NativeFile]:
+        """Unlike `open`, this leaves what a parser says of the contents as it is."""
+        with self._explaining("read"):
+            file = self.system.open_input_file(self.path)
+        try:
+            yield file
+        except OSError as failure:
+            if "AWS Error" not in str(failure):
+                raise
+            raise StorageError(f"{self} cannot be read: {failure}") from None
+        finally:
+            file.close()
 
     def read_bytes(self) -> bytes:
         while True:
@@ -223,6 +246,22 @@ def locate(location: Location, argument: str = "The path") -> AnyPath:
     """`as_path`, as it reads from any working directory."""
     path = as_path(location, argument)
     return path.expanduser().absolute() if isinstance(path, Path) else path
+
+
+def open_native(path: AnyPath) -> AbstractContextManager[pa.NativeFile]:
+    """The file as one of Arrow's, which its readers use without the interpreter."""
+    return pa.OSFile(os.fsencode(path)) if isinstance(path, Path) else path.open_native()
+
+
+def real_name(path: AnyPath) -> str:
+    """The same for all paths that lead to one file."""
+    return os.path.realpath(path) if isinstance(path, Path) else str(path)
+
+
+def for_each(items: Sequence[S], look: Callable[[S], T]) -> list[T]:
+    """What `look` finds for each item. A store is slow to answer, so it is asked for many at once."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(look, items))
 
 
 def _require_bucket(bucket: RemotePath) -> None:

@@ -25,7 +25,11 @@ def columns(path, **options):
         (["007", "7"], pa.string(), None),
         (["0x10", "0x11"], pa.string(), None),
         (["nan", "NA", "null", "Nan Li"], pa.string(), None),
-        (["1", "NA", "?", "+3"], pa.int64(), [1, None, None, 3]),
+        (["1", "NA", "?", "-", "-3", "0"], pa.int64(), [1, None, None, None, -3, 0]),
+        (["+4915112345678", "+15551234567"], pa.string(), None),
+        (["1.5", "+2.5"], pa.string(), None),
+        (["-007", "1"], pa.string(), None),
+        (["0.5", "00.5"], pa.string(), None),
         (["1", "2.5", "−1e+3", "Infinity"], pa.float64(), [1, 2.5, -1000, float("inf")]),
         (["0,5", "1.234,25"], pa.float64(), [0.5, 1234.25]),
         (["1,234.5", "2"], pa.float64(), [1234.5, 2]),
@@ -65,6 +69,22 @@ def test_inferred_types_keep_every_value(write, cells, type_, values):
         ('id,text\n1, "a, b"\n2,"x\n\n# ""y"""\n', {"id": [1, 2], "text": ["a, b", 'x\n\n# "y"']}),
         ('text\n"a, b"\nc\n', {"text": ["a, b", "c"]}),
         ("id,name\n", {"id": [], "name": []}),
+        ("ann@x.org\n", {"f0": ["ann@x.org"]}),
+        ("Mail,Town\nann@x.org,Rome\n", {"Mail": ["ann@x.org"], "Town": ["Rome"]}),
+        (
+            "Town,Mayor\nRome,A B\nOslo,\nBern,C D\n",
+            {"Town": ["Rome", "Oslo", "Bern"], "Mayor": ["A B", None, "C D"]},
+        ),
+        ("Lee, Ann|4\nRay, Bob|5\n", {"f0": ["Lee, Ann", "Ray, Bob"], "f1": [4, 5]}),
+        ("full name\nAnn Lee\nBob Ray\n", {"full name": ["Ann Lee", "Bob Ray"]}),
+        ("title\nApollo 11\nGemini 7\n", {"title": ["Apollo 11", "Gemini 7"]}),
+        ("token\nthe\n##ing\n#\n%\n", {"token": ["the", "##ing", "#", "%"]}),
+        ("tag,n\n#a,1\n# of things,2\n#N/A,3\n", {"tag": ["#a", "# of things", "#N/A"], "n": [1, 2, 3]}),
+        ('tags,x\n"1,2",0.5\n"3,4",1.5\n', {"tags": ["1,2", "3,4"], "x": [0.5, 1.5]}),
+        ('id,price\n1,"1,234.5"\n2,3\n', {"id": [1, 2], "price": [1234.5, 3]}),
+        ("1::Heat, The::A|B\n2::Up::C\n", {"f0": [1, 2], "f1": ["Heat, The", "Up"], "f2": ["A|B", "C"]}),
+        ("a,b,,\n1,2\n3,4,,\n", {"a": [1, 3], "b": [2, 4]}),
+        ('a,b\n"C:\\dir\\",1\n"x" y,2\n', {"a": ["C:\\dir\\", '"x" y'], "b": [1, 2]}),
     ],
 )
 def test_layouts(write, text, expected):
@@ -76,6 +96,76 @@ def test_a_header_that_cannot_be_told_from_a_row_is_asked_about(write):
     with pytest.raises(DataError, match="header=True or header=False"):
         scan_csv(path)
     assert columns(path, header=False, names=["who", "where"])["who"] == ["ann", "bob"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "expected"),
+    [
+        ("0,1,2\n5,6,7\n", "line 1.*header=", {"header": True}, {"0": [5], "1": [6], "2": [7]}),
+        (
+            'id,tags\n1,"1,2"\n',
+            "line 2.*decimal=",
+            {"types": {"tags": "STRING"}},
+            {"id": [1], "tags": ["1,2"]},
+        ),
+        ('id,x\n1,"1,2"\n', "line 2.*decimal=", {"decimal": ","}, {"id": [1], "x": [1.2]}),
+        ('ids\n"101,102,103"\n', "line 2.*STRING", {"types": {"ids": "STRING"}}, {"ids": ["101,102,103"]}),
+        ("full name\nAnn Lee\n", "line 1.*delimiter=''", {"delimiter": ""}, {"full name": ["Ann Lee"]}),
+        ("a,b\n1,2\n#3,4\n", "line 3.*comments=", {"comments": "#"}, {"a": [1], "b": [2]}),
+        ("##ing,3\nthe,4\n", "line 1.*comments=", {"comments": ""}, {"f0": ["##ing", "the"], "f1": [3, 4]}),
+    ],
+)
+def test_a_doubt_names_the_option_that_settles_it(write, text, message, options, expected):
+    with pytest.raises(DataError, match=message):
+        columns(write(text))
+    assert columns(write(text), **options) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+def test_what_is_skipped_is_counted_at_the_call_and_while_reading(write):
+    path = write("a,b\n1,x\n,\n\n# checked\n3,z\n,\n")
+    for step in (lambda: scan_csv(path), scan_csv(path).to_arrow):
+        with pytest.warns(UserWarning) as told:
+            step()
+        assert [str(warning.message).partition(": ")[2] for warning in told] == [
+            "skipped 2 rows of empty values among 2 rows.",
+            "skipped 1 comment among 2 rows.",
+        ]
+    assert columns(path, keep_empty_rows=True, comments="#") == {
+        "a": [1, None, 3, None],
+        "b": ["x", None, "z", None],
+    }
+
+
+def test_a_last_column_may_start_empty(write):
+    assert columns(write("1,2,\n" * 5000 + "3,4,7\n"))["f2"] == [None] * 5000 + [7]
+    assert list(columns(write("1,2,\n" * 5000))) == ["f0", "f1"]
+    assert columns(write("1,2,\n"), names=["a", "b", "c"]) == {"a": [1], "b": [2], "c": [None]}
+
+
+@pytest.mark.parametrize(
+    ("first", "late", "message"),
+    [
+        ("2", '"1,234"', "'1,234' in column 'x' is not a BIGINT"),
+        ("0.5", '"1,234"', "'1,234' in column 'x' is not a DOUBLE"),
+        ("2", "+3", "'\\+3' in column 'x' is not a BIGINT"),
+        ("2", "0x1F", "'0x1F' in column 'x' is not a BIGINT"),
+        ("0.5", "9007199254740993", "'9007199254740993' in column 'x' is not a DOUBLE"),
+        ("text", r'"a \"b\""', "a quoted value.*escape="),
+    ],
+)
+def test_evidence_after_the_sample_is_an_error(write, first, late, message):
+    row = f"{'p' * 500},{first}\n"
+    with pytest.raises(DataError, match=f"line 5002: {message}"):
+        columns(write("name,x\n" + row * 5000 + f"q,{late}\n"), infer_bytes=1000)
+
+
+def test_an_empty_value_is_text_where_nulls_does_not_list_it(write):
+    assert columns(write("id,text,n\n1,,\n2,?,3\n"), nulls=["?"]) == {
+        "id": [1, 2],
+        "text": ["", None],
+        "n": [None, 3],
+    }
 
 
 CELLS = st.text('ab ,;"\t\n#é', min_size=1, max_size=6).map(lambda text: f"x{text}x")
@@ -104,9 +194,9 @@ def test_a_column_that_starts_null_keeps_its_type(write):
 
 
 def test_a_late_line_break_in_a_value_is_never_cut_silently(write):
-    path = write("id,text\n" + f"1,{'a' * 97}\n" * 3000 + '2,"b\n3,c"\n')
-    with pytest.raises(DataError, match=r"line 3002: a quoted value.*split_bytes="):
-        columns(path, split_bytes=300_002)
+    path = write("id,text\n" + f"1,{'a' * 97}\n" * 30_000 + '2,"b\n3,c"\n')
+    with pytest.raises(DataError, match=r"line 30002: a quoted value.*split_bytes="):
+        columns(path, split_bytes=3_000_000)
     assert columns(path)["text"][-1] == "b\n3,c"
 
 

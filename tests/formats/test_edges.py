@@ -5,7 +5,8 @@ import pytest
 
 from flink_gpu.errors import DataError, StorageError, UsageError
 from flink_gpu.formats import lines
-from flink_gpu.formats.edges import ROLES, scan_edges
+from flink_gpu.formats.edge_roles import ROLES
+from flink_gpu.formats.edges import scan_edges
 
 
 def rows(path, **options):
@@ -37,6 +38,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*skipped")
 @pytest.mark.parametrize("form", FORMS)
 def test_ordinary_forms_need_no_options(write, form):
     assert rows(write(FORMS[form])) == TRIPLES
@@ -64,6 +66,16 @@ DAY = datetime.date(2024, 1, 5)
     ("text", "first"),
     [
         ("nan\tknows\tNA\nnull\tknows\t007\n7\tknows\tnan\n", ("nan", "knows", "NA")),
+        ("person,friend\nann,bob\n", ("ann", "edge", "bob")),
+        ("author,paper\na17,p3\na18,p3\n", ("a17", "edge", "p3")),
+        ("drug,relation,illness\naspirin,treats,pain\n", ("aspirin", "treats", "pain")),
+        ("who,did,whom\nAnn Lee,met,Bob Ray\n", ("Ann Lee", "met", "Bob Ray")),
+        ("0,1\n0,2\n", ("0", "edge", "1")),
+        ("1::1193::5::978300760\n1::661::3::978302109\n", ("1", "edge", "1193", 5.0, 978300760)),
+        ("std::a std::b\nstd::b std::c\n", ("std::a", "edge", "std::b")),
+        ("% sym\n% 3 2 2\n1 2 1 1082040961\n", ("1", "edge", "2", 1.0, 1082040961)),
+        ('{"src": "a", "note": [1], "dst": "b"}\n', ("a", "edge", "b")),
+        ('{"source": 9007199254740993, "target": 2, "weight": 1}\n', ("9007199254740993", "edge", "2", 1.0)),
         ("007\tr\t7\n", ("007", "r", "7")),
         ("a b\nc d\n", ("a", "edge", "b")),
         ("node1 node2\nnode3 node4\n", ("node1", "edge", "node2")),
@@ -102,7 +114,7 @@ def test_columns_are_told_apart(write, text, first):
             {"columns": ROLES[:3]},
             ("a", "born", "1990-01-01"),
         ),
-        ("person,friend\nann,bob\n", "line 1.*header=", {"header": True}, ("ann", "edge", "bob")),
+        ("a b\n# end\n", "line 2.*comments=", {"comments": "#"}, ("a", "edge", "b")),
         ("ego,alter\n" + "ann,bob\n" * 50, "line 1.*header=", {"header": True}, ("ann", "edge", "bob")),
         ("1 2\n2 3 4 5\n6\n", "line 2", {"adjacency": True}, ("1", "edge", "2")),
         ("source,target\ntarget,x\n", "line 1.*header=", {"header": False}, ("source", "edge", "target")),
@@ -137,6 +149,28 @@ def test_n_triples(write):
     ]
     with pytest.raises(DataError, match=r"line 4: .* not an N-Triples statement"):
         rows(write(text + "<u:a> <u:knows> .\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", []),
+        ("#No statement.\n\n", []),
+        ('_:s<u:p>"x".\n<u:s><u:p>_:o.\n', [("_:s", "<u:p>", '"x"'), ("<u:s>", "<u:p>", "_:o")]),
+        ('<u:s> <u:p> "\0\t\v\f\x7f" .\n#<u:s> <u:p> <u:o> .\n', [("<u:s>", "<u:p>", '"\0\t\v\f\x7f"')]),
+        ('\t<u:s>\t<u:p#x> "a\\\\"^^<u:t>.#c\r', [("<u:s>", "<u:p#x>", '"a\\\\"^^<u:t>')]),
+    ],
+)
+def test_the_corners_of_n_triples(write, text, expected):
+    assert rows(write(text, "corner.nt")) == expected
+
+
+def test_rows_that_begin_like_comments_are_kept(write):
+    assert [row[0] for row in rows(write("a\tb\n#c\td\n##e\tf\n%\tg\n"))] == ["a", "#c", "##e", "%"]
+    assert rows(write("# nodes\na b\n#c a b\n"), adjacency=True)[1:] == [
+        ("#c", "edge", "a"),
+        ("#c", "edge", "b"),
+    ]
 
 
 def test_folders_globs_and_lists_read_in_natural_order(write, tmp_path, monkeypatch):
@@ -174,7 +208,7 @@ def test_missing_changed_and_damaged_files(write, tmp_path):
 
 
 def test_a_line_beyond_the_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_LENGTH", 100_000)
+    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 100_000)
     with pytest.raises(DataError, match="line 2: the line is longer than the limit"):
         rows(write("a,b\n" + "x" * 400_000 + ",y\n"))
 
@@ -186,6 +220,7 @@ def test_a_line_beyond_the_limit_is_refused(write, monkeypatch):
         {"columns": ["head", "tail"]},
         {"relation": "r"},
         {"delimiter": "ab"},
+        {"delimiter": 9},
         {"encoding": "x"},
     ],
 )

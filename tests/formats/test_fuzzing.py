@@ -10,6 +10,7 @@ import pytest
 
 from flink_gpu.formats.delimited import scan_csv
 from flink_gpu.formats.edges import scan_edges
+from flink_gpu.formats.json_lines import scan_json
 from flink_gpu.formats.matrix_market import scan_matrix_market
 from flink_gpu.formats.parquet import scan_parquet
 from flink_gpu.formats.vectors import scan_vectors
@@ -34,6 +35,13 @@ FILES = {
     "edges.tsv": (scan_edges, b"# a comment\nann\tknows\tbob\nbob\tlikes\tcy\ncy\tknows\tann\n"),
     "weighted.csv": (scan_edges, b"source,target,weight\n1,2,0.5\n2,3,1.5\n"),
     "triples.nt": (scan_edges, b'<a> <p> <b> .\n_:n <p> "t\\u00e9xt \\"q\\""@en .\n<b> <p> "1"^^<int> .\n'),
+    "graph.edgelist": (scan_edges, b"a b {'weight': 0.5, 'type': 'it\\'s'}\nb c {}\nc a {'weight': 2}\n"),
+    "edges.jsonl": (scan_edges, b'{"src": "a", "dst": "b", "weight": 1}\n{"src": "b", "dst": "c"}\n'),
+    "rows.jsonl": (
+        scan_json,
+        b'{"a": 1, "b": [0.5, null], "c": {"d": "x"}}\n{"a": null, "b": [], "e": true}\n',
+    ),
+    "spark.csv": (scan_csv, b',id,text,\n0,1,"a \\"b\\", c",\n1,2,C:\\dir,\n# end\n'),
     "words.vec": (scan_vectors, b"3 2\nthe 0.1 0.2\nof 0.3 0.4\nand 0.5 0.6\n"),
     "columns.csv": (scan_vectors, b"1.0,2.0,3.0\n4.0,5.0,6.0\n7.0,8.0,9.0\n"),
     "vectors.npy": (scan_vectors, written(lambda file: np.save(file, VECTORS))),

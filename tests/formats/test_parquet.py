@@ -124,6 +124,31 @@ def test_partition_folders_become_columns(tmp_path):
     assert scan_parquet(root, columns=["year"]).to_arrow().to_pydict() == {"year": expected["year"]}
 
 
+FAR = [datetime.datetime(9999, 12, 31, 23, 59, 59, 999_999), datetime.datetime(1, 1, 1), None]
+INT96 = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+
+
+def test_int96_timestamps_keep_their_years_or_their_nanoseconds(tmp_path):
+    far = {"at": [datetime.datetime(2024, 1, 1), *FAR], "all": [[], FAR, None, []]}
+    assert (
+        scan_parquet(saved(tmp_path / "far.parquet", far, row_group_size=1, **INT96)).to_arrow().to_pydict()
+        == far
+    )
+    fine = {"at": pa.array([0, 1_700_000_000_123_456_789], pa.timestamp("ns"))}
+    assert scan_parquet(saved(tmp_path / "fine.parquet", fine, **INT96)).to_arrow().equals(pa.table(fine))
+    with pytest.raises(DataError, match="no one type holds INT96"):
+        scan_parquet(tmp_path, columns=["at"])
+
+
+def test_dates_that_sparks_legacy_calendar_would_move_are_refused(tmp_path):
+    table = pa.table({"day": [datetime.date(1, 1, 3)], "recent": [datetime.date(2024, 1, 5)]})
+    notes = {"org.apache.spark.version": "3.5.0", "org.apache.spark.legacyDateTime": ""}
+    pq.write_table(table.replace_schema_metadata(notes), path := tmp_path / "t.parquet")
+    assert scan_parquet(path, columns=["recent"]).to_arrow().equals(table.select(["recent"]))
+    with pytest.raises(DataError, match="legacy calendar"):
+        scan_parquet(path).to_arrow()
+
+
 def test_another_format_is_named(write):
     with pytest.raises(DataError, match=r"t\.csv is damaged or in another format"):
         scan_parquet(write("a,b\n1,2\n" * 9, "t.csv"))

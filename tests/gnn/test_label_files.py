@@ -10,6 +10,7 @@ from flink_gpu.cli.embed_nodes import read_labels
     ("text", "rows"),
     [
         ("alice\tred\nbob\tblue\ncarol\tgreen\n", [("alice", "red"), ("bob", "blue"), ("carol", "green")]),
+        ("ann red\nbob blue\n", [("ann", "red"), ("bob", "blue")]),
         ("007 1\n7 2\n", [("007", "1"), ("7", "2")]),
         ("label,year,id\nNA,1999,1\n,2001,2\n", [("1", "NA"), ("2", None)]),
     ],

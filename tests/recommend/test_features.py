@@ -14,7 +14,7 @@ from flink_gpu.compute.recommend import fitting, parquet
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs
 from flink_gpu.errors import DataError, StorageError, UsageError
-from flink_gpu.formats.files import File
+from flink_gpu.formats.listing import find_files
 from flink_gpu.kernels import keys
 from tests.recommend.gangs import FEATURES, Share, clicks, fit
 from tests.support.ranks import run_ranks
@@ -233,7 +233,7 @@ def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_pat
     pq.write_table(table[:150], paths[0], row_group_size=60)
     pq.write_table(table[150:], paths[1], dictionary_pagesize_limit=1, write_batch_size=4)
     features = fit(table, **FEATURES)
-    rows = parquet.ParquetRows([File(str(path), path.stat().st_size) for path in paths], features.columns)
+    rows = parquet.ParquetRows(find_files(paths), features.columns)
     assert rows.holds(table.schema) and not rows.holds(table.schema.set(1, pa.field("user", pa.int64())))
     done = 37
     for batch in rows.slice(37, 181).arrow():
@@ -253,5 +253,5 @@ def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_pat
 
 def test_parquet_strings_without_a_dictionary_are_read_as_they_are(tmp_path):
     pq.write_table(clicks(20), path := tmp_path / "plain.parquet", use_dictionary=False)
-    [batch] = parquet.ParquetRows([File(str(path), path.stat().st_size)], ["user"]).arrow()
+    [batch] = parquet.ParquetRows(find_files(path), ["user"]).arrow()
     assert batch["user"].equals(clicks(20)["user"].chunk(0))

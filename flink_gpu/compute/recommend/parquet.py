@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -50,9 +49,10 @@ class ParquetRows:
         self.manifest = Layout([])
         identity = hashlib.sha256()
         for index, file in enumerate(files):
-            with file.reading():
-                self._add(index, pq.read_metadata(file.path))
-                identity.update(repr((file.path, file.size, os.stat(file.path).st_mtime_ns)).encode())
+            file.check_unchanged()
+            with file.open(as_stored=True) as stream:
+                self._add(index, pq.read_metadata(stream))
+            identity.update(repr((file.path, file.size, file.modified)).encode())
         self.generation = identity.hexdigest()
         self._starts = [0, *accumulate(block.rows for block in self.manifest.blocks)]
         self.total_rows = self._starts[-1]
@@ -98,9 +98,10 @@ class ParquetRows:
         batches = -(-block.bytes // (4 * _BATCH_VALUES)) or 1
         buffer_size = 1 << 18 if block.bytes > _UNBUFFERED_BYTES else 0
         options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
+        file.check_unchanged()
         with (
-            file.reading(),
-            pq.ParquetFile(file.path, read_dictionary=list(block.dictionaries), **options) as reader,
+            file.open(as_stored=True) as stream,
+            pq.ParquetFile(stream, read_dictionary=list(block.dictionaries), **options) as reader,
         ):
             row = 0
             for batch in reader.iter_batches(-(-block.rows // batches), [block.number], names):
