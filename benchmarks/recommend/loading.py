@@ -29,7 +29,7 @@ from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
 from flink_gpu.compute.recommend.parquet import ParquetRows
 from flink_gpu.compute.recommend.specs import FeatureSpecs
 from flink_gpu.compute.training.context import INPUT, Context
-from flink_gpu.formats.files import File
+from flink_gpu.formats.listing import find_files
 from flink_gpu.runtime.collectives import Group
 
 COUNTS = sizes(200, 10_000)
@@ -73,7 +73,7 @@ def _in_place(paths: list[Path], device: str) -> Iterable[torch.Tensor]:
     features = Features(FeatureSpecs.create(schema, categorical=list(words)), [], words)
     features.no_rows()
     yield torch.zeros(0)
-    inputs = {INPUT: ParquetRows([File(str(path), path.stat().st_size) for path in paths], list(words))}
+    inputs = {INPUT: ParquetRows(find_files(paths), list(words))}
     place = torch.empty(0, device=device).device
     rank = {"rank": 0, "size": 1, "group": Group(), "device": place, "placement": device, "attempt": 0}
     with closing(Context(SimpleNamespace(**rank, inputs=inputs, emit=lambda event: None))) as ctx:
