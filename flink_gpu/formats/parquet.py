@@ -60,7 +60,7 @@ def scan_parquet(
     if len(needs) > 1:
         problem = "INT96 timestamps with nanoseconds, and ones outside the years 1677 to 2262"
         raise DataError(f"{files[0].path}: no one type holds {problem}. Leave them out of columns=.")
-    unit, splits = needs.pop() if needs else "us", list[Split]()
+    unit = needs.pop() if needs else "us"
 
     def read_footer(file: File) -> tuple[pa.Schema, list[Split]]:
         with _open(file, unit) as reader:
@@ -70,7 +70,7 @@ def scan_parquet(
     footers = for_each(files, read_footer)
     everywhere = set.intersection(*(set(stored.names) for stored, _ in footers))
     types: Types = {}
-    for file, (stored, own_splits) in zip(files, footers, strict=True):
+    for file, (stored, _) in zip(files, footers, strict=True):
         if len(set(stored.names)) != len(stored):
             raise DataError(f"{file.path} has two columns of one name. Write it again with unique names.")
         # pandas stores a frame's row labels only where they are not simply 0, 1, 2, ...
@@ -79,11 +79,11 @@ def scan_parquet(
         if columns is not None:
             scan.check_columns(columns, list(own), file.path)
             own = {name: own[name] for name in columns}
-        types, splits = _merge(types, own, file, files[0]) if types else own, splits + own_splits
+        types = _merge(types, own, file, files[0]) if types else own
     keys = {key: type_ for key, type_ in scan.key_types(files).items() if key not in everywhere}
     types |= {key: type_ for key, type_ in keys.items() if types.get(key) == pa.null()}
     schema = pa.schema([(name, _plain(type_, name, files[0])) for name, type_ in types.items()])
-    return ParquetScan(schema, splits, list(keys), unit)
+    return ParquetScan(schema, [split for _, splits in footers for split in splits], list(keys), unit)
 
 
 @contextmanager

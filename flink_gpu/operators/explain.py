@@ -47,10 +47,8 @@ def _source(flow: Flow) -> str:
         size = f"{manifest.rows:,} rows, {len(manifest.blocks)} blocks, level {manifest.level}"
         return f"persisted table{named} ({size}), read by the workers"
     if isinstance(source, FileSource):
-        scan, columns = (
-            source.scan,
-            ", ".join(f"{name} {type_.text}" for name, type_ in source.schema.items()),
-        )
+        scan = source.scan
+        columns = ", ".join(f"{name} {type_.text}" for name, type_ in source.schema.items())
         files = scan.files if isinstance(scan, WholeFileScan) else {split.file for split in scan.splits}
         summary = f"{len(files)} files in {len(scan.splits)} splits, read by the workers"
         keys = [f"from the names of folders: {', '.join(scan.keys)}"] if scan.keys else []

@@ -23,8 +23,6 @@ from flink_gpu.storage.replacing import keep_permissions, locked
 
 P = TypeVar("P", Path, RemotePath)
 
-"""A remote folder holds this file while its parts are exchanged."""
-
 # As this package, Spark, Databricks, Dask and PyArrow name them.
 _PART = re.compile(
     r"(part[-.]\d+(-(tid-)?[-0-9a-f]{36,})?([-._]c\d+)?|[0-9a-f]{32}-\d+)"

@@ -9,19 +9,15 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.parquet_folder import is_data_set_name, parts_to_replace, staging_pattern
-from flink_gpu.storage.paths import INCOMPLETE, RemotePath
+from flink_gpu.storage.paths import INCOMPLETE, RemotePath, for_each
 from flink_gpu.storage.replacing import copy_file
 
-T = TypeVar("T")
-
-_REQUESTS_AT_ONCE = 8
+_AT_ONCE = 8  # requests
 # Among the old files, this is the target itself, where that is a Parquet file.
 _ITSELF = ""
 
@@ -53,7 +49,7 @@ def publish(parts: Sequence[RemotePath], target: RemotePath, overwrite: bool) ->
         target.mkdir()
     (target / INCOMPLETE).write_bytes(json.dumps({"old": old, "new": new}).encode())
     try:
-        _for_each(lambda pair: copy_file(pair[0], target / pair[1]), zip(parts, new, strict=True))
+        for_each(zip(parts, new, strict=True), lambda pair: copy_file(pair[0], target / pair[1]), _AT_ONCE)
     except FileNotFoundError:
         pass  # Another writer has removed the staging folder.
     finally:
@@ -68,7 +64,9 @@ def _settle(target: RemotePath, old: list[str], new: list[str]) -> bool:
         return False  # On HDFS, a listing that fails looks empty.
     is_complete = present >= set(new)
     spare = old if is_complete else new
-    _for_each(lambda name: (target if name == _ITSELF else target / name).unlink(missing_ok=True), spare)
+    for_each(
+        spare, lambda name: (target if name == _ITSELF else target / name).unlink(missing_ok=True), _AT_ONCE
+    )
     folders = {name[:at] for name in spare for at, letter in enumerate(name) if letter == "/"}
     for name in sorted(folders, reverse=True):
         with suppress(OSError):
@@ -98,8 +96,3 @@ def _files_in(path: RemotePath, target: RemotePath) -> list[str]:
     if path.is_dir():
         return [name for entry in path.iterdir() for name in _files_in(entry, target)]
     return [path.path.removeprefix(target.path).lstrip("/")]
-
-
-def _for_each(request: Callable[[T], None], arguments: Iterable[T]) -> None:
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "write_parquet") as pool:
-        list(pool.map(request, arguments))

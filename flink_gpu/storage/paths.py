@@ -8,7 +8,7 @@ import io
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -258,9 +258,9 @@ def real_name(path: AnyPath) -> str:
     return os.path.realpath(path) if isinstance(path, Path) else str(path)
 
 
-def for_each(items: Sequence[S], look: Callable[[S], T]) -> list[T]:
+def for_each(items: Iterable[S], look: Callable[[S], T], at_once: int = _REQUESTS_AT_ONCE) -> list[T]:
     """What `look` finds for each item. A store is slow to answer, so it is asked for many at once."""
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(look, items))
 
 
