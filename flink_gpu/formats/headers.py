@@ -124,10 +124,10 @@ def is_table_header(row: Row, below: Sequence[Row], may_be_numbered: bool) -> bo
     verdict = header_by_values(row, below, may_be_numbered)
     if verdict is not None or not all(is_text(cell) or cell in _ABSENT for cell in row):
         return verdict
-    named = [last_word(cell) in ID_NAMES | LABEL_NAMES for cell in row]
-    columns = list(zip(*below, strict=False))
+    named = [last_word(cell) in ID_NAMES | LABEL_NAMES and not _NO_NAME.search(cell) for cell in row]
+    columns, is_data = list(zip(*below, strict=False)), not any(named) and any(map(_NO_NAME.search, row))
     repeats = any(cell and cell in column for cell, column in zip(row, columns, strict=False))
-    if (repeats and not all(named) and row not in below) or any(map(_NO_NAME.search, row)):
+    if (repeats and not all(named) and row not in below) or is_data:
         return False
     if any(named) or not below or names_both_ends(row) or any(stands_out(row, column) for column in columns):
         return True

@@ -70,6 +70,8 @@ def test_inferred_types_keep_every_value(write, cells, type_, values):
         ('text\n"a, b"\nc\n', {"text": ["a, b", "c"]}),
         ("id,name\n", {"id": [], "name": []}),
         ("ann@x.org\n", {"f0": ["ann@x.org"]}),
+        ("ann@x.id\nbob@x.id\n", {"f0": ["ann@x.id", "bob@x.id"]}),
+        ("id,http://x.org/town\na,Rome\n", {"id": ["a"], "http://x.org/town": ["Rome"]}),
         ("Mail,Town\nann@x.org,Rome\n", {"Mail": ["ann@x.org"], "Town": ["Rome"]}),
         (
             "Town,Mayor\nRome,A B\nOslo,\nBern,C D\n",
