@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +57,28 @@ def java_spec(plan: Mapping[str, Any], blobs: Sequence[bytes], settings: Any) ->
         return specs.read(json.dumps(plan), [str(file) for file in files], settings)
 
 
+@cache
+def _name_tables_in_turn() -> None:
+    """`str(table)` registers a view, and Flink would give a second thread its name before it exists."""
+    name_of, naming = Table.__str__, threading.Lock()
+
+    def name_in_turn(table: Table) -> str:
+        with naming:
+            return name_of(table)
+
+    Table.__str__ = name_in_turn
+
+
 class Bridge:
     def __init__(self, t_env: TableEnvironment) -> None:
         self.t_env = t_env
         translate_everywhere()
+        _name_tables_in_turn()
         share_class_loader_of(t_env)
         self.add_jar(jar_path())
         self.jvm = get_gateway().jvm.org.flinkgpu
         self.jvm.planning.SharedPlanner.install(t_env._j_tenv)
+        self.jvm.planning.SharedCatalogs.install(t_env._j_tenv)
         self.java = self.jvm.planning.TableBridge(t_env._j_tenv)
         self.last_report: dict[str, int] = {}
         """The duration and counters of the last job that ended here."""

@@ -70,6 +70,52 @@ def test_several_threads_plan_and_run_at_once(t_env):
         assert list(threads.map(lambda step: plus(t_env, rows, step), range(6))) == [[n] for n in range(6)]
 
 
+def in_step(work, rounds):
+    """Have four threads begin each round of `work(thread, round)` together."""
+    start = threading.Barrier(4)
+
+    def run(thread):
+        for turn in range(rounds):
+            try:
+                start.wait()
+                work(thread, turn)
+            except threading.BrokenBarrierError:
+                return
+            except Exception:
+                start.abort()
+                raise
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(run, range(4)))
+
+
+def test_threads_that_name_one_table_at_once_all_find_it(make_env):
+    t_env = make_env()
+    rows = gpu.from_arrow(t_env, pa.table({"id": range(10)}))
+    tables = [rows.fetch(count + 1) for count in range(100)]
+    in_step(lambda _, turn: t_env.from_path(str(tables[turn])), len(tables))
+    assert len(t_env.list_temporary_views()) == len(tables)
+
+
+def test_threads_that_create_list_and_drop_names_at_once_lose_none(make_env):
+    t_env = make_env()
+    rows = gpu.from_arrow(t_env, pa.table({"id": range(10)}))
+    same = gpu.udf("BIGINT")(lambda ids: ids)
+
+    def use(thread, turn):
+        view, temporary, function = (f"{kind}_{thread}_{turn}" for kind in "vtf")
+        t_env.execute_sql(f"CREATE VIEW {view} AS SELECT 1")
+        t_env.create_temporary_view(temporary, rows)
+        t_env.create_temporary_function(function, same)
+        assert {view, temporary} <= set(t_env.list_tables())
+        assert function in t_env.list_user_defined_functions()
+        t_env.execute_sql(f"DROP VIEW {view}")
+        assert t_env.drop_temporary_view(temporary) and t_env.drop_temporary_function(function)
+
+    in_step(use, 100)
+    assert t_env.list_tables() == t_env.list_user_defined_functions() == []
+
+
 @pytest.mark.parametrize("moment", ["starting", "running", "in a call of PyFlink's"])
 def test_ctrl_c_ends_the_job_and_the_environment_goes_on(t_env, tmp_path, moment):
     rows, before = gpu.from_arrow(t_env, pa.table({"id": range(10)})), ports()

@@ -20,8 +20,15 @@ public enum FlinkInternals {
   MODULES(Owners.TABLES, "moduleManager"),
   FUNCTIONS(Owners.TABLES, "functionCatalog"),
   EXECUTOR(Owners.TABLES, "execEnv"),
-  SCHEMA_RESOLVER("org.apache.flink.table.catalog.CatalogManager", "schemaResolver"),
-  PARSER("org.apache.flink.table.catalog.CatalogManager", "parser"),
+  SCHEMA_RESOLVER(Owners.CATALOGS, "schemaResolver"),
+  PARSER(Owners.CATALOGS, "parser"),
+  TEMPORARY_TABLES(Owners.CATALOGS, "temporaryTables"),
+  TEMPORARY_MODELS(Owners.CATALOGS, "temporaryModels"),
+  TEMPORARY_FUNCTIONS(Owners.FUNCTION_CATALOG, "tempCatalogFunctions"),
+  TEMPORARY_SYSTEM_FUNCTIONS(Owners.FUNCTION_CATALOG, "tempSystemFunctions"),
+  MEMORY_TABLES(Owners.MEMORY_CATALOG, "tables"),
+  MEMORY_MODELS(Owners.MEMORY_CATALOG, "models"),
+  MEMORY_FUNCTIONS(Owners.MEMORY_CATALOG, "functions"),
   EXECUTORS(
       "org.apache.flink.streaming.api.environment.StreamExecutionEnvironment",
       "executorServiceLoader"),
@@ -108,6 +115,9 @@ public enum FlinkInternals {
 
   private static final class Owners {
     static final String TABLES = "org.apache.flink.table.api.internal.TableEnvironmentImpl";
+    static final String CATALOGS = "org.apache.flink.table.catalog.CatalogManager";
+    static final String FUNCTION_CATALOG = "org.apache.flink.table.catalog.FunctionCatalog";
+    static final String MEMORY_CATALOG = "org.apache.flink.table.catalog.GenericInMemoryCatalog";
     static final String PLANNER_BASE = "org.apache.flink.table.planner.delegation.PlannerBase";
     static final String PLAN = "org.apache.flink.table.planner.plan.";
     static final String INFERENCE = "org.apache.flink.table.planner.functions.inference.";

@@ -394,21 +394,24 @@ public final class TableBridge {
 
   /** A view of the user's catalogs and planner that can convert streams of {@code env}. */
   private StreamTableEnvironmentImpl converter(StreamExecutionEnvironment env) {
-    Object resolver = tables.getCatalogManager().getSchemaResolver();
-    var view =
-        new StreamTableEnvironmentImpl(
-            tables.getCatalogManager(),
-            FlinkInternals.MODULES.of(tables),
-            resources,
-            FlinkInternals.FUNCTIONS.of(tables),
-            tables.getConfig(),
-            env,
-            tables.getPlanner(),
-            FlinkInternals.EXECUTOR.of(tables),
-            streaming);
-    // The view has put its own in place, which would keep the streams and the tables that they
-    // read.
-    FlinkInternals.SCHEMA_RESOLVER.set(tables.getCatalogManager(), resolver);
-    return view;
+    // Another thread's view must not be mistaken for the environment's own schema resolver.
+    synchronized (tables.getCatalogManager()) {
+      Object resolver = tables.getCatalogManager().getSchemaResolver();
+      var view =
+          new StreamTableEnvironmentImpl(
+              tables.getCatalogManager(),
+              FlinkInternals.MODULES.of(tables),
+              resources,
+              FlinkInternals.FUNCTIONS.of(tables),
+              tables.getConfig(),
+              env,
+              tables.getPlanner(),
+              FlinkInternals.EXECUTOR.of(tables),
+              streaming);
+      // The view has put its own in place, which would keep the streams and the tables that they
+      // read.
+      FlinkInternals.SCHEMA_RESOLVER.set(tables.getCatalogManager(), resolver);
+      return view;
+    }
   }
 }
