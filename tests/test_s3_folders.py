@@ -28,6 +28,7 @@ from flink_gpu.compute.recommend import bundles
 from flink_gpu.compute.training import checkpoints, tensorboard
 from flink_gpu.operators import parquet_remote
 from flink_gpu.runtime.types import schema_of, schema_to_json
+from flink_gpu.storage.folders import Folder
 from flink_gpu.storage.paths import RemotePath, as_path
 from flink_gpu.storage.replacing import transfer_folder
 from flink_gpu.worker.serving.tensors import WeightMatrix
@@ -129,6 +130,24 @@ def test_ctrl_c_never_leaves_half_a_file(uri):
     with pytest.raises(KeyboardInterrupt):
         as_path(uri()).upload(Interrupted(b"whole"))
     assert as_path(uri()).read_bytes() == b"whole"
+
+
+def test_ctrl_c_never_empties_a_file_of_a_persisted_table(uri):
+    folder = Folder.at(uri())
+    folder.write("manifest", b"old")
+
+    class Interrupted:
+        type_name = "s3"
+
+        @contextmanager
+        def open_output_stream(self, path, compression):
+            with folder.system.open_output_stream(path, compression=compression) as file:
+                signal.raise_signal(signal.SIGINT)
+                yield file
+
+    with pytest.raises(KeyboardInterrupt):
+        Folder(Interrupted(), folder.path).write("manifest", b"whole")
+    assert folder.read("manifest") == b"whole"
 
 
 def test_a_file_that_is_replaced_as_it_is_opened_is_read_whole(uri, monkeypatch):

@@ -18,6 +18,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from flink_gpu.errors import StorageError
+from flink_gpu.runtime.interrupts import uninterrupted
 
 T = TypeVar("T")
 
@@ -133,7 +134,8 @@ class Folder:
         target = self.file(name)
         # An object store publishes an object whole or not at all.
         staging = target if self.system.type_name == "s3" else self.file(f".{uuid.uuid4().hex}")
-        with self._explaining("written", target):
+        # PyArrow publishes what it has when the file closes, even after Ctrl-C.
+        with uninterrupted(is_brief=True), self._explaining("written", target):
             try:
                 with self.system.open_output_stream(staging, compression=None) as file:
                     file.write(contents)
