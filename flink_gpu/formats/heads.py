@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import encodings
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -38,7 +37,7 @@ class TextOptions:
 
     def __post_init__(self) -> None:
         check_bytes("split_bytes", self.split_bytes)
-        mark, quote, codec = self.delimiter or "", self.quote, str(self.encoding or "utf-8").lower()
+        mark, quote = self.delimiter or "", self.quote
         is_mark = isinstance(mark, str) and re.fullmatch(r".?|[^\w\r\n]+", mark) and quote not in [*mark]
         for name, valid, expected in (
             ("quote", isinstance(quote, str) and len(quote) <= 1, "one character, or '' for none"),
@@ -48,10 +47,18 @@ class TextOptions:
             ("skip_rows", isinstance(self.skip_rows, int) and self.skip_rows >= 0, "a count of lines"),
             ("comments", isinstance(self.comments, str | None), "the characters that start a comment"),
             ("decimal", self.decimal in (None, ".", ","), "'.' or ','"),
-            ("encoding", encodings.search_function(codec), "a Python codec, such as 'cp1252'"),
+            ("encoding", _is_text_codec(self.encoding or "utf-8"), "a Python text codec, such as 'cp1252'"),
         ):
             if not valid:
                 raise UsageError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+
+
+def _is_text_codec(name: str) -> bool:
+    try:
+        "".encode(name)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
 
 
 class Head:

@@ -222,6 +222,8 @@ def test_a_line_beyond_the_limit_is_refused(write, monkeypatch):
         {"delimiter": "ab"},
         {"delimiter": 9},
         {"encoding": "x"},
+        {"encoding": "base64"},
+        {"encoding": 1252},
     ],
 )
 def test_unusable_options_are_refused(write, options):
