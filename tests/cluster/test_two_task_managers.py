@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import urllib.parse
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +122,9 @@ def test_flink_run_submits_a_python_program(cluster, tmp_path):
     assert len(get(cluster, "/jobs")["jobs"]) == before + 1
 
 
-def test_a_folder_that_is_not_shared_is_said_to_be(make_env, cluster, tmp_path, monkeypatch):
+def test_a_folder_that_is_not_shared_is_said_to_be(make_env, cluster, tmp_path, monkeypatch, request):
+    # The client's JVM stays in the folder where the tests began.
+    request.addfinalizer(partial(shutil.rmtree, Path.cwd() / "unshared", ignore_errors=True))
     # One path that means another folder to each process, as a local path does across machines.
     monkeypatch.chdir(tmp_path)
     t_env = make_env(cluster=cluster.address, config={"gpu.persist.dir": "/proc/self/cwd/unshared"})
