@@ -81,6 +81,9 @@
         <version>3.9.0</version>
         <configuration>
           <java>
+            <excludes>
+              <exclude>**/api/Algorithms.java</exclude>
+            </excludes>
             <googleJavaFormat>
               <version>1.28.0</version>
             </googleJavaFormat>

@@ -54,7 +54,7 @@ def status(
         typer.echo(f"Slots:        {state.free_slots} free of {state.slots}")
         typer.echo(f"Jobs:         {state.running_jobs} running")
     elif state.running:
-        typer.echo(f"The JobManager runs but does not answer at {state.address}. See {cluster.log_dir}.")
+        typer.echo(f"The JobManager runs but does not answer. {state.problem} See {cluster.log_dir}.")
     elif cluster.task_manager_pids:
         typer.echo(f"The JobManager has died; see {cluster.log_dir}. `stop` ends the TaskManagers it left.")
     else:

@@ -21,6 +21,7 @@ from flink_gpu.runtime import discovery
 from flink_gpu.runtime.discovery import DeviceInfo
 
 _LIBRARIES = ("numpy", "pyarrow", "scipy", "torch")
+_FLINKS = ("2.2", "2.3")
 _STYLES = {"ok": "green", "note": "yellow", "error": "red"}
 
 
@@ -60,14 +61,16 @@ def _version(package: str) -> str:
 
 
 def _flink() -> str:
+    version = _version("apache-flink")
     if any(metadata.distributions(name="pyflink")):
         raise SetupError(
             "The package pyflink is not Apache's, and hides apache-flink. Run: pip uninstall pyflink && "
-            "pip install --force-reinstall --no-deps apache-flink==2.3.0"
+            f"pip install --force-reinstall --no-deps apache-flink=={version}"
         )
-    if not (version := _version("apache-flink")).startswith("2.3."):
+    if ".".join(version.split(".")[:2]) not in _FLINKS:
         raise SetupError(
-            f"apache-flink is {version}, and 2.3 is needed. Run: pip install apache-flink==2.3.0"
+            f"apache-flink is {version}, and {' or '.join(_FLINKS)} is needed, the same as on your cluster. "
+            f"Run: pip install 'apache-flink=={_FLINKS[-1]}.*'"
         )
     return f"apache-flink {version}"
 

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from flink_gpu import __version__
-from flink_gpu.cli import cache, cluster, demo, doctor, embed, recommend
+from flink_gpu.cli import cache, cluster, demo, doctor, embed, recommend, sql
 from flink_gpu.errors import FlinkGpuError
 from flink_gpu.operators.java import jar_path
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(doctor.doctor)
+app.command()(sql.sql)
 app.add_typer(embed.app, name="embed")
 app.add_typer(recommend.app, name="recommend")
 app.add_typer(cache.app, name="cache")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from flink_gpu.compute.embeddings.requests import check_edge_columns
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.paths import AnyPath, Location, is_uri, locate
 
@@ -20,19 +21,7 @@ PathLike = str | os.PathLike[str]
 def check_edges(table: Table, argument: str) -> None:
     from flink_gpu.operators.flow import schema_of_table
 
-    schema = schema_of_table(table)
-    if "head" not in schema or "tail" not in schema:
-        raise UsageError(
-            f"{argument} needs the columns head and tail, and may have relation and weight, but it has "
-            f"{', '.join(schema)}. Rename them in a SELECT."
-        )
-    for name in schema.keys() & {"head", "relation", "tail"}:
-        if not (pa.types.is_string(schema[name].arrow) or pa.types.is_integer(schema[name].arrow)):
-            raise UsageError(f"Column {name!r} of {argument} is {schema[name].text}. CAST it to STRING.")
-    if "weight" in schema:
-        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-        if not any(is_kind(schema["weight"].arrow) for is_kind in kinds):
-            raise UsageError(f"Column 'weight' of {argument} is {schema['weight'].text}. CAST it to DOUBLE.")
+    check_edge_columns(schema_of_table(table), argument)
 
 
 def check_nodes(table: Table) -> None:

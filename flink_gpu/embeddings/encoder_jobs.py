@@ -18,11 +18,11 @@ from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import as_names, name_columns
 from flink_gpu.compute.embeddings.partitioned.preprocessing import KeyCollisionError, preprocess_arrow
+from flink_gpu.compute.embeddings.requests import choose_partitions
 from flink_gpu.embeddings.arguments import model_path
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
 from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.embeddings.scratch import Scratch, snapshot
-from flink_gpu.embeddings.training import choose_partitions
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.options import check_device
 from flink_gpu.storage.paths import AnyPath, Location
@@ -56,7 +56,7 @@ class Request:
         warm_start: Location | None = None,
         workers: int = 1,
     ) -> Request:
-        from flink_gpu.operators.environment import check_count
+        from flink_gpu.runtime.checks import check_count
 
         if check_count(workers, "workers") > 1:
             raise UsageError(

@@ -82,7 +82,8 @@ class Model:
             test: Edges, or a preprocessed graph, whose test edges are then filtered by all its others.
             known: Other true edges, usually the training and validation tables. Like the other test
                 edges, they do not count against a rank.
-            candidates: Rank among a sample of this many entities, drawn with `seed`, for huge graphs.
+            candidates: Rank among a sample of this many entities, for huge graphs.
+            seed: Seeds that sample.
         """
         check_candidates(candidates, seed)
         _ = self._embeddings.decoder

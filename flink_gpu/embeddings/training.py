@@ -12,13 +12,12 @@ import torch
 
 from flink_gpu.compute.embeddings import folder, ranks, storage, trainer
 from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
-from flink_gpu.compute.embeddings.config import CUSTOM_MODEL, TrainingConfig
-from flink_gpu.compute.embeddings.decoders import make_decoder
+from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.evaluation import nothing_to_rank
 from flink_gpu.compute.embeddings.model import Trained
-from flink_gpu.compute.embeddings.partitioned.graph import MOST_PARTITIONS
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
-from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
+from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
+from flink_gpu.compute.embeddings.requests import choose_partitions, configuration, wants_partitions
 from flink_gpu.embeddings.arguments import allows_cpu, check_edges, listed, model_path
 from flink_gpu.embeddings.model import Model
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
@@ -26,6 +25,7 @@ from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.splitting import split as split
 from flink_gpu.errors import UsageError
+from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.options import check_device
 from flink_gpu.storage.paths import AnyPath, Location
 
@@ -70,8 +70,6 @@ def train(
         progress: Whether to show progress. Unset, only in a terminal or notebook.
         settings: Fields of `TrainingConfig`, such as `dim`, `epochs` and `memory_budget`.
     """
-    from flink_gpu.operators.environment import check_count
-
     if encoder is not None or features is not None:
         from flink_gpu.embeddings.encoders import train_with_encoder
 
@@ -91,15 +89,7 @@ def train(
             progress=progress,
             **settings,
         )
-    module = model if isinstance(model, torch.nn.Module) else None
-    if model == CUSTOM_MODEL:
-        raise UsageError("For a decoder of your own, pass its torch module: model=MyDecoder().")
-    config = TrainingConfig.create(preset, model=model if module is None else CUSTOM_MODEL, **settings)
-    make_decoder(config.model, module)
-    if config.device_budget and device == "cpu":
-        raise UsageError(
-            "device_budget limits a GPU, so it has no effect on device='cpu'. Use memory_budget."
-        )
+    config, module = configuration(model, preset, device, settings)
     request = _Request(
         config=config,
         module=module,
@@ -146,19 +136,6 @@ def checked_inputs(
     return inputs
 
 
-def choose_partitions(
-    config: TrainingConfig, row_bytes: int, workers: int = 1, device_limit: int | None = None
-) -> Callable[[int], int]:
-    """How many partitions to cut a number of entities into."""
-    if config.partitions and workers > 1 and config.partitions < 2 * workers:
-        raise UsageError(f"{workers} workers need at least {2 * workers} partitions. Raise partitions.")
-    budget = min(filter(None, (config.memory_budget, config.device_budget, device_limit)), default=None)
-    least = min(2 * (config.buffer_partitions or 0) * workers, MOST_PARTITIONS)
-    return lambda entities: (
-        config.partitions or max(partitions_for(entities, row_bytes, budget, workers), least)
-    )
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Request:
     config: TrainingConfig
@@ -194,10 +171,9 @@ def _train_tables(inputs: Mapping[str, Table], request: _Request, display: Train
         config = dataclasses.replace(config, partitions=checkpoint_partitions(output))
     limit = bridge_of(inputs["edges"]).options()["gpu.memory.limit"]
     partitions = choose_partitions(config, row_bytes(config), request.workers, limit)
-    wants_partitions = config.partitions or config.buffer_partitions or config.placement in ("host", "disk")
     with ExitStack() as stack:
         with ExitStack() as snapshots:
-            if request.workers == 1 and not wants_partitions:
+            if request.workers == 1 and not wants_partitions(config):
                 inputs = {name: snapshots.enter_context(snapshot(table)) for name, table in inputs.items()}
                 may_use_cpu = allows_cpu(bridge_of(inputs["edges"]).t_env, request.device)
                 body = partial(ranks.train, output=output, may_use_cpu=may_use_cpu)

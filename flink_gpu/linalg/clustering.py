@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import pickle
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pyflink.table import Table
 
-from flink_gpu.compute.linalg import expression
-from flink_gpu.compute.linalg.task import float_type
-from flink_gpu.errors import UsageError
+from flink_gpu.compute.linalg import models, tasks
 from flink_gpu.linalg import calls
-from flink_gpu.operators.environment import check_count
-from flink_gpu.operators.flow import Placement, add_stage
+from flink_gpu.operators.flow import Placement, add_stage, schema_of_table
 from flink_gpu.runtime.types import parse_type
+from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
 
 
@@ -30,6 +28,10 @@ class KMeansModel:
     iterations: int
     vector: str
     """The column that was clustered."""
+
+    def save(self, folder: Location) -> None:
+        """Write the model for `load` and `ML_PREDICT`, replacing one that is there in one step."""
+        models.Fitted(models.KMEANS, vars(self)).save(locate(folder, "folder"))
 
     def predict(
         self, table: Table, *, vector: str | None = None, output: str = "cluster", device: str | None = None
@@ -55,7 +57,7 @@ def kmeans(
     k: int,
     *,
     vector: str = "vector",
-    init: Any = None,
+    init: ArrayLike | None = None,
     iterations: int | None = None,
     max_iterations: int | None = None,
     tolerance: float | None = None,
@@ -66,23 +68,24 @@ def kmeans(
     """Cluster the vectors with Lloyd's algorithm, now. The counterpart is scikit-learn's `KMeans`.
 
     Args:
+        k: The number of clusters.
+        vector: The column of vectors.
+        seed: Seeds the choice of the first centres.
         init: The `k` centres to start from. Unset, greedy k-means++ chooses them from a sample.
         iterations: Run this many rounds, or fewer if nothing moves, and do not ask for convergence.
         max_iterations: Raise `NumericalError` if this many rounds do not converge. Unset, 300.
         tolerance: Converged is when the centres' squared movement is at most this times the mean variance
             of a column. Unset, 1e-4.
     """
-    dtype = float_type(calls.column_type(table, vector, "arrays of numbers", "vector"))
-    options: dict[str, Any] = {"k": check_count(k, "k"), "seed": calls.check_seed(seed), "init": None}
-    options |= calls.check_stopping(iterations, max_iterations, tolerance)
-    if init is not None:
-        init = options["init"] = calls.real_array(init, "init").astype(np.float64)
-        if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():
-            raise UsageError(f"init must be {k} rows of finite numbers; this one has shape {init.shape}.")
-    root = expression.source(expression.Source("points", "rows", (vector,)), (None, None), dtype)
-    arguments = {"graph": expression.flatten([root]), "action": "kmeans", "options": options}
-    inputs = {"points": calls.narrowed(table, [vector])}
-    _, found = calls.run(
-        "kmeans", "linalg.jobs:run", inputs, arguments, workers=workers, device=device
-    ).values[0]
+    task = tasks.kmeans(
+        schema_of_table(table),
+        k=k,
+        vector=vector,
+        init=init,
+        iterations=iterations,
+        max_iterations=max_iterations,
+        tolerance=tolerance,
+        seed=seed,
+    )
+    _, found = calls.run("kmeans", task, {"input": table}, workers=workers, device=device).values[0]
     return KMeansModel(**found, vector=vector)

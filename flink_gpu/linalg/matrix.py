@@ -10,20 +10,16 @@ import numpy as np
 import scipy.sparse
 from pyflink.table import Table
 
-from flink_gpu.compute.linalg import expression, optimizer
+from flink_gpu.compute.linalg import expression, models, optimizer, tasks
 from flink_gpu.compute.linalg.expression import Node, Shape, Source
-from flink_gpu.compute.linalg.task import float_type
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg import calls, operands
-from flink_gpu.linalg.calls import column_type
 from flink_gpu.linalg.operands import Operand
-from flink_gpu.operators.environment import check_count
-from flink_gpu.operators.flow import FileSource, FlowTable, flow_of, manifest_of
+from flink_gpu.operators.flow import FileSource, FlowTable, flow_of, manifest_of, schema_of_table
 from flink_gpu.operators.gang import GangResult
 from flink_gpu.operators.persistence import unpersist
-
-# Rows that are this many times larger than a coordinate leave float32 five digits of it.
-_FLOAT32_REACH = 100
+from flink_gpu.runtime.checks import check_count, check_stopping, real_array
+from flink_gpu.storage.paths import Location, locate
 
 
 class Matrix:
@@ -51,8 +47,7 @@ class Matrix:
         Args:
             index: A column of unique integers or strings. None numbers the rows in the table's order.
         """
-        dtype = float_type(column_type(table, vector, "arrays of numbers", "vector"))
-        return _of_table(table, "rows", (vector,), index, (_row_count(table), None), dtype)
+        return _of_table(table, "rows", (vector,), index, (_row_count(table), None))
 
     @staticmethod
     def from_sparse_rows(
@@ -67,10 +62,8 @@ class Matrix:
 
         Unset, `columns` is one more than the largest number. Repeated numbers in a row add up.
         """
-        column_type(table, indices, "arrays of integers", "indices")
-        dtype = float_type(column_type(table, entries, "arrays of numbers", "entries"))
         shape = (_row_count(table), None if columns is None else check_count(columns, "columns"))
-        return _of_table(table, "sparse rows", (indices, entries), index, shape, dtype)
+        return _of_table(table, "sparse rows", (indices, entries), index, shape)
 
     @staticmethod
     def from_entries(
@@ -85,9 +78,6 @@ class Matrix:
 
         Unset, `shape` just fits the entries, or is the file's for a table from `read_matrix_market`.
         """
-        column_type(table, row, "integers", "row")
-        column_type(table, column, "integers", "column")
-        dtype = float_type(column_type(table, entry, "numbers", "entry"))
         size: Shape = (None, None)
         if shape is not None:
             if not isinstance(shape, tuple | list) or len(shape) != 2:
@@ -97,7 +87,7 @@ class Matrix:
             flow = flow_of(table)
             if isinstance(flow.source, FileSource) and not flow.stages:
                 size = getattr(flow.source.scan, "shape", size)
-        return _of_table(table, "entries", (row, column, entry), None, size, dtype)
+        return _of_table(table, "entries", (row, column, entry), None, size)
 
     @property
     def dtype(self) -> np.dtype:
@@ -274,6 +264,8 @@ class Matrix:
         A dense matrix of up to 1,024 columns is solved directly. Any other is iterated from a random start.
 
         Args:
+            k: How many singular values or components to find.
+            seed: Seeds the random start.
             tolerance: The relative residual to iterate to. Unset, 1e-4 for float32 and 1e-8 for float64.
             max_iterations: Raise `NumericalError` after this many passes over the matrix. Unset, 300.
         """
@@ -300,13 +292,8 @@ class Matrix:
     ) -> PCA:
         """The `k` principal components of the rows. The options are `svd`'s, and sparse stays sparse."""
         options = self._spectral_options(k, tolerance, max_iterations, seed)
-        count, squares, mean, s, vt = self._run("pca", workers=workers, device=device, **options).values[0]
-        parts = (vt, mean, s, s**2 / (count - 1), s**2 / (squares or np.inf))
-        reach = np.sqrt(mean @ mean + squares / count)
-        is_delicate = reach > _FLOAT32_REACH * s[-1] / np.sqrt(count)
-        with np.errstate(over="ignore"):
-            found = PCA(*(part.astype(self.dtype) for part in parts))
-        return replace(found, _exact=(mean, vt)) if is_delicate else found
+        found = self._run("pca", workers=workers, device=device, **options).values[0]
+        return PCA._of(models.principal_components(self._node.dtype, *found))
 
     def qr(self, *, workers: int | None = None, device: str | None = None) -> tuple[Matrix, np.ndarray]:
         """The thin QR of a tall matrix: `q`, a dense Matrix, and `r`, whose diagonal is not negative."""
@@ -328,15 +315,15 @@ class Matrix:
 
         Args:
             b: An array or a Matrix, of one column or several.
+            ridge: The penalty on the squared coefficients.
             tolerance: For a sparse matrix, the relative residual of the normal equations. Unset, 1e-12.
-            max_iterations: As for `solve`. A dense matrix is factorised, and takes neither option.
+            max_iterations: Raise `NumericalError` after this many. Unset, ten a column and at least 1,000.
+                A dense matrix is factorised, and takes neither option.
         """
-        options = calls.check_stopping(None, max_iterations, tolerance)
-        if options and not self.is_sparse:
-            raise UsageError(
-                f"lstsq factorises a dense matrix directly, so it takes no {next(iter(options))}."
-            )
-        return self._solved("lstsq", b, workers, device, ridge=calls.check_number(ridge, "ridge"), **options)
+        options = tasks.lstsq_options(
+            self.is_sparse, ridge=ridge, tolerance=tolerance, max_iterations=max_iterations
+        )
+        return self._solved("lstsq", b, workers, device, **options)
 
     def solve(
         self,
@@ -354,9 +341,7 @@ class Matrix:
             tolerance: The largest ‖Ax - b‖ / ‖b‖ to accept. Unset, 1e-10.
             max_iterations: Raise `NumericalError` after this many. Unset, ten a row and at least 1,000.
         """
-        return self._solved(
-            "solve", b, workers, device, **calls.check_stopping(None, max_iterations, tolerance)
-        )
+        return self._solved("solve", b, workers, device, **check_stopping(None, max_iterations, tolerance))
 
     def _known_shape(self) -> Shape:
         return operands.bound(self._node, self._operands).shape
@@ -372,7 +357,7 @@ class Matrix:
             raise UsageError(
                 "A Table is not a matrix yet. Wrap it with Matrix.from_rows or Matrix.from_entries."
             )
-        array = other if scipy.sparse.issparse(other) else calls.real_array(other, "The operand")
+        array = other if scipy.sparse.issparse(other) else real_array(other, "The operand")
         if array.ndim == 0 and not scalars:
             raise UsageError("A vector or a matrix is needed here, not a number. Use * to scale a matrix.")
         node = expression.constant(
@@ -407,12 +392,9 @@ class Matrix:
     def _spectral_options(
         self, k: int, tolerance: float | None, max_iterations: int | None, seed: int
     ) -> dict[str, Any]:
-        expression.check_rank(self._known_shape(), check_count(k, "k"))
-        return {
-            "k": int(k),
-            "seed": calls.check_seed(seed),
-            **calls.check_stopping(None, max_iterations, tolerance),
-        }
+        return tasks.spectral_options(
+            self._known_shape(), k=k, tolerance=tolerance, max_iterations=max_iterations, seed=seed
+        )
 
     def _solved(
         self, action: str, b: Any, workers: int | None, device: str | None, **options: Any
@@ -453,6 +435,21 @@ class PCA:
     _exact: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False)
     """The mean and the components in float64, where the rows are far larger than their coordinates."""
 
+    @staticmethod
+    def _of(fitted: models.Fitted) -> PCA:
+        values = dict(fitted.values)
+        exact = (values["mean"], values["components"]) if values.pop("is_delicate") else None
+        dtype = np.float32 if values.pop("is_float32") else np.float64
+        with np.errstate(over="ignore"):
+            return PCA(**{name: part.astype(dtype) for name, part in values.items()}, _exact=exact)
+
+    def save(self, folder: Location) -> None:
+        """Write the model for `load` and `ML_PREDICT`, replacing one that is there in one step."""
+        mean, components = self._exact or (self.mean, self.components)
+        facts = {"is_delicate": self._exact is not None, "is_float32": self.mean.dtype == np.float32}
+        values = vars(self) | {"mean": mean, "components": components} | facts
+        models.Fitted(models.PCA, values).save(locate(folder, "folder"))
+
     def transform(self, matrix: Matrix) -> Matrix:
         """The coordinates of the matrix's rows along the components. Lazy."""
         if not isinstance(matrix, Matrix):
@@ -481,11 +478,8 @@ def _row_count(table: Table) -> int | None:
     return None if manifest is None else manifest.rows
 
 
-def _of_table(
-    table: Table, form: str, fields: tuple[str, ...], index: str | None, shape: Shape, dtype: str
-) -> Matrix:
-    if index is not None:
-        column_type(table, index, "integers or strings", "index=None, or index")
+def _of_table(table: Table, form: str, fields: tuple[str, ...], index: str | None, shape: Shape) -> Matrix:
+    dtype = tasks.element_type(schema_of_table(table), form, fields, index)
     return _of_operand(Operand(calls.narrowed(table, [*fields, index]), shape), form, fields, index, dtype)
 
 

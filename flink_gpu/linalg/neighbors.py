@@ -11,7 +11,6 @@ from pyflink.table import Table
 from flink_gpu.compute.linalg.task import check_metric
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg.calls import column_type, narrowed, too_small_for_a_gpu
-from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import (
     BlockSource,
     Placement,
@@ -23,6 +22,7 @@ from flink_gpu.operators.flow import (
     unplanned_flow,
 )
 from flink_gpu.operators.persistence import persist
+from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import Schema, SqlType, parse_type, schema_to_json, select_columns
 from flink_gpu.storage.keys import require_comparable
 from flink_gpu.storage.predicates import Predicate, Tree

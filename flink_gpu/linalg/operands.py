@@ -8,7 +8,7 @@ from typing import Any
 
 from pyflink.table import Table
 
-from flink_gpu.compute.linalg import expression
+from flink_gpu.compute.linalg import expression, tasks
 from flink_gpu.compute.linalg.expression import Node, Shape
 from flink_gpu.linalg import calls
 from flink_gpu.operators.flow import manifest_of
@@ -55,9 +55,8 @@ def run(
     may_be_small = len(operands) == 1 and not any(node.op == "map_blocks" for node in expression.walk(*roots))
     result = calls.run(
         name,
-        "linalg.jobs:run",
+        tasks.action(action, roots, options),
         {name: operand.snapshot() for name, operand in operands.items()},
-        {"graph": expression.flatten(roots), "action": action, "options": dict(options)},
         outputs=["matrix"] * writes,
         workers=workers,
         device=device,

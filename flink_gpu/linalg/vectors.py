@@ -7,8 +7,9 @@ from typing import Any
 
 from flink_gpu.compute.linalg.task import float_type
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg.calls import column_type, real_array, too_small_for_a_gpu
+from flink_gpu.linalg.calls import column_type, too_small_for_a_gpu
 from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of
+from flink_gpu.runtime.checks import real_array
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.plan import Stage
 

@@ -27,7 +27,6 @@ from flink_gpu.storage.store import Store
 from flink_gpu.worker.pool import uninstalled_package_path
 
 _POLL_MILLIS = 100
-_CANCEL_MILLIS = 15_000
 _attaching = threading.RLock()
 
 
@@ -116,32 +115,41 @@ class Bridge:
         complete = {**plan, "worker": {**self.python_needs(), **plan.get("worker", {})}}
         return java_spec(complete, blobs, self.java.configuration())
 
-    def run(
-        self,
-        rows: Any,
-        name: str,
-        overrides: Mapping[str, str] | None = None,
-        watch: Callable[[Any], bool] | None = None,
-    ) -> None:
-        """Run a stream to its end as a job of its own.
-
-        `watch(job)` is called while it runs, and ends it early by returning True. The job is also
-        cancelled where this is interrupted.
-        """
-        self.jvm.planning.TableBridge.requireBounded(rows, name)
+    def jobs(self) -> Any:
+        """The Java `Jobs`, with the settings as they are now. Their workers are this program's."""
+        self.options()
+        self.add_jar(jar_path())
         self.t_env._before_execute()
+        return self.java.jobs(self.client_needs_json())
+
+    def client_needs_json(self) -> str:
+        return json.dumps({**self.python_needs(), "client": sys.executable})
+
+    def run(self, rows: Any, name: str) -> None:
+        """Run a stream to its end as a job of its own."""
+        self.jvm.planning.TableBridge.requireBounded(rows, name)
+        self.launch(self.jobs().job(rows, name), name)
+
+    def launch(self, job: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> None:
+        """`wait` for a job, and keep its report."""
+        started = time.monotonic()
+        report = self.wait(job, name, is_done)
+        self.last_report = (
+            json.loads(report) if report else {"millis": round(1e3 * (time.monotonic() - started))}
+        )
+
+    def wait(self, work: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> Any:
+        """The result of a Java `Callable`. Ctrl-C cancels its job, and so does `is_done`, giving None."""
         with flink_failures(name):
-            job = self.java.job(rows, name, dict(overrides or {}))
+            running = self.jvm.jobs.Background(work)
             try:
-                job.start()
-                started = time.monotonic()
-                while not job.awaitEnd(_POLL_MILLIS):
-                    if watch is not None and watch(job):
-                        self.last_report = {"millis": round(1e3 * (time.monotonic() - started))}
-                        return
-                self.last_report = json.loads(job.report())
+                running.start()
+                while not running.awaitEnd(_POLL_MILLIS):
+                    if is_done():
+                        return None
+                return running.result()
             finally:
-                job.cancelAndWait(_CANCEL_MILLIS)
+                running.stop()
 
     def add_jar(self, path: Path) -> None:
         """Append to `pipeline.jars`, keeping the user's own."""

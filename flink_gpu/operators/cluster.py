@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import http.client
 import json
 import os
 import re
@@ -15,14 +16,13 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from flink_gpu.errors import SetupError, StorageError, UsageError
-from flink_gpu.operators.cluster_config import flatten, flink_home, write_configuration
-from flink_gpu.operators.rest import ask_cluster
+from flink_gpu.operators.cluster_config import flatten, flink_home, read_options, write_configuration
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 120.0
@@ -55,6 +55,7 @@ class ClusterStatus:
     slots: int = 0
     free_slots: int = 0
     running_jobs: int = 0
+    problem: str | None = None  # why it does not answer
 
 
 @dataclass(frozen=True)
@@ -165,12 +166,38 @@ class LocalCluster:
         return next((p.pid for p in self._processes() if p.name == "jobmanager" and p.alive), None)
 
     def status(self) -> ClusterStatus:
-        running = self.job_manager_pid is not None
-        overview = self._get("/overview") if running else None
-        if overview is None:
-            return ClusterStatus(self.address, running, responding=False)
+        if self.job_manager_pid is None:
+            return ClusterStatus(self.address, running=False, responding=False)
+        try:
+            overview = self.ask("/overview")
+        except SetupError as error:
+            return ClusterStatus(self.address, running=True, responding=False, problem=str(error))
         counts = (overview[key] for key in ("taskmanagers", "slots-total", "slots-available", "jobs-running"))
         return ClusterStatus(self.address, True, True, *counts)
+
+    def ask(self, path: str) -> Any:
+        """The JSON at a path of the REST endpoint."""
+        options = {key: str(value) for key, value in read_options(self.conf_dir).items()}
+        if (
+            options.get("security.ssl.rest.enabled", options.get("security.ssl.enabled", "")).lower()
+            == "true"
+        ):
+            from flink_gpu.operators.rest import rest_client
+
+            with rest_client(
+                options | {"execution.target": "remote", "rest.retry.max-attempts": "0"}
+            ) as client:
+                return json.loads(client.ask(path).toString())
+        # Without TLS, this spares the command a JVM. Unlike urllib, it never asks a proxy.
+        try:
+            with closing(http.client.HTTPConnection(self.address, timeout=10)) as connection:
+                connection.request("GET", path)
+                response = connection.getresponse()
+                if response.status != http.client.OK:
+                    raise http.client.HTTPException(response.read().decode().partition("\\n")[0])
+                return json.load(response)
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise SetupError(f"The cluster at {self.address} cannot be asked: {error}.") from None
 
     def add_task_manager(self) -> int:
         """Starts one more TaskManager, waits until it has registered, and returns its pid."""
@@ -302,18 +329,19 @@ class LocalCluster:
                     raise SetupError(
                         f"{process.name} ended while starting: {_cause(text)}\nSee {self.log_dir}."
                     )
-            reply = self._get("/taskmanagers") or {}
+            try:
+                reply, problem = self.ask("/taskmanagers"), ""
+            except SetupError as error:
+                reply, problem = {}, f" {error}"
             # A TaskManager is listed a moment before its slots are.
             if wanted <= {
                 manager["id"] for manager in reply.get("taskmanagers", []) if manager["slotsNumber"]
             }:
                 return
             time.sleep(0.2)
-        raise SetupError(f"The cluster was not ready after {START_TIMEOUT_S:.0f} s. See {self.log_dir}.")
-
-    def _get(self, path: str) -> Any:
-        host, _, port = self.address.partition(":")
-        return ask_cluster(host, port, path)
+        raise SetupError(
+            f"The cluster was not ready after {START_TIMEOUT_S:.0f} s.{problem} See {self.log_dir}."
+        )
 
     def _terminate(self, processes: list[_Process]) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):

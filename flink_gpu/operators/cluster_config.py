@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -17,30 +18,60 @@ from flink_gpu.errors import SetupError
 SHARED_OPTIONS = Path(__file__).with_name("cluster.yaml")
 
 
+class _Loader(yaml.SafeLoader):
+    """Flink reads YAML 1.2. PyYAML's 1.1 would make false of `off`, and numbers of 0123 and 12:30."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the strings that only YAML 1.2 takes for numbers, such as 089 and 1e5."""
+
+
+for _tag, _pattern in {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": "0|-?[1-9][0-9]*",
+    "float": r"-?[0-9]+\.[0-9]+",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[.0-9][-+.0-9eEo]*$"), None)
+
+
 def flink_home() -> Path:
     """The Flink distribution inside the pip package, found without importing it."""
     spec = importlib.util.find_spec("pyflink")
     for folder in (spec and spec.submodule_search_locations) or ():
         if any(Path(folder, "lib").glob("flink-dist*.jar")):
             return Path(folder)
-    raise SetupError("Flink's jars were not found. Run: pip install apache-flink==2.3.0")
+    raise SetupError("Flink's jars were not found. Run: pip install 'apache-flink>=2.2.1,<2.4'")
 
 
 def parse_options(text: str) -> dict[str, Any]:
     """YAML, nested or not, as dotted keys."""
-    return dict(flatten(yaml.safe_load(text) or {}))
+    return dict(flatten(yaml.load(text, _Loader) or {}))
 
 
 def read_options(conf_dir: Path) -> dict[str, Any]:
     """The options in a configuration folder's config.yaml."""
     file = conf_dir / "config.yaml"
     try:
-        return parse_options(file.read_text("utf-8-sig"))
+        content = file.read_bytes()
     except OSError as error:
         raise SetupError(f"{file} cannot be read: {error.strerror}. Mend or unset FLINK_CONF_DIR.") from None
+    return check_options(content, str(file))
+
+
+def check_options(content: bytes, source: str) -> dict[str, Any]:
+    """The options in a user's YAML, or an error that names `source`."""
+    try:
+        return parse_options(content.decode("utf-8-sig"))
     except (AttributeError, ValueError, yaml.YAMLError) as error:
         detail = "" if isinstance(error, AttributeError) else f"\n{error}"
-        raise SetupError(f"{file} is not YAML with lines such as `parallelism.default: 2`.{detail}") from None
+        raise SetupError(
+            f"{source} is not YAML with lines such as `parallelism.default: 2`.{detail}"
+        ) from None
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -51,22 +82,36 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
+def installation_options() -> dict[str, Any]:
+    """What any configuration needs to run on this Java and this Python."""
+    return {
+        # The stock value holds the --add-opens flags. Moved aside, it survives a user's env.java.opts.all.
+        "env.java.default-opts.all": read_options(flink_home() / "conf")["env.java.opts.all"],
+        **dict.fromkeys(
+            ("gpu.python.executable", "python.executable", "python.client.executable"), sys.executable
+        ),
+    }
+
+
 def write_configuration(conf_dir: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Fills `conf_dir` with Flink's defaults, then the shared options, then `overrides`; returns them all."""
     stock = flink_home() / "conf"
     options = read_options(stock)
-    # The stock value holds the --add-opens flags. Moved aside, it survives a user's env.java.opts.all.
-    options["env.java.default-opts.all"] = options.pop("env.java.opts.all")
-    options |= parse_options(SHARED_OPTIONS.read_text())
-    for key in ("gpu.python.executable", "python.executable", "python.client.executable"):
-        options[key] = sys.executable
+    del options["env.java.opts.all"]
+    options |= installation_options() | parse_options(SHARED_OPTIONS.read_text())
     for key, value in flatten(overrides):
         options[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
 
     conf_dir.mkdir(parents=True, exist_ok=True)
     for logging in stock.glob("log4j*.properties"):
         shutil.copyfile(logging, conf_dir / logging.name)
-    unfinished = conf_dir / f".config.yaml.{os.getpid()}"
-    unfinished.write_text(yaml.safe_dump(options, width=sys.maxsize, allow_unicode=True), "utf-8")
-    unfinished.replace(conf_dir / "config.yaml")
+    write_options(conf_dir, options)
     return options
+
+
+def write_options(conf_dir: Path, options: Mapping[str, Any]) -> None:
+    """Replaces the folder's config.yaml in one step."""
+    unfinished = conf_dir / f".config.yaml.{os.getpid()}"
+    text = yaml.dump(dict(options), Dumper=_Dumper, width=sys.maxsize, allow_unicode=True)
+    unfinished.write_text(text, "utf-8")
+    unfinished.replace(conf_dir / "config.yaml")

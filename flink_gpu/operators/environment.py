@@ -19,8 +19,9 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.cluster_config import read_options
 from flink_gpu.operators.gateway import start_jvm, variables
-from flink_gpu.operators.rest import ask_cluster
+from flink_gpu.operators.rest import rest_client
 from flink_gpu.operators.sql import load_module
+from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.options import Options
 
 _LOOPBACK = "127.0.0.1"
@@ -31,8 +32,8 @@ _EMBEDDED = {
     "taskmanager.host": _LOOPBACK,
     "python.executable": sys.executable,
 }
-# Both are read from the job's configuration, but describe the cluster.
-_FROM_THE_CLUSTER = ("python.executable", "gpu.persist.dir")
+# These are read from the job's configuration, but describe the cluster.
+_FROM_THE_CLUSTER = ("python.executable", "gpu.persist.dir", "jobmanager.scheduler")
 # A config.yaml may be that of a running cluster, whose ports, slots and leader are its own.
 _OF_ANOTHER_CLUSTER = re.compile(
     r"execution\.target|high-availability.*|taskmanager\.numberOfTaskSlots|rest\.bind-port"
@@ -52,7 +53,7 @@ def environment(
     Args:
         parallelism: Subtasks for each operator. Unset, Flink's `parallelism.default`.
         streaming: Use streaming mode.
-        cluster: `host:port` of a session cluster's REST endpoint, to run there.
+        cluster: `host:port` of a session cluster's REST endpoint, to run there; `https://host:port` for TLS.
         config: Any Flink options, those under `gpu.` included.
     """
     given = {
@@ -66,28 +67,17 @@ def environment(
         # As batch mode does by itself. Otherwise Flink copies each vector between every two operators.
         given.setdefault("pipeline.object-reuse", "true")
     given["execution.runtime-mode"] = "STREAMING" if streaming else "BATCH"
-    remote = {} if cluster is None else _remote(cluster)
+    remote = remote_options(cluster)
     jvm = start_jvm()
     # Under `flink run` this holds the command's target and the file's settings.
     environments = jvm.org.apache.flink.streaming.api.environment.StreamExecutionEnvironment
     inherited = environments.getExecutionEnvironment()
     configuration = jvm.org.apache.flink.configuration.Configuration(inherited.getConfiguration())
     embedded = cluster is None and configuration.getString("execution.target", "local") == "local"
-    for key, value in _from_file(jvm).items():
-        if not _OF_ANOTHER_CLUSTER.fullmatch(key):
+    inherited_options = dict(configuration.toMap())
+    for key, value in job_options(inherited_options | _from_file(jvm), remote, given, embedded).items():
+        if value != inherited_options.get(key):
             configuration.setString(key, value)
-    if remote:
-        reply = ask_cluster(remote["rest.address"], remote["rest.port"], "/jobmanager/config") or ()
-        for entry in reply:
-            if entry["key"] in _FROM_THE_CLUSTER and not configuration.containsKey(entry["key"]):
-                configuration.setString(entry["key"], entry["value"])
-    for key, value in {**(_EMBEDDED if embedded else remote), **given}.items():
-        configuration.setString(key, value)
-    if embedded and not configuration.containsKey("rest.bind-port"):
-        is_served = configuration.getString("gpu.embedded.web-interface", "false").lower() == "true"
-        # Each job that runs at once needs a port.
-        first = int(configuration.getString("rest.port", "8081"))
-        configuration.setString("rest.bind-port", f"{first}-{min(first + 100, 65535)}" if is_served else "0")
     java = environments(configuration) if remote else environments.getExecutionEnvironment(configuration)
 
     builder = EnvironmentSettings.new_instance().with_configuration(
@@ -104,17 +94,34 @@ def environment(
     return t_env
 
 
+def job_options(
+    stored: Mapping[str, Any], remote: Mapping[str, str], given: Mapping[str, str], is_embedded: bool
+) -> dict[str, Any]:
+    """A client's options: those `given`, before those of where its jobs run, before those `stored`."""
+    options = {**stored, **(_EMBEDDED if is_embedded else remote), **given}
+    if remote:
+        with rest_client({key: str(value) for key, value in options.items()}) as client:
+            theirs = client.settings()
+        options = {
+            key: theirs.getString(key, "") for key in _FROM_THE_CLUSTER if theirs.containsKey(key)
+        } | options
+    if is_embedded and "rest.bind-port" not in options:
+        is_served = str(options.get("gpu.embedded.web-interface")).lower() == "true"
+        # Each job that runs at once needs a port.
+        first = int(options.get("rest.port", 8081))
+        options["rest.bind-port"] = f"{first}-{min(first + 100, 65535)}" if is_served else "0"
+    return options
+
+
+def for_any_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if not _OF_ANOTHER_CLUSTER.fullmatch(key)}
+
+
 def attach(t_env: TableEnvironment) -> None:
     """Add the jar and the SQL module to an environment. Only raw SQL needs this."""
     bridge = Bridge.of(t_env)
     bridge.options()
     load_module(bridge)
-
-
-def check_count(value: object, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
-        raise UsageError(f"{name} must be a positive whole number, not {value!r}.")
-    return value.__index__()
 
 
 def udfs_in_processes() -> AbstractContextManager[None]:
@@ -128,17 +135,22 @@ def _from_file(jvm: Any) -> dict[str, str]:
     folder = os.environ.get("FLINK_CONF_DIR")
     if not folder or "PYFLINK_GATEWAY_PORT" in os.environ or not read_options(Path(folder)):
         return {}
-    return dict(jvm.org.apache.flink.configuration.GlobalConfiguration.loadConfiguration(folder).toMap())
+    loaded = jvm.org.apache.flink.configuration.GlobalConfiguration.loadConfiguration(folder)
+    return for_any_cluster(loaded.toMap())
 
 
-def _remote(cluster: str) -> dict[str, str]:
-    address = re.fullmatch(r"(?:http://)?\[?([^/\[\]]+?)\]?:(\d{1,5})/?", cluster)
+def remote_options(cluster: str | None) -> dict[str, str]:
+    """The options by which Flink reaches the session cluster at an address, if one is given."""
+    if cluster is None:
+        return {}
+    address = re.fullmatch(r"(https?://)?\[?([^/\[\]]+?)\]?:(\d{1,5})/?", cluster)
     if address is None:
         raise UsageError(f"{cluster!r} is not a cluster's address. Write host:port, such as localhost:8081.")
     return {
         "execution.target": "remote",
-        "rest.address": address[1],
-        "rest.port": address[2],
+        "rest.address": address[2],
+        "rest.port": address[3],
+        **({"security.ssl.rest.enabled": "true"} if address[1] == "https://" else {}),
         # Flink's 20 tries, 3 s apart, would make a wrong address look like a hang.
         "rest.retry.max-attempts": "5",
         "rest.retry.delay": "1 s",

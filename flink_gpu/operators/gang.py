@@ -1,4 +1,4 @@
-"""Running a gang: one job in which every rank runs the same body at once."""
+"""A Python function as the body of a gang. The jar launches it; this gives it tables and takes results."""
 
 from __future__ import annotations
 
@@ -9,22 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.errors import DeviceError, GangError, JobError, StorageError, UsageError
+from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import Flow, Placement, RowSource, bridge_of, flow_of
-from flink_gpu.operators.gang_size import default_workers
 from flink_gpu.operators.gang_watch import Event, Watcher
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
-from flink_gpu.operators.rest import ask_cluster
 from flink_gpu.runtime import pickling
+from flink_gpu.runtime.checks import check_count
+from flink_gpu.runtime.discovery import has_driver
 from flink_gpu.runtime.types import schema_from_json, schema_to_json, select_columns
-from flink_gpu.storage.folders import Folder
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.store import Snapshot
 from flink_gpu.storage.stored import StoredRows
-from flink_gpu.worker.plan import CROWDED, NO_GRAPHS
 
 if TYPE_CHECKING:
     from flink_gpu.worker.gang import Gang
@@ -81,33 +78,44 @@ def run_gang(
     pickled = pickle_function(name, body)
     store = bridge.store()
 
-    def attempt(stack: ExitStack, files: Folder, generation: str, hints: Mapping[str, str]) -> GangResult:
+    with ExitStack() as stack:
+        manifests = {
+            key: stack.enter_context(blocks_of(table, action=name)) for key, table in (inputs or {}).items()
+        }
+        run, signing_key = store.begin(), pickling.new_key()
+        stack.callback(discard, store, run)
         leases = {output: stack.enter_context(new_generation(store)) for output in outputs}
-        signing_key = pickling.new_key()
         sink = {
             "kind": "gang",
             "key": signing_key,
             "columns": [],
             "body": 0,
             "root": store.root,
-            "generation": generation,
+            "generation": run.generation,
             "inputs": {key: manifest.reference for key, manifest in manifests.items()},
             "outputs": {output: lease.generation for output, lease in leases.items()},
             "default_group": default_group,
             "timeout": timeout,
-            "graph_refusal": hints.get(NO_GRAPHS),
-            "was_crowded": CROWDED in hints,
         }
         blobs = [pickled]
-        session, rows = _session(bridge, sink, blobs, name, placement, stream, stream_columns, ranks)
-        session["worker"] |= {"gang": True, "blocks": _blocks_by_rank(manifests, ranks)}
-        session["worker"]["clears_card"] = clears_card or CROWDED in hints
-        watcher = Watcher(files, ranks, on_event)
-        ranked = bridge.jvm.operators.Sessions.gang(rows, bridge.spec(session, blobs), ranks)
-        _run(bridge, ranked, name, restarts, watcher)
+        session, rows = _session(sink, blobs, name, placement, stream, stream_columns, ranks)
+        session["worker"] |= {
+            "gang": True,
+            "clears_card": clears_card,
+            "blocks": _blocks_by_rank(manifests, ranks),
+        }
+        if rows is not None:
+            bridge.jvm.planning.TableBridge.requireBounded(rows, name)
+        spec, watcher = bridge.spec(session, blobs), Watcher(store.folder(run.generation), ranks, on_event)
+        try:
+            bridge.launch(
+                bridge.jvm.jobs.GangJob(bridge.jobs(), name, rows, spec, ranks, restarts), name, watcher.watch
+            )
+        finally:
+            with suppress(StorageError):
+                watcher.look()
 
-        results = watcher.results(signing_key)
-        made = {}
+        results, made = watcher.results(signing_key), {}
         for output, lease in leases.items():
             parts = [written[output] for _, written in results if output in written]
             blocks = [block for _, part in parts for block in part]
@@ -115,37 +123,17 @@ def run_gang(
             made[output] = keep(bridge, Snapshot(manifest, lease))
         return GangResult([value for value, _ in results], made)
 
-    with ExitStack() as reading:
-        manifests = {
-            key: reading.enter_context(blocks_of(table, action=name)) for key, table in (inputs or {}).items()
-        }
-        hints: dict[str, str] = {}
-        while True:
-            run = store.begin()
-            reading.callback(discard, store, run)
-            files = store.folder(run.generation)
-            try:
-                with ExitStack() as writing:
-                    return attempt(writing, files, run.generation, hints)
-            except (DeviceError, GangError):
-                new = ({CROWDED, NO_GRAPHS} & files.entries().keys()) - hints.keys()
-                if not new:
-                    raise
-                hints |= {hint: files.read(hint).to_pybytes().decode() for hint in new}
 
-
-def cluster_slots(bridge: Bridge) -> tuple[int, int] | None:
-    """A session cluster's total and free slots; None when embedded, or where it cannot be asked."""
-    if bridge.java.isEmbedded():
-        return None
-    configuration = bridge.java.configuration()
-    host, port = configuration.getString("rest.address", ""), configuration.getString("rest.port", "8081")
-    overview = ask_cluster(host, port, "/overview")
-    return None if overview is None else (overview["slots-total"], overview["slots-available"])
+def default_workers(bridge: Bridge, placement: Placement) -> int:
+    """A rank for each GPU, up to the parallelism. Counting the GPUs may take a job."""
+    may_have_gpus = (
+        not bridge.java.isEmbedded() or bridge.options()["gpu.testing.simulated-gpus"] or has_driver()
+    )
+    asked = bridge.jvm.sql.calls.Placement(placement.device, False, placement.stay_on_cpu)
+    return bridge.wait(bridge.jvm.jobs.GangSize(bridge.jobs(), asked, bool(may_have_gpus)), "find GPUs")
 
 
 def _session(
-    bridge: Bridge,
     sink: dict[str, Any],
     blobs: list[bytes],
     name: str,
@@ -154,17 +142,17 @@ def _session(
     columns: Sequence[str] | None,
     ranks: int,
 ) -> tuple[dict[str, Any], Any]:
-    """The plan of a rank's session, and the Java stream that feeds or merely starts the ranks."""
+    """The plan of a rank's session, and the Java stream that feeds the ranks, if one does."""
     if stream is None:
         worker = {"device": placement.device, "exclusive": True, "stay_on_cpu": placement.stay_on_cpu}
         session = {"name": f"GPU[{name}]", "source": {"kind": "none"}, "sink": sink, "worker": worker}
-        return session, bridge.java.tickets(1)
+        return session, None
     flow = flow_of(stream)
     taken = flow.schema if columns is None else select_columns(flow.schema, columns)
     if not _reads_in_ranks(flow, placement, ranks):
         flow = flow.through_flink()
     session = flow.plan({**sink, "takes": schema_to_json(taken)}, list(taken), blobs, name, placement)
-    return session, flow.source.rows if isinstance(flow.source, RowSource) else bridge.java.tickets(1)
+    return session, flow.source.rows if isinstance(flow.source, RowSource) else None
 
 
 def _reads_in_ranks(flow: Flow, placement: Placement, ranks: int) -> bool:
@@ -182,34 +170,3 @@ def _blocks_by_rank(manifests: Mapping[str, Manifest], ranks: int) -> list[list[
         [StoredRows(manifest).share(rank, ranks) for manifest in manifests.values()] for rank in range(ranks)
     ]
     return [[file for share in own for file in share.block_files()[-_PREFERRED_BLOCKS:]] for own in shares]
-
-
-def _run(bridge: Bridge, rows: Any, name: str, restarts: int | None, watcher: Watcher) -> None:
-    slot_timeout = bridge.options()["gpu.gang.slot-timeout"]
-    overrides = {
-        "execution.batch-shuffle-mode": "ALL_EXCHANGES_PIPELINED",
-        "jobmanager.scheduler": "Default",
-        "slot.request.timeout": f"{round(1e3 * slot_timeout)} ms",
-    }
-    if restarts is not None:
-        overrides |= {
-            "restart-strategy.type": "fixed-delay" if restarts else "disable",
-            "restart-strategy.fixed-delay.attempts": str(restarts),
-            "restart-strategy.fixed-delay.delay": "1 s",
-        }
-    try:
-        bridge.run(rows, name, overrides, watcher.watch)
-    except JobError as failure:
-        if "NoResourceAvailableException" not in str(failure):
-            raise
-        total, free = cluster_slots(bridge) or (None, None)
-        if total is None:
-            total = bridge.java.configuration().getString("taskmanager.numberOfTaskSlots", "fewer")
-        available = total if free is None else f"{total}, of which {free} are free"
-        raise GangError(
-            f"{name} needs {watcher.slots} slots at once, but the cluster has {available}. Use fewer workers "
-            f"or a lower parallelism, add TaskManagers, or raise gpu.gang.slot-timeout ({slot_timeout:g} s)."
-        ) from None
-    finally:
-        with suppress(StorageError):
-            watcher.look()

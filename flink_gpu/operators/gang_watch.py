@@ -33,14 +33,12 @@ class Watcher:
         self._delivered: set[str] = set()
         self._started, self._due, self._complete_since = time.monotonic(), 0.0, math.inf
         self._is_failing = False
-        self.slots = ranks
 
-    def watch(self, job: Any) -> bool:
+    def watch(self) -> bool:
         """Whether every body has returned while upstream still runs."""
         if (now := time.monotonic()) >= self._due:
             shortest, longest = _LOCAL_PAUSES if self._folder.is_local else _REMOTE_PAUSES
             self._due = now + min(max(shortest, _PAUSE_IN_A_RUN * (now - self._started)), longest)
-            self.slots = job.slots()
             try:
                 self.look()
                 self._is_failing = False

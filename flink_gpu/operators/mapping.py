@@ -10,7 +10,6 @@ from typing import Any
 from pyflink.table.types import DataType, _to_java_data_type
 
 from flink_gpu.errors import UsageError
-from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import (
     SAME_PARALLELISM,
     Placement,
@@ -20,6 +19,7 @@ from flink_gpu.operators.flow import (
     schema_of_table,
 )
 from flink_gpu.runtime import pickling
+from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_generator
 from flink_gpu.worker.inference import is_module

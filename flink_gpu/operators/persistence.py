@@ -21,6 +21,7 @@ from flink_gpu.operators.flow import (
     FlowTable,
     Placement,
     RowSource,
+    bridge_of,
     flow_of,
     manifest_of,
     persisted_source,
@@ -93,9 +94,12 @@ def persist(
             )
         if is_updating or (is_endless and mode != "replace"):
             return _insert(table, target, planned, committer, device, is_endless)
+    # A highly available application runs its program again after a failover. Only its jobs are remembered.
+    turn = bridge.java.jobs().nextChange(name)
+    write = _blocks_for_a_change if turn is None else _write_blocks
     with new_generation(store, name) as lease:
-        blocks = _blocks_for_a_change(flow_of(table), store, lease, planned.level, device)
-        snapshot = committer.commit(Change(target, blocks))
+        change = Change(target, write(flow_of(table), store, lease, planned.level, device))
+        snapshot = committer.commit(change if turn is None else change.numbered(turn.writer(), turn.number()))
     lease.release()
     kept = keep(bridge, snapshot, name)
     collect(store) if target.replaces else collect_table(store, name)
@@ -120,7 +124,11 @@ def unpersist(table: Table) -> None:
     if source is None:
         raise UsageError("This table is not a persisted one. Pass the table that persist returned.")
     store = Store(source.manifest.root)
-    if source.lease.is_held and source.name is not None:
+    if (
+        source.lease.is_held
+        and source.name is not None
+        and not bridge_of(table).jvm.jobs.Recovery.isRepeating()
+    ):
         store.drop(source.name, only_generation=source.manifest.generation)
     if lifetime.release(source.lease):
         collect_table(store, None) if source.name is None else collect(store)

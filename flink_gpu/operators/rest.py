@@ -1,20 +1,24 @@
-"""Asking a JobManager's REST endpoint."""
+"""Asking a JobManager's REST endpoint through Flink's own client, which knows its TLS options."""
 
 from __future__ import annotations
 
-import http.client
-import json
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
+from pyflink.util.java_utils import add_jars_to_context_class_loader
 
-def ask_cluster(host: str, port: int | str, path: str) -> Any:
-    """The JSON at `path`, or None where the cluster gives none."""
-    connection = http.client.HTTPConnection(host, int(port), timeout=10)  # Unlike urllib, never a proxy.
-    try:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        return json.load(response) if response.status == 200 else None
-    except (OSError, http.client.HTTPException, ValueError):
-        return None
-    finally:
-        connection.close()
+from flink_gpu.operators.failures import translate_everywhere
+from flink_gpu.operators.gateway import start_jvm
+from flink_gpu.operators.java import jar_path
+
+
+@contextmanager
+def rest_client(options: Mapping[str, str]) -> Iterator[Any]:
+    """The Java `RestCluster` that Flink's options describe. What it cannot ask is a `SetupError`."""
+    jvm = start_jvm()
+    translate_everywhere()
+    add_jars_to_context_class_loader([jar_path().as_uri()])
+    connection = jvm.org.apache.flink.configuration.Configuration.fromMap(dict(options))
+    with closing(jvm.org.flinkgpu.jobs.RestCluster(connection)) as client:
+        yield client

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import sys
-
 from flink_gpu.operators.bridge import Bridge
 
 MODULE = "gpu"
@@ -18,7 +15,7 @@ def load_module(bridge: Bridge) -> None:
     They get the import path as it is now, so call this again after changing `sys.path`.
     """
     t_env = bridge.t_env
-    t_env.get_config().set(_WORKER_NEEDS, json.dumps({**bridge.python_needs(), "client": sys.executable}))
+    t_env.get_config().set(_WORKER_NEEDS, bridge.client_needs_json())
     bridge.java.addCatalog()
     if all(entry.name() != MODULE for entry in t_env.list_full_modules()):
         # Unlike a statement, this does not start the SQL parser.

@@ -16,14 +16,13 @@ from pyflink.table import Table
 
 from flink_gpu.errors import FlinkGpuError, UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.environment import check_count
 from flink_gpu.operators.flow import FlowTable, Placement, bridge_of, flow_of, manifest_of
-from flink_gpu.operators.gang import cluster_slots
-from flink_gpu.operators.gang_size import default_workers
+from flink_gpu.operators.gang import default_workers
 from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.operators.mapping import name_of, pickle_function
 from flink_gpu.operators.progress import LogRecord, Progress, logger
 from flink_gpu.operators.training import Settings, accepts, check_loop, make_folder, run_training
+from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.storage.paths import Location
 
@@ -177,12 +176,10 @@ def _plan_inputs(source: Any, trials: list[_Trial]) -> Bridge:
 
 def _trials_at_once(bridge: Bridge, trials: list[_Trial], workers: int, workers_per_trial: int) -> int:
     at_once = workers // workers_per_trial
-    if slots := cluster_slots(bridge):
+    if (free := bridge.jobs().freeSlots()) is not None:
         # A trial that found no slots would fail. A pipeline takes slots for its own parallelism.
         has_pipelines = any(manifest_of(trial.table) is None for trial in trials)
-        at_once = min(
-            at_once, slots[1] // max(workers_per_trial, bridge.parallelism() if has_pipelines else 1)
-        )
+        at_once = min(at_once, free // max(workers_per_trial, bridge.parallelism() if has_pipelines else 1))
     return max(1, at_once)
 
 

@@ -9,13 +9,16 @@ import pyarrow as pa
 from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.compute.recommend import als_storage, bundles
+from flink_gpu.compute import bundles
+from flink_gpu.compute.linalg.task import Task
+from flink_gpu.compute.recommend import als_storage, tasks
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg import calls
-from flink_gpu.operators.environment import check_count, environment
+from flink_gpu.operators.environment import environment
 from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of, schema_of_table
 from flink_gpu.operators.interchange import from_arrow, to_arrow
 from flink_gpu.recommend.inputs import environment_of
+from flink_gpu.runtime.checks import check_count, holds_strings, id_list
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
@@ -112,23 +115,21 @@ class ALSModel:
             raise UsageError("The model was saved without its rated pairs. Pass exclude= a table, or False.")
         if not isinstance(exclude, bool):
             self._t_env = self._t_env or environment_of(exclude)
-        strings = calls.holds_strings(self.users, "id", "users")
+        strings = holds_strings(schema_of_table(self.users), "id", "users")
         arguments = {
             "user": self.user_column,
             "item": self.item_column,
             "mean": self.mean,
             "k": check_count(k, "k"),
-            "wanted": None if users is None else calls.id_list(users, strings, "users"),
+            "wanted": None if users is None else id_list(users, strings, "users"),
         }
         inputs = {"users": self.users, "items": self.items}
         if exclude is not False:
             seen = self._table("seen") if exclude is True else exclude
             self._check_pairs(seen)
             inputs["seen"] = calls.narrowed(seen, [self.user_column, self.item_column])
-        function = "recommend.als_jobs:recommend"
-        done = calls.run(
-            "recommend", function, inputs, arguments, outputs=["result"], workers=workers, device=device
-        )
+        task = Task("recommend.als_jobs:recommend", arguments)
+        done = calls.run("recommend", task, inputs, outputs=["result"], workers=workers, device=device)
         return done.tables["result"]
 
     def _table(self, name: str) -> Table:
@@ -144,8 +145,8 @@ class ALSModel:
                 raise UsageError(
                     f"The table has no column {name!r}, as the training ratings had. Rename one to it."
                 )
-            if calls.holds_strings(table, name, "an id") != (
-                strings := calls.holds_strings(factors, "id", "an id")
+            if holds_strings(schema_of_table(table), name, "an id") != (
+                strings := holds_strings(schema_of_table(factors), "id", "an id")
             ):
                 raise UsageError(
                     f"Column {name!r} held {'strings' if strings else 'integers'} in training. Cast it."
@@ -170,38 +171,27 @@ def als(
     """Learn a vector of `rank` values for each user and each item, now.
 
     Args:
+        rank: The values in each vector.
+        iterations: How often users and items are solved for in turn.
+        seed: Seeds the first vectors.
         user, item: Columns of integer or string ids.
         rating: A column of numbers. With `implicit`, None counts each row as one event.
         implicit: The numbers are counts or strengths, and every pair that has none is a weak "no".
         regularization: The ridge on each vector, for each of its ratings.
         alpha: With `implicit`, a pair's confidence is 1 + alpha times its summed rating. Unset, 1.
     """
-    calls.holds_strings(ratings, user, "user")
-    calls.holds_strings(ratings, item, "item")
-    if user == item or {user, item} & {"score", "item_rank"}:
-        raise UsageError(
-            "user and item must be two different columns, and named neither score nor item_rank."
-        )
-    if rating is not None:
-        calls.column_type(ratings, rating, "numbers", "rating")
-    if not implicit and (rating is None or alpha is not None):
-        raise UsageError(
-            f"{'rating=None' if rating is None else 'alpha'} is for implicit feedback. Pass implicit=True."
-        )
-    arguments = {
-        "user": user,
-        "item": item,
-        "rating": rating,
-        "rank": check_count(rank, "rank"),
-        "implicit": bool(implicit),
-        "iterations": check_count(iterations, "iterations"),
-        "regularization": calls.check_number(regularization, "regularization"),
-        "alpha": 1.0 if alpha is None else calls.check_number(alpha, "alpha"),
-        "seed": calls.check_seed(seed),
-    }
-    inputs = {"ratings": calls.narrowed(ratings, [user, item, rating])}
-    outputs = ["users", "items", "seen"]
-    done = calls.run(
-        "als", "recommend.als_jobs:fit", inputs, arguments, outputs=outputs, workers=workers, device=device
+    task = tasks.als(
+        schema_of_table(ratings),
+        rank=rank,
+        user=user,
+        item=item,
+        rating=rating,
+        implicit=implicit,
+        iterations=iterations,
+        regularization=regularization,
+        alpha=alpha,
+        seed=seed,
     )
+    outputs = ["users", "items", "seen"]
+    done = calls.run("als", task, {"input": ratings}, outputs=outputs, workers=workers, device=device)
     return ALSModel(done.tables, done.values[0], user, item)

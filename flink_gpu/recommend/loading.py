@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from flink_gpu.compute.recommend import als_storage, bundles
+from flink_gpu.compute import bundles
+from flink_gpu.compute.recommend import als_storage
 from flink_gpu.errors import UsageError
 from flink_gpu.recommend.factorization import ALSModel
 from flink_gpu.storage.paths import Location, locate

@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.compute.recommend import bundles, checks, scoring
+from flink_gpu.compute import bundles
+from flink_gpu.compute.recommend import checks, scoring
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
-from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.metrics import Metrics
 from flink_gpu.compute.recommend.specs import Categorical
 from flink_gpu.compute.recommend.storage import Epoch, Recommender
@@ -96,11 +96,7 @@ class Model:
         Args:
             positive: The positive value, where this table spells its two labels otherwise than training's.
         """
-        t_env, schema, label = bridge_of(table).t_env, columns_of(table), self.features.label
-        assert label is not None
-        label = label if positive is None else Label.create(schema, label.column, positive)
-        label.check_column(schema)
-        self.features.specs.check_columns(schema)
+        t_env, label = bridge_of(table).t_env, scoring.label_for(self.features, columns_of(table), positive)
         self._require_module()
         inputs, in_place = gang_inputs({"table": table}, [*self.features.columns, label.column])
         return run_gang(

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from pyflink.table import Table
 
-from flink_gpu.compute.recommend import bundles, checks, trainer
-from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
+from flink_gpu.compute import bundles
+from flink_gpu.compute.recommend import trainer
 from flink_gpu.compute.recommend.features import Features
-from flink_gpu.compute.recommend.labels import Label
-from flink_gpu.compute.recommend.networks import check_specs
 from flink_gpu.compute.recommend.specs import (
     DEFAULT_BUCKETS,
     Bucketed,
@@ -24,7 +23,6 @@ from flink_gpu.compute.recommend.specs import (
     FeatureSpecs,
 )
 from flink_gpu.compute.training.context import INPUT
-from flink_gpu.compute.training.offload import parse_bytes
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg.calls import too_small_for_a_gpu
 from flink_gpu.operators.flow import bridge_of
@@ -32,7 +30,7 @@ from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.progress import LogRecord, Progress
 from flink_gpu.recommend.inputs import columns_of, gang_inputs
 from flink_gpu.recommend.model import Model
-from flink_gpu.storage.paths import Location, locate
+from flink_gpu.storage.paths import Location
 
 
 def train(
@@ -59,58 +57,43 @@ def train(
 
     Args:
         label: A column of booleans, of 0 and 1, or of any two values if `positive` is one of them.
-        dense: Columns of numbers or vectors. A bare name is normalised, and if it holds numbers also cut at
-            its quantiles into `buckets` ranges; 0 turns that off.
+        positive: The label's value that means yes.
+        dense: Columns of numbers or vectors. A bare name is normalised.
+        buckets: The ranges that a bare dense column of numbers is also cut into, at its quantiles, or 0.
         categorical: Columns of strings, integers or lists of them.
-        crosses: Combinations of categorical or bucketed features, such as `[("age", "job")]`.
+        crosses: Combinations of categorical or bucketed features, such as age with job.
         model: "wide_deep", "deepfm", "dlrm", "dcn_v2", or a torch module whose `forward(dense, embedded)`
             returns a logit for each row.
         validation: Rows that are scored after each epoch. The epoch of the lowest log loss is kept.
         output: A folder or URI for the model, checkpoints and TensorBoard files. TaskManagers must see it.
         resume: Go on from any checkpoint in `output`, on the same rows and any number of workers.
-        workers: The number of ranks. Unset, as for `gpu.train`.
+        workers: The number of ranks. Unset, one for each GPU, up to the parallelism.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
         restarts: How often all ranks start again from their checkpoint after a failure.
         progress: Whether to show progress. Unset, only in a terminal or notebook.
         on_log: Called on the client with the losses and each epoch's figures.
         settings: Fields of `TrainingConfig`, such as `dim`, `epochs` and `seed`.
     """
-    t_env, schema = bridge_of(table).t_env, columns_of(table)
-    module = model if isinstance(model, torch.nn.Module) else None
-    if model == CUSTOM_MODEL:
-        raise UsageError("For a network of your own, pass its torch module: model=MyNetwork().")
-    config = TrainingConfig.create(model=model if module is None else CUSTOM_MODEL, **settings)
-    specs = FeatureSpecs.create(schema, dense, categorical, crosses, buckets)
-    target = _label(table, specs, label, positive)
-    check_specs(config, specs)
-    restarts = checks.whole(restarts, "restarts", 0)
-    tables = {INPUT: table}
-    if validation is not None:
-        specs.check_columns(columns_of(validation))
-        target.check_column(columns_of(validation))
-        tables[trainer.VALIDATION] = validation
-    elif config.patience is not None:
-        raise UsageError("patience watches the validation loss. Pass validation too.")
-    if output is None and (resume or (config.checkpoint_every and not restarts)):
-        raise UsageError(f"{'resume' if resume else 'checkpoint_every'} needs a folder. Pass output too.")
-    if config.device_budget is not None:
-        parse_bytes(config.device_budget)
-    folder = None if output is None else locate(output, "output")
-    if folder is not None:
-        bundles.prepare(folder)
-
-    inputs, in_place = gang_inputs(tables, [*specs.kinds, label])
-    request = trainer.Request(
-        config=config,
-        specs=specs,
-        label=target,
-        module=module,
-        in_place=in_place,
-        output=folder,
-        resume=bool(resume),
-        may_restart=restarts > 0,
+    t_env = bridge_of(table).t_env
+    request = trainer.Request.create(
+        columns_of(table),
+        None if validation is None else columns_of(validation),
+        label=label,
+        dense=dense,
+        categorical=categorical,
+        crosses=crosses,
+        buckets=buckets,
+        positive=positive,
+        model=model,
+        output=output,
+        resume=resume,
+        restarts=restarts,
         run=uuid.uuid4().hex,
+        **settings,
     )
+    tables = {INPUT: table} if validation is None else {INPUT: table, trainer.VALIDATION: validation}
+    inputs, in_place = gang_inputs(tables, [*request.specs.kinds, label])
+    request, module, folder = replace(request, in_place=in_place), request.module, request.output
     with Progress(progress, on_log) as display, display.run(folder) as on_event:
         parts = run_gang(
             partial(trainer.train, request=request),
@@ -121,7 +104,7 @@ def train(
             device=device,
             stay_on_cpu=None if in_place or module is not None else too_small_for_a_gpu(inputs.values()),
             clears_card=True,
-            restarts=restarts,
+            restarts=int(restarts),
             on_event=lambda _, event: on_event(event),
         ).values
     files = {name: content for _, own in parts for name, content in own.items()}
@@ -150,19 +133,10 @@ def fit_features(
     specs = FeatureSpecs.create(columns_of(table), dense, categorical, crosses, buckets)
     if label is None and positive is not None:
         raise UsageError("positive is a value of the label. Pass label too.")
-    target = None if label is None else _label(table, specs, label, positive)
+    target = None if label is None else trainer.checked_label(columns_of(table), specs, label, positive)
     inputs, in_place = gang_inputs({INPUT: table}, [*specs.kinds, *([] if label is None else [label])])
     body = partial(trainer.fit, in_place=in_place, specs=specs, label=target)
     done = run_gang(
         body, name="recommend.fit_features", inputs=inputs, t_env=t_env, workers=workers, device="cpu"
     )
     return done.values[0]
-
-
-def _label(table: Table, specs: FeatureSpecs, column: str, positive: Any) -> Label:
-    label = Label.create(columns_of(table), column, positive)
-    if column in specs.kinds:
-        raise UsageError(
-            f"The label {column!r} is also a feature, which would give it away. Remove it there."
-        )
-    return label

@@ -23,10 +23,12 @@ from typing import Any, Literal, NamedTuple
 
 from flink_gpu.errors import GangError
 
-State = Literal["running", "waiting", "returned", "failed", "abandoned", "died", "silent"]
+State = Literal["running", "waiting", "returned", "failed", "abandoned", "died", "silent", "unreachable"]
 
 _NUMBER = struct.Struct("!Q")
 _ANSWER_SECONDS = 2.0
+# Linux's tcp_info, as far as the count of times that the oldest unacknowledged data was sent again.
+_RETRANSMITS = struct.Struct("2xB")
 _LIBRARY_FOLDERS = ("/torch/", "/flink_gpu/", "/threading.py", "/contextlib.py")
 
 
@@ -66,6 +68,12 @@ def blame(
         return statuses[ranks[0]].detail
     if ranks := those("died"):
         return each(ranks, lambda _: "died: its process ended or its connection was lost")
+    if ranks := those("unreachable"):
+        verdicts = each(ranks, lambda status: f"cannot be reached {status.detail}")
+        return (
+            f"{verdicts}\nA host is down, or the network between them is. Mend that, or use fewer workers, "
+            "and run again. A run with an output folder resumes from its last checkpoint."
+        )
     if ranks := behind(those("returned")):
         verdicts = each(ranks, lambda _: "returned while the others were in a collective")
         return f"{verdicts}\nEvery rank must make the same collective calls in the same order."
@@ -178,7 +186,7 @@ class Peers:
         with self._changed:
             self._changed.wait_for(lambda: len(self._answers | self._gone) == self.size - 1, _ANSWER_SECONDS)
             known = self._answers | self._gone | {self.rank: self._status()}
-        statuses = [known.get(rank, Status("silent")) for rank in range(self.size)]
+        statuses = [known.get(rank) or self._explain_silence(rank) for rank in range(self.size)]
         if any(status.state == "failed" for status in statuses):
             time.sleep(1)  # That rank's own error has the traceback, so let it reach Flink first.
         return GangError(blame(statuses, self._hosts, self._timeout, suspect))
@@ -193,6 +201,14 @@ class Peers:
             # hangs up when it sees this end, and the reading thread then closes the socket.
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_WR)
+
+    def _explain_silence(self, peer: int) -> Status:
+        """A host acknowledges the question even for a process that is stuck or suspended."""
+        with suppress(KeyError, OSError):
+            info = self._sockets[peer].getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _RETRANSMITS.size)
+            if _RETRANSMITS.unpack(info)[0]:
+                return Status("unreachable", detail=f"from rank {self.rank} on {self._hosts[self.rank]}")
+        return Status("silent")
 
     def _adopt(self, peer: int, connection: socket.socket) -> None:
         connection.settimeout(None)

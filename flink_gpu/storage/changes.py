@@ -35,6 +35,10 @@ class Change:
     writer: str = field(default_factory=lambda: uuid.uuid4().hex)
     progress: Progress = field(default_factory=lambda: Progress(0, "", time.time() + EXPIRY_SECONDS))
 
+    def numbered(self, writer: str, number: int) -> Change:
+        """This change as one of a series that may be repeated at any later time."""
+        return replace(self, writer=writer, progress=Progress(number, "", None))
+
     def is_in(self, table: Manifest | None) -> bool:
         done = None if table is None else table.writers.get(self.writer)
         return done is not None and done.sequence >= self.progress.sequence

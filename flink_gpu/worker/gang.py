@@ -1,4 +1,7 @@
-"""One rank of a gang: its input, its group, and what it leaves in the run's folder for the client."""
+"""One rank of a gang: its input, its group, and what it leaves in the run's folder for a Python client.
+
+`jobs/GangJob.java` launches it. The body is a pickled function, or for SQL and Java a `Call`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,9 @@ from flink_gpu.runtime import memory, pickling
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
+from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.folders import Folder, patiently
+from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.paths import AnyPath, RemotePath
 from flink_gpu.storage.store import Store
 from flink_gpu.storage.stored import StoredRows
@@ -29,7 +34,7 @@ from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.functions import blaming, function_error, unpickle
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
-from flink_gpu.worker.plan import CROWDED, NO_GRAPHS
+from flink_gpu.worker.protocol import with_remedy
 from flink_gpu.worker.sinks import Sink, Spec
 
 if TYPE_CHECKING:
@@ -108,11 +113,18 @@ class Stream(Sink):
 class Gang:
     """What a gang's body is given."""
 
-    def __init__(self, spec: Spec, context: Context, group: Group, stream: Stream | None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        context: Context,
+        group: Group,
+        inputs: Mapping[str, Manifest],
+        stream: Stream | None,
+    ) -> None:
         self._spec, self._context = spec, context
         self._store = Store(spec["root"])
         self.rank, self.size, self.group = group.rank, group.size, group
-        self.attempt: int = context.task["attempt"]
+        self.attempt: int = spec["attempt"]
         self.options = context.options
         self.placement = context.device
         self.device: torch.device = context.device.torch
@@ -120,9 +132,11 @@ class Gang:
         self.may_fall_back, self.note_fallback = context.may_fall_back, context.note_fallback
         self.stream = stream
         self.inputs: dict[str, StoredRows] = {
-            name: context.open_table(reference).share(self.rank, self.size)
-            for name, reference in spec["inputs"].items()
+            name: StoredRows(manifest, context.cache, context.device).share(self.rank, self.size)
+            for name, manifest in inputs.items()
         }
+        self.outputs: dict[str, str] = dict(spec.get("outputs", {}))
+        """The generation that each output is written to."""
         self.files: Folder = self._store.folder(spec["generation"])
         """Shared by the ranks and the client, across attempts, until the run ends."""
         self._outputs: dict[str, tuple[Schema, BlockWriter]] = {}
@@ -136,22 +150,31 @@ class Gang:
 
     def emit(self, event: Mapping[str, Any]) -> None:
         """Send a JSON event to the client. Any thread may call this, and it never waits."""
-        self._events.put(json.dumps(event))
+        if "call" not in self._spec:
+            self._events.put(json.dumps(event))
+        elif event.get("kind") == "warning":  # SQL and Java have only the log.
+            print(event["message"])
+        elif event.get("event") == "epoch":
+            print("epoch {epoch}/{epochs}  loss {loss:.3f}".format_map(event))
 
     def write(self, name: str, rows: pa.Table | pa.RecordBatch) -> None:
         """Add rows to an output table. Write an empty table at least, so that its columns are known."""
         if name not in self._outputs:
             block_bytes = self.options["gpu.persist.block-size"]
-            writer = BlockWriter(self._store, self._spec["outputs"][name], block_bytes, self._context.cache)
+            writer = BlockWriter(self._store, self.outputs[name], block_bytes, self._context.cache)
             self._outputs[name] = schema_of(rows.schema), writer
         schema, writer = self._outputs[name]
         for batch in rows.to_batches() if isinstance(rows, pa.Table) else [rows]:
             writer.write(Batch.from_arrow(schema, to_arrow_batch(batch, schema)).copy_to_arrow())
 
-    def _leave_result(self, value: Any) -> None:
-        outputs = {
+    def written(self) -> dict[str, tuple[list[dict[str, str]], list[Block]]]:
+        """The columns of each output, and this rank's blocks of it."""
+        return {
             name: (schema_to_json(schema), writer.flush()) for name, (schema, writer) in self._outputs.items()
         }
+
+    def _leave_result(self, value: Any) -> None:
+        outputs = self.written()
         try:
             pickled = pickling.dumps((_on_host(value), outputs))
         except Exception as failure:
@@ -192,17 +215,22 @@ class Gang:
 def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
     from flink_gpu.kernels import replay
     from flink_gpu.runtime.rendezvous import join_group
+    from flink_gpu.worker.serving.calls import Call
 
     spec, rank, size = plan["sink"], context.subtask, context.task["parallelism"]
-    Store(spec["root"]).require_open(spec["generation"])
-    files = Store(spec["root"]).folder(spec["generation"])
-    with blaming(f"Loading {plan['name']}"):
-        body = unpickle(context.blobs[spec["body"]])
+    if call := Call(spec["call"], context, link) if "call" in spec else None:
+        body, inputs = call.run, call.inputs
+    else:
+        Store(spec["root"]).require_open(spec["generation"])
+        with blaming(f"Loading {plan['name']}"):
+            body = unpickle(context.blobs[spec["body"]])
+        inputs = {name: context.follow(reference).manifest for name, reference in spec["inputs"].items()}
     context.leftovers.inspect()
     if plan["worker"].get("clears_card"):
-        inputs = [context.open_table(reference).manifest for reference in spec["inputs"].values()]
-        context.account.clear_card({generation for table in inputs for generation in table.generations})
-    if spec["was_crowded"]:
+        context.account.clear_card(
+            {generation for table in inputs.values() for generation in table.generations}
+        )
+    if spec.get("was_crowded"):
         context.cache.device.set_budget(0)  # Its own input would only crowd the card again.
 
     def exchange(mine: dict[str, Any]) -> list[dict[str, Any]]:
@@ -222,32 +250,55 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
                     device=context.device.torch,
                     exchange=exchange,
                     timeout=spec.get("timeout") or context.options["gpu.gang.stall-timeout"],
-                    default_group=spec["default_group"],
+                    default_group=spec.get("default_group", False),
                 )
             )
-            gang = Gang(spec, context, group, _open_stream(plan, context, link, stack))
-            with gang._sending_events(), replay.refused(spec["graph_refusal"]):
-                value = body(gang)
-            context.device.synchronize()
+            if call:
+                spec = spec | call.join(group)
+            gang = Gang(spec, context, group, inputs, _open_stream(plan, context, link, stack))
+            with _naming_remedies(plan, context):
+                with gang._sending_events(), replay.refused(spec.get("graph_refusal")):
+                    value = body(gang)
+                context.device.synchronize()
     except GangError:
         time.sleep(_ECHO_DELAY_SECONDS)
         raise
     except (FlinkGpuError, CancelledError):
         raise
-    except replay.CaptureError as failure:
-        context.leftovers.spoil()
-        files.write(NO_GRAPHS, str(failure).encode())
-        raise DeviceError(f"On {context.device}, {failure}.") from None
     except BaseException as failure:
         if memory.is_out_of_memory(failure):
-            if not plan["worker"].get("clears_card") and context.account.clear_card():
-                files.write(CROWDED, b"")
-            raise OutOfMemoryError(
-                f"Rank {rank} ran out of memory on {context.device}: {failure}\nUse smaller batches, more "
-                "workers, or device='cpu'."
-            ) from None
+            raise _out_of_memory(context, failure) from None
         raise function_error(f"Rank {rank} of {plan['name']}", failure) from failure
-    gang._leave_result(value)
+    if not call:
+        gang._leave_result(value)
+
+
+@contextmanager
+def _naming_remedies(plan: Mapping[str, Any], context: Context) -> Iterator[None]:
+    """Say how the gang could succeed. The rank is still in its group, so no echo can come first."""
+    from flink_gpu.kernels.replay import CaptureError
+
+    try:
+        yield
+    except CaptureError as failure:
+        context.leftovers.spoil()
+        error = DeviceError(f"On {context.device}, {failure}.")
+        raise with_remedy(error, sink={"graph_refusal": str(failure)}) from None
+    except FlinkGpuError:
+        raise
+    except Exception as failure:
+        is_curable = memory.is_out_of_memory(failure) and not plan["worker"].get("clears_card")
+        if not (is_curable and context.account.clear_card()):
+            raise
+        error = _out_of_memory(context, failure)
+        raise with_remedy(error, sink={"was_crowded": True}, worker={"clears_card": True}) from None
+
+
+def _out_of_memory(context: Context, failure: BaseException) -> DeviceError:
+    return OutOfMemoryError(
+        f"Rank {context.subtask} ran out of memory on {context.device}: {failure}\nUse smaller batches, more "
+        "workers, or device='cpu'."
+    )
 
 
 def _open_stream(plan: Mapping[str, Any], context: Context, link: Link, stack: ExitStack) -> Stream | None:

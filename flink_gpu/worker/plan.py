@@ -26,8 +26,6 @@ SCAN_POSITION = "$next"
 WRITTEN = "written.json"
 """The file in which a job leaves its client the blocks that it wrote."""
 RECEIPT: Schema = {"receipt": parse_type("STRING")}
-CROWDED, NO_GRAPHS = "crowded", "no-graphs"
-"""Files by which a failed rank says that its gang could succeed on a cleared card, or without CUDA graphs."""
 
 
 @dataclass(frozen=True, kw_only=True)

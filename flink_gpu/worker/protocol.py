@@ -51,7 +51,14 @@ def decode_header(text: bytes | bytearray) -> Header:
 
 def error_header(error: FlinkGpuError) -> Header:
     kind = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
-    return {"type": "error", "kind": kind, "message": shortened(str(error), _MOST_MESSAGE)}
+    header = {"type": "error", "kind": kind, "message": shortened(str(error), _MOST_MESSAGE)}
+    return header | {key: value for key, value in vars(error).items() if key == "remedy"}
+
+
+def with_remedy(error: FlinkGpuError, **changes: dict[str, Any]) -> FlinkGpuError:
+    """The error, with the changes to parts of its gang's plan under which another attempt could succeed."""
+    vars(error)["remedy"] = changes
+    return error
 
 
 def shortened(text: str, most: int) -> str:

@@ -28,12 +28,13 @@ from flink_gpu.worker.pipeline import Pipeline
 from flink_gpu.worker.protocol import Channel, Header, error_header, is_same_user
 from flink_gpu.worker.ring import page_locked, reserve_ring, still_locked
 from flink_gpu.worker.sinks import ParquetCommitter, ParquetSink, Sink
-from flink_gpu.worker.table_sinks import BlockLister, BlockSink, TableCommitter
+from flink_gpu.worker.table_sinks import BlockLister, BlockSink, StagedCommitter, TableCommitter
 
 SINKS: dict[str, type[Sink]] = {
     "ring": Sink,
     "blocks": BlockSink,
     "commit-blocks": BlockLister,
+    "commit-staged": StagedCommitter,
     "commit-table": TableCommitter,
     "parquet": ParquetSink,
     "commit-parquet": ParquetCommitter,

@@ -14,6 +14,7 @@ from typing import Any
 
 from flink_gpu.errors import ConflictError, DataError, StorageError, UsageError
 from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.types import schema_from_json
 from flink_gpu.storage import leases
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.changes import Change, Committer
@@ -44,7 +45,7 @@ class BlockSink(Sink):
         self._store = Store(spec["root"]) if "generation" in spec else context.store
         if "generation" in spec:
             self._store.require_open(spec["generation"])
-        else:
+        elif "name" in spec:
             # Columns that do not fit are refused before the job has done its work.
             Committer(self._store, 0).check(Change(Target.from_json(spec), []))
         context.resources.push(self._close)
@@ -71,6 +72,8 @@ class BlockSink(Sink):
         if "generation" in spec:
             # The client holds a lease too, but may die while its job runs on.
             self._lease = leases.Lease(self._store.leases, spec["generation"])
+        elif "staged" in spec:
+            self._lease = self._store.begin(seed=spec["staged"])
         else:
             seed = None if spec["incremental"] else f"{context.task['job']}/{spec['salt']}"
             self._lease = self._store.begin(spec["name"], seed)
@@ -98,6 +101,16 @@ class BlockLister(sinks.Committer):
         store, generation = Store(self.spec["root"]), self.spec["generation"]
         store.require_open(generation)
         store.folder(generation).write(WRITTEN, json.dumps([each["block"] for each in receipts]).encode())
+
+
+class StagedCommitter(sinks.Committer):
+    """Makes a table without a name for `algorithms/StagedTable.java`, and reserves it."""
+
+    def publish(self, receipts: list[dict[str, Any]]) -> None:
+        store, blocks = self.context.store, [Block.from_json(each["block"]) for each in receipts]
+        with store.begin(seed=self.spec["staged"]) as lease:
+            store.commit(lease.generation, schema_from_json(self.spec["table"]), "device", blocks)
+            leases.reserve(store.leases, lease.generation, self.context.hand_over)
 
 
 class TableCommitter(sinks.Committer):

@@ -142,6 +142,12 @@ def evaluate(
     model: Trained = load_signed(Store(root).folder(generation).read(SHIPPED_MODEL), key, SHIPPED_MODEL)
     if isinstance(model, StoredEmbeddings) and contents is not None:
         model = dataclasses.replace(model, contents=contents)
+    return evaluate_model(gang, model, graph, candidates=candidates, seed=seed, may_use_cpu=may_use_cpu)
+
+
+def evaluate_model(
+    gang: Any, model: Trained, graph: Path | None, *, candidates: int | None, seed: int, may_use_cpu: bool
+) -> Metrics:
     sources: dict[str, EdgeSource] = {name: partial(read_pieces, rows) for name, rows in gang.inputs.items()}
     if graph is not None:
         stored = PartitionedGraph(graph)

@@ -1,4 +1,4 @@
-"""The graph gangs. Each reads the inputs "edges" and, if given, "nodes", and writes "result"."""
+"""The graph gangs. Each reads the edges as its "input" and, if given, "nodes", and writes "result"."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def run_paths(
 def _read_graph(
     gang: Gang, head: str, tail: str, weight: str | None, node: str | None, directed: bool
 ) -> tuple[Graph, pa.Array]:
-    edges = gang.inputs["edges"]
+    edges = gang.inputs["input"]
 
     def all_ids() -> Iterator[Ids]:
         listed = () if node is None else read_ids(gang.inputs["nodes"], node)

@@ -37,7 +37,8 @@ def read_matrix(gang: Gang, node: Node) -> Rows:
         return _read_sparse_rows(table, layout, node, dtype)
 
     def read() -> Iterator[torch.Tensor]:
-        return (block.to(dtype) for (block,) in table.tensors(source.fields, whole_runs=True))
+        for (block,) in table.tensors(source.fields, whole_runs=True):
+            yield (block if block.dim() == 2 else block[:, None]).to(dtype)
 
     own = [block.shape[1] for block in itertools.islice(read(), 1)]
     widths = [width for ranks in gang.group.all_gather_objects(own) for width in ranks] or [

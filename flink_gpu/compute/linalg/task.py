@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -34,14 +35,17 @@ class Gang(Protocol):
     def write(self, name: str, rows: pa.Table) -> None: ...
 
 
+@dataclass(frozen=True)
 class Task:
-    """A gang's body, as `package.module:function` and its keyword arguments."""
+    """A gang's body: `flink_gpu.compute.<function>`, as `module:name`, and its keyword arguments."""
 
-    def __init__(self, function: str, arguments: Mapping[str, Any]) -> None:
-        self._function, self._arguments = function, arguments
+    function: str
+    arguments: Mapping[str, Any]
+    columns: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    """What it reads of each input, where that may be less than all."""
 
     def __call__(self, gang: Gang) -> Any:
-        return resolve_name(self._function)(gang, **self._arguments)
+        return resolve_name(f"flink_gpu.compute.{self.function}")(gang, **self.arguments)
 
 
 def check_metric(metric: str) -> str:

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from flink_gpu.compute.bundles import Bundle
 from flink_gpu.compute.linalg.blocks import Shelf
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds
 from flink_gpu.compute.linalg.ids import build_dictionary, holds_strings, locate, read_ids
 from flink_gpu.compute.linalg.task import Gang
 from flink_gpu.compute.recommend.als import Settings, als
 from flink_gpu.compute.recommend.als_storage import from_bundle, matrix_of
-from flink_gpu.compute.recommend.bundles import Bundle
 from flink_gpu.compute.recommend.ranking import top_items
 from flink_gpu.compute.recommend.specs import kind_of
 from flink_gpu.errors import DataError, UsageError
@@ -28,11 +28,11 @@ from flink_gpu.storage.stored import StoredRows
 
 
 def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -> float:
-    """Train on the input "ratings", write the model and the pairs "seen", and return its mean.
+    """Train on the ratings in "input", write the model and the pairs "seen", and return its mean.
 
     With no `rating`, a row is 1.
     """
-    table, group = gang.inputs["ratings"], gang.group
+    table, group = gang.inputs["input"], gang.group
     users, items = (
         build_dictionary(
             group, gang.device, functools.partial(read_ids, table, name), holds_strings(table, name)

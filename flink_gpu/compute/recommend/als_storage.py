@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
+from flink_gpu.compute.bundles import ALS_FORMAT, Bundle, pack_values, understanding, unpack_values
 from flink_gpu.compute.recommend import checks
-from flink_gpu.compute.recommend.bundles import ALS_FORMAT, Bundle, pack_values, understanding, unpack_values
 from flink_gpu.runtime.batches import arrow_from_dense
 
 SIDES = ("users", "items")

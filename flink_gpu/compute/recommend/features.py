@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.compute.bundles import pack_values, unpack_values
 from flink_gpu.compute.recommend import checks, columns
-from flink_gpu.compute.recommend.bundles import pack_values, unpack_values
 from flink_gpu.compute.recommend.columns import Values
 from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse

@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from flink_gpu.compute.recommend.bundles import Bundle
+from flink_gpu.compute.bundles import Bundle
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.fitting import Share
 from flink_gpu.compute.recommend.labels import Label
@@ -113,9 +113,25 @@ def declared_predictor(bundle: Bundle, inputs: pa.Schema, device: torch.device) 
 def evaluate(gang: Any, table: Any, module: nn.Module | None, label: Label) -> Metrics:
     """The body of a gang with the input "model". `table` is read in place; None is the input "table"."""
     share = gang.inputs["table"] if table is None else table.share(gang.rank, gang.size)
+    return evaluate_share(gang, _opened(gang.inputs["model"]), share, label, module)
+
+
+def evaluate_share(
+    gang: Any, model: Recommender, share: Share, label: Label, module: nn.Module | None = None
+) -> Metrics:
     if label.negative is None:
         label = label.fitted(share.arrow([label.column]), gang.group, needs_both=False)
-    return Scorer.load(_opened(gang.inputs["model"]), module, gang.device, gang.group).evaluate(share, label)
+    return Scorer.load(model, module, gang.device, gang.group).evaluate(share, label)
+
+
+def label_for(features: Features, schema: pa.Schema, positive: Any) -> Label:
+    """The label of a table that is to be evaluated, whose columns are checked."""
+    label = features.label
+    assert label is not None
+    label = label if positive is None else Label.create(schema, label.column, positive)
+    label.check_column(schema)
+    features.specs.check_columns(schema)
+    return label
 
 
 def _opened(rows: StoredRows) -> Recommender:

@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from flink_gpu.compute.bundles import Bundle, understanding
 from flink_gpu.compute.recommend import networks
-from flink_gpu.compute.recommend.bundles import Bundle, understanding
 from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.layer import Piece

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from flink_gpu.compute.recommend import networks, storage
-from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.compute import bundles
+from flink_gpu.compute.recommend import checks, networks, storage
+from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.fingerprint import fingerprint
 from flink_gpu.compute.recommend.fitting import fit_features
@@ -28,8 +30,9 @@ from flink_gpu.compute.recommend.storage import Epoch
 from flink_gpu.compute.recommend.stores import VECTORS
 from flink_gpu.compute.training import checkpoints
 from flink_gpu.compute.training.context import INPUT, Context
+from flink_gpu.compute.training.offload import parse_bytes
 from flink_gpu.errors import DataError, NumericalError, UsageError
-from flink_gpu.storage.paths import AnyPath
+from flink_gpu.storage.paths import AnyPath, Location, locate
 
 VALIDATION = "validation"
 _LOG_STEPS = 20
@@ -50,6 +53,65 @@ class Request:
     may_restart: bool = False
     run: str = ""
     """Tells this run's checkpoints, which a restart resumes, from older ones in `output`."""
+
+    @staticmethod
+    def create(
+        schema: pa.Schema,
+        validation: pa.Schema | None,
+        *,
+        label: str,
+        dense: Sequence[Any],
+        categorical: Sequence[Any],
+        crosses: Sequence[Any],
+        buckets: int,
+        positive: Any,
+        model: str | nn.Module,
+        output: Location | None,
+        resume: bool,
+        restarts: int,
+        run: str,
+        **settings: Any,
+    ) -> Request:
+        """Check the arguments of `gpu.recommend.train`, and prepare the output."""
+        module = model if isinstance(model, nn.Module) else None
+        if model == CUSTOM_MODEL:
+            raise UsageError("For a network of your own, pass its torch module: model=MyNetwork().")
+        config = TrainingConfig.create(model=model if module is None else CUSTOM_MODEL, **settings)
+        specs = FeatureSpecs.create(schema, dense, categorical, crosses, buckets)
+        target = checked_label(schema, specs, label, positive)
+        networks.check_specs(config, specs)
+        restarts = checks.whole(restarts, "restarts", 0)
+        if validation is not None:
+            specs.check_columns(validation)
+            target.check_column(validation)
+        elif config.patience is not None:
+            raise UsageError("patience watches the validation loss. Pass validation too.")
+        if output is None and (resume or (config.checkpoint_every and not restarts)):
+            raise UsageError(f"{'resume' if resume else 'checkpoint_every'} needs a folder. Pass output too.")
+        if config.device_budget is not None:
+            parse_bytes(config.device_budget)
+        folder = None if output is None else locate(output, "output")
+        if folder is not None:
+            bundles.prepare(folder)
+        return Request(
+            config=config,
+            specs=specs,
+            label=target,
+            module=module,
+            output=folder,
+            resume=bool(resume),
+            may_restart=restarts > 0,
+            run=run,
+        )
+
+
+def checked_label(schema: pa.Schema, specs: FeatureSpecs, column: str, positive: Any) -> Label:
+    label = Label.create(schema, column, positive)
+    if column in specs.kinds:
+        raise UsageError(
+            f"The label {column!r} is also a feature, which would give it away. Remove it there."
+        )
+    return label
 
 
 def fit(gang: Any, in_place: Mapping[str, ParquetRows], specs: FeatureSpecs, label: Label | None) -> Any:

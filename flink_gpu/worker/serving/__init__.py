@@ -1,6 +1,6 @@
-"""The models that SQL and Java name by a path. The Java side is `sql/models/ModelFile.java`.
+"""What SQL and Java name: `algorithms`, and models by their path, as in `sql/models/ModelFile.java`.
 
-Each class is built once for each worker and `version`.
+Each model's class is built once for each worker and `version`.
 """
 
 from collections.abc import Mapping, Sequence

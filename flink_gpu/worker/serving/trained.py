@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.recommend import bundles
+from flink_gpu.compute import bundles
 from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.runtime import checks
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json
 from flink_gpu.storage.folders import absolute_location
@@ -24,9 +25,7 @@ Predictor = Callable[..., Any]
 def _embeddings(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
     from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 
-    are_names = all(
-        pa.types.is_string(type_.arrow) or pa.types.is_integer(type_.arrow) for type_ in inputs.values()
-    )
+    are_names = checks.hold(inputs.values(), ["integers or strings"] * len(inputs))
     results = [type_.is_vector for type_ in outputs.values() if type_.dtype in (np.float32, np.float64)]
     if not are_names or len(inputs) > 3 or len(outputs) != 1 or results != [len(inputs) == 1]:
         raise UsageError(
@@ -74,12 +73,35 @@ def _als(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device)
     return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
 
 
+def _classifier(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.embeddings.gnn.classifier import ClassLookup, NodeClasses
+
+    model = NodeClasses(folder)
+    label = "STRING" if pa.types.is_string(model.labels.type) else "BIGINT"
+    kinds = ["strings" if label == "STRING" else "integers", "floats"][: len(outputs)]
+    if not (checks.hold(inputs.values(), ["integers or strings"]) and checks.hold(outputs.values(), kinds)):
+        raise UsageError(
+            f"{folder} holds a node classifier. Declare INPUT (id STRING) OUTPUT (prediction {label}), or "
+            "add the output (probability FLOAT)."
+        )
+    lookup = ClassLookup(**model.lookup_arguments())
+    return lookup if len(outputs) == 2 else lambda ids: lookup(ids)[0]
+
+
+def _linalg(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
+    from flink_gpu.compute.linalg.serving import declared_predictor
+
+    return declared_predictor(folder, inputs, outputs, device)
+
+
 TRAINED: dict[str, Callable[[AnyPath, Schema, Schema, torch.device], Predictor]] = {
     "flink-gpu-embeddings": _embeddings,
     bundles.NETWORK_FORMAT: _recommender,
     bundles.ALS_FORMAT: _als,
+    bundles.LINALG_FORMAT: _linalg,
+    "node_classification": _classifier,
 }
-"""Opens a model's folder, by the `format` in its model.json."""
+"""Opens a model's folder, by the `task`, or else the `format`, in its model.json."""
 
 
 class TrainedModel:
@@ -90,12 +112,13 @@ class TrainedModel:
     ) -> None:
         folder = as_path(absolute_location(path))
         try:
-            opener = TRAINED[json.loads((folder / "model.json").read_bytes())["format"]]
+            manifest = json.loads((folder / "model.json").read_bytes())
+            opener = TRAINED.get(manifest.get("task")) or TRAINED[manifest["format"]]
         except OSError as failure:
             raise StorageError(
                 f"{folder} holds no trained model ({failure.strerror}). {SHARED_PATH}"
             ) from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise StorageError(
                 f"{folder / 'model.json'} is damaged, or is no model that this version of flink-gpu trains."
             ) from None

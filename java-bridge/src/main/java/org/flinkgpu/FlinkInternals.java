@@ -8,10 +8,12 @@ import java.lang.reflect.Method;
 import java.util.Arrays;
 import java.util.List;
 import java.util.stream.Collectors;
+import org.apache.flink.runtime.util.EnvironmentInformation;
 
 /**
- * All that this jar reaches in Flink by reflection: private fields, and the classes of the planner
- * and of flink-python, which other class loaders hold. {@link #missing} names what a Flink lacks.
+ * All that this jar reaches in Flink by reflection: private fields, the classes of the planner and
+ * of flink-python, which other class loaders hold, and methods that differ between Flink 2.2 and
+ * 2.3. {@link #missing} names what a Flink lacks.
  */
 public enum FlinkInternals {
   PLANNER(Owners.TABLES, "planner"),
@@ -33,6 +35,20 @@ public enum FlinkInternals {
       "org.apache.flink.streaming.api.environment.StreamExecutionEnvironment",
       "executorServiceLoader"),
 
+  DISPATCHER(Owners.APPLICATION_EXECUTORS, "dispatcherGateway"),
+  RETRIES(Owners.APPLICATION_EXECUTORS, "retryExecutor"),
+  SUBMITTED_JOBS(Owners.APPLICATION_EXECUTORS, "applicationJobIds", null),
+  CLUSTER_SETTINGS(Owners.PROGRAM, "clusterConfiguration"),
+  APPLICATION(Owners.PROGRAM, "applicationId", null),
+  JOB_IDS(Owners.PROGRAM, "jobIdManager", null),
+  UPLOADED_JAR(Owners.PROGRAM, "userJarInfo", null),
+  JAR_KEY(Owners.CLIENT + "JarInfo", "getJarBlobKey()", null),
+  JAR_NAME(Owners.CLIENT + "JarInfo", "getJarName()", null),
+  ASSIGN_JOB_ID(Owners.CLIENT + "JobIdManager", "updateJobId(StreamGraph)", null),
+  RECOVERED_JOBS(Owners.CLIENT + "JobNameBasedJobIdManager", "recoveredJobNameToJobIds", null),
+  SET_APPLICATION(Owners.GRAPH, "setApplicationId(ApplicationID)", null),
+  SKIP_JAR(Owners.GRAPH, "addUserJarToSkip(String)", null),
+
   EXECUTION_ENVIRONMENT(Owners.PLANNER_BASE, "getExecEnv()"),
   PLANNER_CONTEXT(Owners.PLANNER_BASE, "plannerContext()"),
   EXTRA_TRANSFORMATIONS(Owners.PLANNER_BASE, "extraTransformations"),
@@ -47,7 +63,17 @@ public enum FlinkInternals {
 
   TO_STREAM(
       "org.apache.flink.table.api.bridge.internal.AbstractStreamTableEnvironmentImpl",
-      "toStreamInternal(Table, ProducingResult, ChangelogMode, InsertConflictStrategy)"),
+      "toStreamInternal(Table, ProducingResult, ChangelogMode, InsertConflictStrategy)",
+      "toStreamInternal(Table, ProducingResult, ChangelogMode)"),
+  DEDUPLICATE("org.apache.flink.table.api.InsertConflictStrategy", "deduplicate()", null),
+  INSERT_ON_CONFLICT(
+      "org.apache.flink.table.api.Table",
+      "executeInsert(TableDescriptor, InsertConflictStrategy, boolean)",
+      null),
+  PREPARE_ARTIFACTS(
+      "org.apache.flink.runtime.jobgraph.ExecutionPlanUtils",
+      "prepareUserArtifactEntries(Map)",
+      "prepareUserArtifactEntries(Map, JobID)"),
   REL_BUILDER(Owners.PLANNER_BASE, "createRelBuilder()"),
   REL_QUERY(
       "org.apache.flink.table.planner.calcite.FlinkRelBuilder", "queryOperation(QueryOperation)"),
@@ -68,7 +94,8 @@ public enum FlinkInternals {
       "getCoordinatorContext()"),
   CHECKPOINT_KIND("org.apache.flink.runtime.checkpoint.PendingCheckpoint", "getProps()"),
 
-  CHAIN_HEADS("org.apache.flink.streaming.api.graph.StreamGraph", "nodeToHeadOperatorCache"),
+  CHAIN_HEADS(Owners.GRAPH, "nodeToHeadOperatorCache"),
+  IS_TYPE_USED("org.apache.flink.api.dag.Transformation", "typeUsed"),
   NODE_NAME(Owners.NODE, "operatorName"),
   NODE_UID(Owners.NODE, "transformationUID"),
   NODE_MEMORY(Owners.NODE, "managedMemorySlotScopeUseCases"),
@@ -118,6 +145,11 @@ public enum FlinkInternals {
     static final String CATALOGS = "org.apache.flink.table.catalog.CatalogManager";
     static final String FUNCTION_CATALOG = "org.apache.flink.table.catalog.FunctionCatalog";
     static final String MEMORY_CATALOG = "org.apache.flink.table.catalog.GenericInMemoryCatalog";
+    static final String CLIENT = "org.apache.flink.client.program.";
+    static final String PROGRAM = CLIENT + "StreamContextEnvironment";
+    static final String APPLICATION_EXECUTORS =
+        "org.apache.flink.client.deployment.application.executors.EmbeddedExecutorServiceLoader";
+    static final String GRAPH = "org.apache.flink.streaming.api.graph.StreamGraph";
     static final String PLANNER_BASE = "org.apache.flink.table.planner.delegation.PlannerBase";
     static final String PLAN = "org.apache.flink.table.planner.plan.";
     static final String INFERENCE = "org.apache.flink.table.planner.functions.inference.";
@@ -137,16 +169,27 @@ public enum FlinkInternals {
   private final String member;
 
   FlinkInternals(String owner, String member) {
+    this(owner, member, member);
+  }
+
+  /** {@code inFlink22} is the member's form there, or null if it has none and needs none. */
+  FlinkInternals(String owner, String member, String inFlink22) {
     this.owner = owner;
-    this.member = member;
+    this.member = Flink22.isRunning() ? inFlink22 : member;
   }
 
   /** The members that none of the loaders has, each with its class. */
   public static List<String> missing(List<ClassLoader> loaders) {
     return Arrays.stream(values())
+        .filter(FlinkInternals::isExpected)
         .filter(each -> loaders.stream().noneMatch(each::existsIn))
         .map(FlinkInternals::toString)
         .toList();
+  }
+
+  /** Whether this version of Flink should have the member. */
+  public boolean isExpected() {
+    return member != null;
   }
 
   /** Whether the object is of the class that has this member. */
@@ -159,7 +202,10 @@ public enum FlinkInternals {
     return false;
   }
 
-  /** The field's value, or the result of the method or constructor. */
+  /**
+   * The field's value, or the result of the method or constructor. Where a method has two forms,
+   * pass the longer one's arguments.
+   */
   public <T> T of(Object instance, Object... arguments) {
     return use(instance.getClass().getClassLoader(), instance, arguments);
   }
@@ -191,7 +237,7 @@ public enum FlinkInternals {
       }
       return (T)
           (found instanceof Method method
-              ? method.invoke(instance, arguments)
+              ? method.invoke(instance, Arrays.copyOf(arguments, method.getParameterCount()))
               : ((Constructor<?>) found).newInstance(arguments));
     } catch (InvocationTargetException failed) {
       throw failed.getCause() instanceof RuntimeException unchecked
@@ -238,6 +284,9 @@ public enum FlinkInternals {
   }
 
   private GpuException unsupported() {
-    return GpuException.setup("flink-gpu needs Flink 2.3, and this version has no " + this + ".");
+    return GpuException.setup(
+        String.format(
+            "flink-gpu needs Flink 2.2 or 2.3 as Apache releases them. This Flink, %s, has no %s.",
+            EnvironmentInformation.getVersion(), this));
   }
 }

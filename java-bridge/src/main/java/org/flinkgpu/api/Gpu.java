@@ -4,8 +4,8 @@ import java.util.Arrays;
 import java.util.List;
 import java.util.Optional;
 import java.util.concurrent.ExecutionException;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.table.api.DataTypes;
-import org.apache.flink.table.api.InsertConflictStrategy;
 import org.apache.flink.table.api.Schema;
 import org.apache.flink.table.api.Table;
 import org.apache.flink.table.api.TableDescriptor;
@@ -17,8 +17,11 @@ import org.apache.flink.table.operations.SourceQueryOperation;
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.utils.TypeConversions;
-import org.apache.flink.util.ExceptionUtils;
+import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.algorithms.Algorithm;
+import org.flinkgpu.algorithms.AlgorithmCall;
+import org.flinkgpu.algorithms.StagedTable;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.planning.Mapping;
 import org.flinkgpu.planning.TableBridge;
@@ -29,8 +32,9 @@ import org.flinkgpu.sql.cache.GpuCacheFactory;
 import org.flinkgpu.sql.calls.Plans;
 
 /**
- * The device workers, for the tables of one environment, in batch or streaming mode. All but {@link
- * #persist} are lazy. {@link GpuStreams} has the same operations for streams.
+ * The device workers, for the tables of one environment, in batch or streaming mode. {@link
+ * #persist} and the {@link Algorithms} run now, and the rest is lazy. {@link GpuStreams} has the
+ * same operations for streams.
  *
  * <pre>{@code
  * Gpu gpu = Gpu.on(tableEnv);
@@ -38,7 +42,7 @@ import org.flinkgpu.sql.calls.Plans;
  * Table similar = gpu.knn(queries, corpus, Knn.top(10));
  * }</pre>
  */
-public final class Gpu {
+public final class Gpu extends Algorithms {
   private final TableEnvironment environment;
   private final TableBridge bridge;
 
@@ -87,17 +91,14 @@ public final class Gpu {
    * @param corpus a table from {@link #persist} or {@link #persisted}, or any {@code gpu-cache} one
    */
   public Table knn(Table queries, Table corpus, Knn knn) {
-    if (corpus.getQueryOperation() instanceof SourceQueryOperation source
-        && source.getContextResolvedTable().getResolvedTable()
-            instanceof ResolvedCatalogTable declared
-        && GpuCacheFactory.IDENTIFIER.equals(declared.getOptions().get("connector"))) {
-      CachedTable table =
-          GpuCacheFactory.table(
-              source.getContextResolvedTable().getIdentifier(), declared, bridge.configuration());
-      return bridge.table(
-          GpuStreams.knn(bridge.rows(queries), table, knn), TableBridge.rowtime(queries));
-    }
-    throw GpuException.usage("knn searches a persisted table. Pass the corpus through persist.");
+    CachedTable table =
+        stored(corpus)
+            .orElseThrow(
+                () ->
+                    GpuException.usage(
+                        "knn searches a persisted table. Pass the corpus through persist."));
+    return bridge.table(
+        GpuStreams.knn(bridge.rows(queries), table, knn), TableBridge.rowtime(queries));
   }
 
   /** Runs the table now, replaces the persisted table {@code name} by its rows, and returns it. */
@@ -111,7 +112,7 @@ public final class Gpu {
     try {
       startWriting(table, name, true, List.of(), level, null).await();
     } catch (ExecutionException | RuntimeException failure) {
-      throw explained(failure, name);
+      throw GpuException.among(failure, "Persisting '" + name + "'");
     }
     return persisted(name, schema);
   }
@@ -143,13 +144,50 @@ public final class Gpu {
     boolean isUpdating =
         !key.isEmpty()
             && new TableBridge(((TableImpl) table).getTableEnvironment()).isUpdating(table);
-    return table.executeInsert(
-        target.build(), isUpdating ? InsertConflictStrategy.deduplicate() : null, replaces);
+    if (isUpdating && FlinkInternals.DEDUPLICATE.isExpected()) {
+      return FlinkInternals.INSERT_ON_CONFLICT.of(
+          table, target.build(), FlinkInternals.DEDUPLICATE.beside(table), replaces);
+    }
+    return table.executeInsert(target.build(), replaces);
   }
 
   /** Some or all columns of the table that is persisted under {@code name} when a job runs. */
   public Table persisted(String name, Schema schema) {
     return environment.from(cache(name, schema).build());
+  }
+
+  @Override
+  JsonNode run(String algorithm, Table input, String output, Settings<?> settings)
+      throws InterruptedException {
+    AlgorithmCall call = new AlgorithmCall(Algorithm.named(algorithm).orElseThrow(), bridge.jobs());
+    settings.values.forEach(call::set);
+    return call.run(input, output, table -> reference((Table) table));
+  }
+
+  /** A table that is not persisted is run now. */
+  private JsonNode reference(Table table) throws Exception {
+    if (((TableImpl) table).getTableEnvironment() != environment) {
+      throw GpuException.usage(
+          "The tables belong to different environments. Make them all from one.");
+    }
+    Optional<CachedTable> stored = stored(table);
+    if (stored.isPresent() && stored.get().columns().equals(TableBridge.rowType(table))) {
+      return AlgorithmCall.named(stored.get().name())
+          .set("declared", Plans.columns(stored.get().columns()));
+    }
+    return StagedTable.write(bridge.rows(table), bridge.jobs());
+  }
+
+  private Optional<CachedTable> stored(Table table) {
+    if (table.getQueryOperation() instanceof SourceQueryOperation source
+        && source.getContextResolvedTable().getResolvedTable()
+            instanceof ResolvedCatalogTable declared
+        && GpuCacheFactory.IDENTIFIER.equals(declared.getOptions().get("connector"))) {
+      return Optional.of(
+          GpuCacheFactory.table(
+              source.getContextResolvedTable().getIdentifier(), declared, bridge.configuration()));
+    }
+    return Optional.empty();
   }
 
   static BatchFunction prediction(String folder, String output, String... inputs) {
@@ -179,16 +217,5 @@ public final class Gpu {
     return TableDescriptor.forConnector(GpuCacheFactory.IDENTIFIER)
         .schema(schema)
         .option(GpuCacheFactory.NAME, name);
-  }
-
-  private static RuntimeException explained(Exception failure, String name) {
-    Class<GpuException> ours = GpuException.class;
-    return ExceptionUtils.findSerializedThrowable(failure, ours, ours.getClassLoader())
-        .<RuntimeException>map(cause -> cause)
-        .orElseGet(
-            () ->
-                failure instanceof RuntimeException unchecked
-                    ? unchecked
-                    : new IllegalStateException("Persisting '" + name + "' failed.", failure));
   }
 }

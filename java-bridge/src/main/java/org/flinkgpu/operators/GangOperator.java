@@ -4,6 +4,7 @@ import java.time.Duration;
 import java.util.TreeMap;
 import java.util.concurrent.TimeUnit;
 import org.apache.flink.api.common.TaskInfo;
+import org.apache.flink.api.common.accumulators.ListAccumulator;
 import org.apache.flink.api.common.functions.AggregateFunction;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.streaming.api.watermark.Watermark;
@@ -12,6 +13,7 @@ import org.apache.flink.streaming.runtime.watermarkstatus.WatermarkStatus;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.types.logical.RowType;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.arrow.BatchReader;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
 
@@ -20,6 +22,7 @@ final class GangOperator extends FeedOperator {
   private static final long serialVersionUID = 1L;
 
   private final boolean streamed;
+  private transient ListAccumulator<String> receipts;
 
   GangOperator(SessionSpec spec, RowType inputType) {
     super(spec, inputType, true);
@@ -28,6 +31,8 @@ final class GangOperator extends FeedOperator {
 
   @Override
   public void open() throws Exception {
+    receipts = new ListAccumulator<>();
+    getRuntimeContext().addAccumulator(Sessions.GANG_RECEIPTS, receipts);
     super.open();
     feed.listenAlways();
   }
@@ -36,6 +41,13 @@ final class GangOperator extends FeedOperator {
   public void processElement(StreamRecord<RowData> element) throws Exception {
     if (streamed) {
       super.processElement(element);
+    }
+  }
+
+  @Override
+  void emit(BatchReader batch) {
+    for (int row = 0; row < batch.rows(); row++) {
+      receipts.add(batch.row(row).getString(0).toString());
     }
   }
 
@@ -52,7 +64,12 @@ final class GangOperator extends FeedOperator {
     // The aggregate survives a failover, so each attempt has its own.
     String name = "gpu-gang-" + getOperatorID() + "-" + task.getAttemptNumber();
     String[] entry = {Integer.toString(task.getIndexOfThisSubtask()), announcement.toString()};
-    Duration timeout = session.options().duration("gpu.worker.start-timeout");
+    // The adaptive batch scheduler starts some ranks while others still wait for slots.
+    Duration timeout =
+        session
+            .options()
+            .duration("gpu.worker.start-timeout")
+            .plus(session.options().duration("gpu.gang.slot-timeout"));
     long deadline = System.nanoTime() + timeout.toNanos();
     while (true) {
       TreeMap<Integer, String> ranks =

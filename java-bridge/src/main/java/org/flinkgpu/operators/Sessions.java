@@ -16,6 +16,7 @@ import org.apache.flink.streaming.api.operators.ChainingStrategy;
 import org.apache.flink.streaming.api.operators.OneInputStreamOperator;
 import org.apache.flink.streaming.api.transformations.OneInputTransformation;
 import org.apache.flink.streaming.api.transformations.PartitionTransformation;
+import org.apache.flink.streaming.api.transformations.PhysicalTransformation;
 import org.apache.flink.streaming.runtime.partitioner.GlobalPartitioner;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
@@ -38,6 +39,9 @@ public final class Sessions {
 
   public static final RowType TICKET =
       RowType.of(false, new LogicalType[] {VarCharType.STRING_TYPE}, new String[] {"ticket"});
+
+  /** The accumulator that lists the receipts of a gang's ranks. */
+  public static final String GANG_RECEIPTS = "gang.receipts";
 
   private Sessions() {}
 
@@ -125,10 +129,14 @@ public final class Sessions {
     return committed;
   }
 
-  /** Runs a gang. The all-to-all edge makes its ranks start and restart together. */
+  /** A gang's ranks. The all-to-all edge makes them start together. */
   public static DataStream<RowData> gang(DataStream<RowData> input, SessionSpec spec, int ranks) {
     GangOperator operator = new GangOperator(spec, rowType(input));
-    return attach(input.rebalance(), operator, spec.receivedType(), ranks);
+    DataStream<RowData> ranked = attach(input.rebalance(), operator, spec.receivedType(), ranks);
+    // A speculative copy of a rank would join the gang too.
+    ((PhysicalTransformation<?>) ranked.getTransformation())
+        .setSupportsConcurrentExecutionAttempts(false);
+    return ranked;
   }
 
   public static RowType rowType(DataStream<RowData> rows) {

@@ -21,6 +21,7 @@ import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.expressions.Expression;
 import org.apache.flink.table.expressions.ResolvedExpression;
 import org.apache.flink.table.types.DataType;
+import org.flinkgpu.Flink22;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.calls.Plans;
 
@@ -100,9 +101,10 @@ final class MappedTable
       @Override
       public DataStream<RowData> produceDataStream(
           ProviderContext provider, StreamExecutionEnvironment env) {
-        return fused != null && filters.isEmpty()
-            ? fusedRows()
-            : mapping.apply(MappedTable.this::inputRows, columns);
+        return Flink22.keepingName(
+            fused != null && filters.isEmpty()
+                ? fusedRows()
+                : mapping.apply(MappedTable.this::inputRows, columns));
       }
 
       @Override

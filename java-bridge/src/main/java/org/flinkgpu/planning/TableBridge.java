@@ -9,12 +9,8 @@ import org.apache.flink.api.connector.source.Boundedness;
 import org.apache.flink.api.dag.Transformation;
 import org.apache.flink.configuration.CheckpointingOptions;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.configuration.CoreOptions;
 import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.configuration.ExecutionOptions;
-import org.apache.flink.configuration.PipelineOptions;
-import org.apache.flink.configuration.RestOptions;
-import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.runtime.jobgraph.SavepointRestoreSettings;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
@@ -28,7 +24,6 @@ import org.apache.flink.table.api.Table;
 import org.apache.flink.table.api.TableEnvironment;
 import org.apache.flink.table.api.TableException;
 import org.apache.flink.table.api.bridge.java.internal.StreamTableEnvironmentImpl;
-import org.apache.flink.table.api.config.ExecutionConfigOptions;
 import org.apache.flink.table.api.internal.TableEnvironmentImpl;
 import org.apache.flink.table.catalog.CatalogTable;
 import org.apache.flink.table.catalog.Column;
@@ -48,6 +43,7 @@ import org.apache.flink.table.types.utils.DataTypeUtils;
 import org.apache.flink.table.types.utils.TypeConversions;
 import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.jobs.Jobs;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.routing.JobRewriter;
 import org.flinkgpu.routing.Routing;
@@ -56,13 +52,14 @@ import org.flinkgpu.session.GpuOptions;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.cache.SnapshotTable;
+import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.functions.GpuCatalog;
 
 /**
  * Moves between the tables of any table environment and streams of {@link RowData}.
  *
- * <p>The streams belong to a scratch execution environment, and jobs run on a copy of the
- * configuration, so nothing is registered with or set on the user's environment.
+ * <p>The streams belong to a scratch execution environment, so nothing is registered with the
+ * user's.
  */
 public final class TableBridge {
   private final TableEnvironmentImpl tables;
@@ -85,7 +82,9 @@ public final class TableBridge {
     if (!List.of(tables.listCatalogs()).contains(GpuCatalog.NAME)) {
       tables
           .getCatalogManager()
-          .registerCatalog(GpuCatalog.NAME, new GpuCatalog(GpuCatalog.NAME, tables.getConfig()));
+          .registerCatalog(
+              GpuCatalog.NAME,
+              new GpuCatalog(GpuCatalog.NAME, tables.getConfig(), context -> jobs()));
     }
   }
 
@@ -122,11 +121,7 @@ public final class TableBridge {
   }
 
   public int defaultParallelism() {
-    Configuration configuration = configuration();
-    int forTables =
-        configuration.get(ExecutionConfigOptions.TABLE_EXEC_RESOURCE_DEFAULT_PARALLELISM);
-    return Math.max(
-        1, forTables > 0 ? forTables : configuration.get(CoreOptions.DEFAULT_PARALLELISM));
+    return Jobs.parallelism(configuration());
   }
 
   /** The table's columns, with time attributes as plain timestamps. */
@@ -239,7 +234,8 @@ public final class TableBridge {
 
   /** The rows of a session whose source the workers read themselves. */
   public DataStream<RowData> read(SessionSpec spec) {
-    return Sessions.read(tickets(spec.plan().at("/source/shares").asInt()), spec);
+    int shares = spec.plan().at("/source/shares").asInt();
+    return Sessions.read(Sessions.tickets(scratch(), shares), spec);
   }
 
   /** A line for each GPU operator of the table's job, and then the job's graph as JSON. */
@@ -254,11 +250,6 @@ public final class TableBridge {
 
   public StreamColumns columnsOf(DataStream<Object> records) {
     return new StreamColumns(records, tables.getCatalogManager().getDataTypeFactory());
-  }
-
-  /** One ticket for each share of a block or file source. */
-  public DataStream<RowData> tickets(int shares) {
-    return Sessions.tickets(scratch(), shares);
   }
 
   /** The rows as a table of the user's environment. {@code rowtime} may be null. */
@@ -287,46 +278,17 @@ public final class TableBridge {
     }
   }
 
-  /**
-   * A job, not yet started, that runs {@code rows} to their end, with {@code overrides} for it
-   * alone.
-   */
-  public SubmittedJob job(DataStream<RowData> rows, String name, Map<String, String> overrides)
-      throws Exception {
-    resources.addJarConfiguration(tables.getConfig());
-    Configuration configuration = configuration();
-    // The job runs once, from the start: it neither takes nor restores checkpoints.
-    configuration.keySet().stream()
-        .filter(key -> key.matches("execution\\.(checkpointing|savepoint|state-recovery)\\..*"))
-        .toList()
-        .forEach(configuration::removeKey);
-    configuration.set(PipelineOptions.NAME, name);
-    if (!streaming) {
-      configuration.set(PipelineOptions.OBJECT_REUSE, true);
-    }
-    if (isEmbedded() && !configuration.contains(RestOptions.BIND_ADDRESS)) {
-      configuration.set(RestOptions.BIND_ADDRESS, "127.0.0.1");
-    }
-    // Nobody would read the result of a job whose client has died, and it may hold GPUs for days.
-    if ("remote".equals(configuration.get(DeploymentOptions.TARGET))
-        && !configuration.contains(DeploymentOptions.SHUTDOWN_IF_ATTACHED)) {
-      configuration.set(DeploymentOptions.SHUTDOWN_IF_ATTACHED, true);
-      configuration.set(DeploymentOptions.ATTACHED, true);
-    }
-    overrides.forEach(configuration::setString);
+  /** What runs jobs of their own with the settings as they are now. */
+  public Jobs jobs() {
+    return jobs(Plans.clientNeeds(tables.getConfig()).toString());
+  }
 
-    StreamExecutionEnvironment env = environment(configuration);
-    new DataStream<>(env, rows.getTransformation())
-        .sinkTo(new DiscardingSink<>())
-        .name("End")
-        .setParallelism(Math.max(1, rows.getParallelism()));
-    StreamGraph graph = env.getStreamGraph();
-    if (!graph.isDynamic()) {
-      AdaptivePlans.settle(graph, resources.getUserClassLoader(), configuration);
-    }
-    int slots =
-        graph.getStreamNodes().stream().mapToInt(node -> node.getParallelism()).max().orElse(1);
-    return new SubmittedJob(() -> env.executeAsync(graph), slots, configuration);
+  /** The same for a Python client, which says what its workers need. */
+  public Jobs jobs(String clientNeeds) {
+    resources.addJarConfiguration(tables.getConfig());
+    Configuration settings = configuration();
+    settings.setString(Plans.CLIENT_NEEDS, clientNeeds);
+    return new Jobs(original, false, settings, resources.getUserClassLoader());
   }
 
   private DataStream<RowData> rows(Table table, ChangelogMode changes) {
@@ -383,13 +345,7 @@ public final class TableBridge {
   }
 
   private StreamExecutionEnvironment scratch() {
-    return environment(configuration());
-  }
-
-  private StreamExecutionEnvironment environment(Configuration configuration) {
-    // The original's loader knows how to submit in application mode too.
-    PipelineExecutorServiceLoader executors = FlinkInternals.EXECUTORS.of(original);
-    return new StreamExecutionEnvironment(executors, configuration, resources.getUserClassLoader());
+    return new StreamExecutionEnvironment(configuration(), resources.getUserClassLoader());
   }
 
   /** A view of the user's catalogs and planner that can convert streams of {@code env}. */

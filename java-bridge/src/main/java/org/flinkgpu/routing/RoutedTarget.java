@@ -5,8 +5,6 @@ import org.apache.flink.core.execution.DefaultExecutorServiceLoader;
 import org.apache.flink.core.execution.PipelineExecutor;
 import org.apache.flink.core.execution.PipelineExecutorFactory;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
-import org.apache.flink.streaming.api.graph.StreamGraph;
-import org.flinkgpu.session.TableUses;
 
 /**
  * The targets {@code gpu-remote}, {@code gpu-local} and so on: Flink's own, after the rewriting.
@@ -36,13 +34,7 @@ public final class RoutedTarget implements PipelineExecutorFactory {
   public PipelineExecutor getExecutor(Configuration unused) {
     return (pipeline, settings, loader) -> {
       Configuration real = Routing.withRealTarget(settings);
-      if (pipeline instanceof StreamGraph graph) {
-        JobRewriter.prepareToSubmit(graph, real, loader);
-      }
-      return EmbeddedExecutors.inPlaceOf(executors.getExecutorFactory(real))
-          .getExecutor(real)
-          .execute(pipeline, real, loader)
-          .thenApply(job -> TableUses.holdWhileRunning(pipeline, job));
+      return Routing.submit(Routing.executor(executors, real), pipeline, real, loader, graph -> {});
     };
   }
 }

@@ -1,16 +1,23 @@
 package org.flinkgpu.routing;
 
 import java.util.ServiceLoader;
+import java.util.concurrent.CompletableFuture;
+import java.util.function.Consumer;
 import java.util.stream.Stream;
+import org.apache.flink.api.dag.Pipeline;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.configuration.ReadableConfig;
+import org.apache.flink.core.execution.JobClient;
+import org.apache.flink.core.execution.PipelineExecutor;
 import org.apache.flink.core.execution.PipelineExecutorFactory;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
+import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.table.api.TableConfig;
 import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.session.TableUses;
 
 /**
  * Gets hold of each job's graph just before it is submitted, and hands it to {@link JobRewriter}.
@@ -20,7 +27,7 @@ import org.flinkgpu.GpuException;
  */
 public final class Routing implements PipelineExecutorServiceLoader {
   public static final String HOW_TO_ENABLE =
-      "Call gpu.attach(t_env) in Python or Gpu.on(tables) in Java. Start the SQL client with the jar in"
+      "Call gpu.attach(t_env) in Python or Gpu.on(tables) in Java. For SQL, run flink-gpu sql, or start the client with the jar in"
           + " HADOOP_CLASSPATH, and run SET 'execution.target' = 'gpu-remote'.";
 
   static final String PREFIX = "gpu-";
@@ -43,6 +50,35 @@ public final class Routing implements PipelineExecutorServiceLoader {
   public static void install(StreamExecutionEnvironment environment, TableConfig settings) {
     install(environment);
     settings.set(INSTALLED, "true");
+  }
+
+  /** Flink's own executors for the environment. */
+  public static PipelineExecutorServiceLoader executorsOf(StreamExecutionEnvironment environment) {
+    PipelineExecutorServiceLoader executors = FlinkInternals.EXECUTORS.of(environment);
+    return executors instanceof Routing routing ? routing.executors : executors;
+  }
+
+  public static PipelineExecutor executor(
+      PipelineExecutorServiceLoader executors, Configuration settings) throws Exception {
+    return EmbeddedExecutors.inPlaceOf(executors.getExecutorFactory(settings))
+        .getExecutor(settings);
+  }
+
+  /** Rewrites the graph, gives it to {@code lastEdit}, and submits it. */
+  public static CompletableFuture<JobClient> submit(
+      PipelineExecutor executor,
+      Pipeline pipeline,
+      Configuration settings,
+      ClassLoader loader,
+      Consumer<StreamGraph> lastEdit)
+      throws Exception {
+    if (pipeline instanceof StreamGraph graph) {
+      JobRewriter.prepareToSubmit(graph, settings, loader);
+      lastEdit.accept(graph);
+    }
+    return executor
+        .execute(pipeline, settings, loader)
+        .thenApply(job -> TableUses.holdWhileRunning(pipeline, job));
   }
 
   /** Whether jobs with these settings are rewritten. */

@@ -8,13 +8,14 @@ import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import org.apache.flink.api.common.JobID;
 import org.apache.flink.api.common.cache.DistributedCache;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.runtime.jobgraph.ExecutionPlanUtils;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.util.CompressionUtils;
+import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.routing.Routing;
 
@@ -175,9 +176,10 @@ public final class Dependencies {
       }
     }
     String key = "flink-gpu-" + UserCode.shortDigest(file);
-    ExecutionPlanUtils.prepareUserArtifactEntries(
-            Map.of(key, new DistributedCache.DistributedCacheEntry(file, false)))
-        .forEach(graph::addUserArtifact);
+    var entries = Map.of(key, new DistributedCache.DistributedCacheEntry(file, false));
+    // The job has no id yet. Flink 2.2 only names a temporary folder after it.
+    entries = FlinkInternals.PREPARE_ARTIFACTS.beside(graph, entries, new JobID());
+    entries.forEach(graph::addUserArtifact);
     return key;
   }
 

@@ -94,7 +94,8 @@ public final class GpuOptions implements Serializable {
     return Collections.unmodifiableMap(values);
   }
 
-  private static String resource(String name) {
+  /** A file of this jar. */
+  public static String resource(String name) {
     try (InputStream stream = GpuOptions.class.getResourceAsStream("/org/flinkgpu/" + name)) {
       return new String(stream.readAllBytes(), StandardCharsets.UTF_8);
     } catch (IOException failure) {

@@ -470,6 +470,11 @@ public final class Session implements AutoCloseable {
   }
 
   private static GpuException error(JsonNode header) {
-    return new GpuException(header.get("kind").asText(), header.get("message").asText());
+    GpuException error =
+        new GpuException(header.get("kind").asText(), header.get("message").asText());
+    if (header.has("remedy")) { // For GangJob, which sees a failure only as text.
+      error.addSuppressed(new Exception("[flink-gpu remedy] " + header.get("remedy")));
+    }
+    return error;
   }
 }

@@ -30,6 +30,7 @@ import org.apache.flink.table.expressions.ResolvedExpression;
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.BigIntType;
 import org.apache.flink.table.types.logical.RowType;
+import org.flinkgpu.Flink22;
 import org.flinkgpu.sql.calls.CallOptions;
 import org.flinkgpu.sql.calls.InFlight;
 import org.flinkgpu.sql.calls.Placement;
@@ -79,7 +80,7 @@ final class CacheSource
           ProviderContext provider, StreamExecutionEnvironment env) {
         DataStream<RowData> rows = table.read(env, scan, shares(env));
         provider.generateUid("scan").ifPresent(rows.getTransformation()::setUid);
-        return rows;
+        return Flink22.keepingName(rows);
       }
 
       @Override

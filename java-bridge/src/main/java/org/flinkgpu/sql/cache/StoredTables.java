@@ -24,6 +24,7 @@ import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.utils.LogicalTypeParser;
 import org.apache.flink.table.types.utils.TypeConversions;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.jobs.Recovery;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.UserCode;
 import org.flinkgpu.sql.calls.Plans;
@@ -73,14 +74,21 @@ public final class StoredTables {
   }
 
   public void drop(String name) {
-    askPython("drop", name);
+    remove("drop", name);
   }
 
   void truncate(String name) {
-    askPython("truncate", name);
+    remove("truncate", name);
   }
 
-  private static Schema schemaIn(JsonNode manifest) {
+  private void remove(String request, String name) {
+    if (!Recovery.isRepeating()) {
+      askPython(request, name);
+    }
+  }
+
+  /** The schema that a manifest describes. */
+  public static Schema schemaIn(JsonNode manifest) {
     Schema.Builder schema = Schema.newBuilder();
     for (JsonNode column : manifest.path("columns")) {
       LogicalType type =

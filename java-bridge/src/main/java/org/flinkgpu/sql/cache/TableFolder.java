@@ -17,12 +17,12 @@ import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.calls.Plans;
 
 /** The folder of persisted tables, as this client sees it. See {@code storage/location.py}. */
-final class TableFolder {
+public final class TableFolder {
   private static final String IDENTITY = "identity-";
 
   private final String setting;
 
-  TableFolder(ReadableConfig settings) {
+  public TableFolder(ReadableConfig settings) {
     String given = settings.toMap().get("gpu.persist.dir");
     setting = given == null ? null : GpuOptions.absolute(given.strip());
   }
@@ -53,7 +53,7 @@ final class TableFolder {
   }
 
   /** The spec, with what lets its worker refuse a folder of the same path on another machine. */
-  SessionSpec identifiedIn(SessionSpec spec) {
+  public SessionSpec identifiedIn(SessionSpec spec) {
     return path()
         .map(TableFolder::identityOf)
         .map(identity -> Json.object().put("setting", setting).put("identity", identity))

@@ -18,7 +18,6 @@ import org.apache.flink.table.runtime.typeutils.InternalTypeInfo;
 import org.apache.flink.table.runtime.typeutils.RowDataSerializer;
 import org.apache.flink.table.types.logical.BooleanType;
 import org.apache.flink.table.types.logical.RowType;
-import org.apache.flink.table.types.logical.VarCharType;
 import org.apache.flink.types.RowKind;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.operators.Sessions;
@@ -43,7 +42,6 @@ public record TableWrite(
     Placement placement,
     int parallelism) {
 
-  private static final RowType RECEIPT = Plans.row(List.of("receipt"), VarCharType.STRING_TYPE);
   private static final String REMOVES = "$removes";
 
   public TableWrite {
@@ -97,15 +95,16 @@ public record TableWrite(
     target.set("table", Plans.columns(Plans.select(given, values)));
 
     RowType sent = isUpdating ? Scan.with(columns, REMOVES, new BooleanType()) : columns;
-    ObjectNode blocks = Plans.end("blocks", RECEIPT).setAll(target);
+    ObjectNode blocks = Plans.end("blocks", Plans.RECEIPT).setAll(target);
     blocks.set("takes", Plans.columns(sent));
-    ObjectNode commit = Plans.end("commit-table", new RowType(List.of())).setAll(target);
-    commit.set("takes", Plans.columns(RECEIPT));
+    ObjectNode commit = Plans.end("commit-table", Plans.NO_COLUMNS).setAll(target);
+    commit.set("takes", Plans.columns(Plans.RECEIPT));
     // Rows that only pass through are not worth a CUDA context, unless they are to be cached.
     Placement writers = "disk".equals(level) ? Placement.CPU : placement;
     SessionSpec writer =
         table.session("persist " + table.name(), Plans.ring(sent), blocks, writers);
-    SessionSpec committer = table.session("commit", Plans.ring(RECEIPT), commit, Placement.CPU);
+    SessionSpec committer =
+        table.session("commit", Plans.ring(Plans.RECEIPT), commit, Placement.CPU);
     return Sessions.commit(receipts(rows, given, isUpdating, writer), committer)
         .sinkTo(new DiscardingSink<>())
         .name("End")

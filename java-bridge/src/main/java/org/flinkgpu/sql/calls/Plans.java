@@ -14,6 +14,7 @@ import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.Obje
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
+import org.apache.flink.table.types.logical.VarCharType;
 import org.apache.flink.table.types.logical.utils.LogicalTypeCasts;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.session.Json;
@@ -22,12 +23,15 @@ import org.flinkgpu.session.SessionSpec;
 /** Writes the plans of {@code worker/plan.py}, in a JVM that may have no Python. */
 public final class Plans {
   /** What a Python client's workers need, as JSON. {@code operators/sql.py} sets it. */
-  private static final String CLIENT_NEEDS = "$internal.flink-gpu.worker";
+  public static final String CLIENT_NEEDS = "$internal.flink-gpu.worker";
 
   public static final String CONVERSION = "flink_gpu.worker.arguments:converted";
 
   /** Needs that only hold where the workers share a machine with the client. */
   private static final List<String> CLIENT_PATHS = List.of("executable", "package_path", "paths");
+
+  public static final RowType NO_COLUMNS = new RowType(List.of());
+  public static final RowType RECEIPT = row(List.of("receipt"), VarCharType.STRING_TYPE);
 
   private Plans() {}
 
@@ -47,7 +51,7 @@ public final class Plans {
 
   /** A session of one stage that gets its inputs later, from the call that it stands for. */
   public static SessionSpec template(Stage stage, Placement placement) {
-    return call(new RowType(List.of()), stage, placement, new Configuration());
+    return call(NO_COLUMNS, stage, placement, new Configuration());
   }
 
   /** A stage of {@code worker/arguments.py}, which gives columns the {@code declared} types. */

@@ -3,6 +3,7 @@ package org.flinkgpu.sql.functions;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.function.Function;
 import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.configuration.ConfigOptions;
 import org.apache.flink.configuration.Configuration;
@@ -16,21 +17,25 @@ import org.apache.flink.table.catalog.exceptions.DatabaseNotExistException;
 import org.apache.flink.table.catalog.exceptions.FunctionAlreadyExistException;
 import org.apache.flink.table.catalog.exceptions.FunctionNotExistException;
 import org.apache.flink.table.catalog.exceptions.ModelNotExistException;
+import org.apache.flink.table.catalog.exceptions.ProcedureNotExistException;
 import org.apache.flink.table.factories.FactoryUtil;
 import org.apache.flink.table.factories.FunctionDefinitionFactory;
+import org.apache.flink.table.procedure.ProcedureContext;
+import org.apache.flink.table.procedures.Procedure;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.LogicalTypeRoot;
-import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.logical.utils.LogicalTypeChecks;
 import org.apache.flink.table.types.logical.utils.LogicalTypeParser;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.algorithms.Procedures;
+import org.flinkgpu.jobs.Jobs;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.calls.Declaration;
 import org.flinkgpu.sql.calls.Plans;
 
 /**
  * A catalog whose functions are Python functions, as {@code package.module:name}. Each of its
- * models can be called as a function too. Both live in memory.
+ * models can be called as a function too. Both live in memory. Its procedures are the algorithms.
  */
 public final class GpuCatalog extends TableCatalog {
   public static final String NAME = "gpu";
@@ -41,10 +46,25 @@ public final class GpuCatalog extends TableCatalog {
       ConfigOptions.key("deterministic").booleanType().defaultValue(true);
 
   private final ReadableConfig settings;
+  private final Function<ProcedureContext, Jobs> jobs;
 
-  public GpuCatalog(String name, ReadableConfig settings) {
+  public GpuCatalog(String name, ReadableConfig settings, Function<ProcedureContext, Jobs> jobs) {
     super(name, settings);
     this.settings = settings;
+    this.jobs = jobs;
+  }
+
+  @Override
+  public List<String> listProcedures(String database) throws DatabaseNotExistException {
+    getDatabase(database);
+    return database.equals(getDefaultDatabase()) ? Procedures.names() : List.of();
+  }
+
+  @Override
+  public Procedure getProcedure(ObjectPath path) throws ProcedureNotExistException {
+    return Procedures.named(path.getObjectName(), jobs)
+        .filter(procedure -> path.getDatabaseName().equals(getDefaultDatabase()))
+        .orElseThrow(() -> new ProcedureNotExistException(getName(), path));
   }
 
   /** A function that is ready to be called. Flink would look for a class or start Python. */
@@ -108,8 +128,7 @@ public final class GpuCatalog extends TableCatalog {
     }
     options.set(Declaration.FUNCTION, function.getClassName());
     Declaration declaration =
-        new Declaration(
-            name, options, new RowType(List.of()), Plans.row(List.of("result"), returned));
+        new Declaration(name, options, Plans.NO_COLUMNS, Plans.row(List.of("result"), returned));
     return new Defined(
         function.getClassName(),
         function.getOptions(),

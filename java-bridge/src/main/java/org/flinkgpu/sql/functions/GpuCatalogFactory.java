@@ -5,6 +5,7 @@ import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.table.catalog.Catalog;
 import org.apache.flink.table.factories.CatalogFactory;
 import org.apache.flink.table.factories.FactoryUtil;
+import org.flinkgpu.algorithms.Procedures;
 
 /** Serves {@code CREATE CATALOG gpu WITH ('type' = 'gpu')}. */
 public final class GpuCatalogFactory implements CatalogFactory {
@@ -26,6 +27,9 @@ public final class GpuCatalogFactory implements CatalogFactory {
   @Override
   public Catalog createCatalog(Context context) {
     FactoryUtil.createCatalogFactoryHelper(this, context).validate();
-    return new GpuCatalog(context.getName(), context.getConfiguration());
+    return new GpuCatalog(
+        context.getName(),
+        context.getConfiguration(),
+        call -> Procedures.jobsOf(call, context.getConfiguration()));
   }
 }

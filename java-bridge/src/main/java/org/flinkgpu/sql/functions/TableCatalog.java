@@ -16,7 +16,9 @@ import org.apache.flink.table.catalog.exceptions.DatabaseNotExistException;
 import org.apache.flink.table.catalog.exceptions.TableAlreadyExistException;
 import org.apache.flink.table.catalog.exceptions.TableNotExistException;
 import org.apache.flink.table.factories.FactoryUtil;
+import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.jobs.Recovery;
 import org.flinkgpu.sql.cache.GpuCacheFactory;
 import org.flinkgpu.sql.cache.StoredTables;
 
@@ -60,10 +62,15 @@ abstract class TableCatalog extends GenericInMemoryCatalog {
         isInDefault(path)
             && table instanceof CatalogTable
             && isPersisted(connected(path, table.getOptions()));
-    super.createTable(
-        path,
-        isOwn ? ((CatalogTable) table).copy(connected(path, table.getOptions())) : table,
-        ignoreIfExists);
+    CatalogBaseTable declared =
+        isOwn ? ((CatalogTable) table).copy(connected(path, table.getOptions())) : table;
+    if (isOwn && Recovery.isRepeating()) { // The rows that it finds are this statement's own.
+      FlinkInternals.MEMORY_TABLES
+          .<Map<ObjectPath, CatalogBaseTable>>of(this)
+          .putIfAbsent(path, declared);
+      return;
+    }
+    super.createTable(path, declared, ignoreIfExists);
   }
 
   @Override

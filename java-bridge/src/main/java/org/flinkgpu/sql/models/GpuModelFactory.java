@@ -11,6 +11,7 @@ import org.apache.flink.table.factories.ModelProviderFactory;
 import org.apache.flink.table.functions.AsyncPredictFunction;
 import org.apache.flink.table.ml.AsyncPredictRuntimeProvider;
 import org.apache.flink.table.ml.ModelProvider;
+import org.flinkgpu.Flink22;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.sql.calls.CallOptions;
 import org.flinkgpu.sql.calls.Declaration;
@@ -40,6 +41,7 @@ public final class GpuModelFactory implements ModelProviderFactory {
     String name = "Model " + context.getObjectIdentifier().getObjectName();
     Declaration model = Declaration.of(name, helper.getOptions(), context.getCatalogModel());
     model.check(context.getConfiguration());
+    Flink22.requirePredict(context.getConfiguration());
     // The limit holds for the whole session, and would flood another provider's remote service.
     if (isOnlyProvider(context.getClassLoader())) {
       InFlight.ML_PREDICT.raise(context.getConfiguration());

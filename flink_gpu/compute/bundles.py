@@ -28,12 +28,26 @@ from flink_gpu.storage.replacing import is_named_by_digest, locked, read_while_r
 MANIFEST = "model.json"
 NETWORK_FORMAT = "flink-gpu-recommender"
 ALS_FORMAT = "flink-gpu-als"
+LINALG_FORMAT = "flink-gpu-linalg"
 VERSION = 1
 
 _FILE = re.compile(r"[a-z0-9-]{1,64}-[0-9a-f]{16}\.safetensors")
 _PARTIAL = ".model.partial"
 _CELL_BYTES = 8 << 20
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Family:
+    """Formats that one `load` opens, and that may replace one another in a folder."""
+
+    formats: tuple[str, ...]
+    noun: str
+    module: str
+
+
+RECOMMENDERS = Family((NETWORK_FORMAT, ALS_FORMAT), "a recommender", "gpu.recommend")
+LINALG = Family((LINALG_FORMAT,), "a k-means, PCA or least-squares model", "gpu.linalg")
 
 
 @dataclass(frozen=True)
@@ -100,14 +114,15 @@ def understanding(source: object) -> Iterator[None]:
         ) from None
 
 
-def prepare(folder: AnyPath) -> None:
+def prepare(folder: AnyPath, family: Family = RECOMMENDERS) -> None:
     """Make sure that `folder` can be written, and that doing so destroys nothing foreign."""
-    with _writing(folder):
+    with _writing(folder, family):
         (folder / _PARTIAL).touch()
 
 
 def write(bundle: Bundle, folder: AnyPath) -> None:
-    with _writing(folder):
+    family = LINALG if bundle.format == LINALG_FORMAT else RECOMMENDERS
+    with _writing(folder, family):
         files = {}
         try:
             for name, content in bundle.files.items():
@@ -121,18 +136,18 @@ def write(bundle: Bundle, folder: AnyPath) -> None:
             )
             sync(folder)
         finally:
-            _remove_unlisted(folder)
+            _remove_unlisted(folder, family)
 
 
-def read(folder: AnyPath) -> Bundle:
+def read(folder: AnyPath, family: Family = RECOMMENDERS) -> Bundle:
     """The folder's model, with every checksum checked."""
-    return read_while_replaced(folder / MANIFEST, lambda: _read(folder))
+    return read_while_replaced(folder / MANIFEST, lambda: _read(folder, family))
 
 
-def _read(folder: AnyPath) -> Bundle:
+def _read(folder: AnyPath, family: Family) -> Bundle:
     try:
         with locked(folder, fcntl.LOCK_SH):
-            manifest = _read_manifest(folder / MANIFEST)
+            manifest = _read_manifest(folder / MANIFEST, family)
             with understanding(folder / MANIFEST):
                 files = {name: _read_file(folder, entry) for name, entry in manifest.pop("files").items()}
     except OSError as error:
@@ -148,11 +163,11 @@ def signed(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return unsigned | {"sha256": hashlib.sha256(json.dumps(unsigned, sort_keys=True).encode()).hexdigest()}
 
 
-def _read_manifest(path: AnyPath) -> dict[str, Any]:
+def _read_manifest(path: AnyPath, family: Family) -> dict[str, Any]:
     with understanding(path):
         manifest = json.loads(path.read_bytes())
-    if not isinstance(manifest, dict) or manifest.get("format") not in (NETWORK_FORMAT, ALS_FORMAT):
-        raise StorageError(f"{path} is not a recommender. Pass a folder that gpu.recommend wrote.")
+    if not isinstance(manifest, dict) or manifest.get("format") not in family.formats:
+        raise StorageError(f"{path} is not {family.noun}. Pass a folder that {family.module} wrote.")
     if manifest.get("version") != VERSION:
         raise StorageError(
             f"{path} has format version {manifest.get('version')!r:.20}, and this release reads {VERSION}. "
@@ -173,10 +188,12 @@ def _read_file(folder: AnyPath, entry: Mapping[str, Any]) -> bytes:
     return content
 
 
-def _remove_unlisted(folder: AnyPath) -> None:
+def _remove_unlisted(folder: AnyPath, family: Family) -> None:
     """Remove the files of an earlier model, or of a write that failed. A damaged model keeps them all."""
     with suppress(StorageError, *_MALFORMED):
-        manifest = _read_manifest(folder / MANIFEST) if (folder / MANIFEST).exists() else {"files": {}}
+        manifest = (
+            _read_manifest(folder / MANIFEST, family) if (folder / MANIFEST).exists() else {"files": {}}
+        )
         listed = {entry["name"] for entry in manifest["files"].values()}
         for path in folder.iterdir():
             if _FILE.fullmatch(path.name) and path.name not in listed and is_named_by_digest(path):
@@ -184,13 +201,13 @@ def _remove_unlisted(folder: AnyPath) -> None:
 
 
 @contextmanager
-def _writing(folder: AnyPath) -> Iterator[None]:
+def _writing(folder: AnyPath, family: Family) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, fcntl.LOCK_EX):
             held = (folder / MANIFEST).read_bytes() if (folder / MANIFEST).exists() else None
-            if held is not None and not any(kind.encode() in held for kind in (NETWORK_FORMAT, ALS_FORMAT)):
-                raise StorageError(f"{folder / MANIFEST} is not a recommender. Choose another folder.")
+            if held is not None and not any(kind.encode() in held for kind in family.formats):
+                raise StorageError(f"{folder / MANIFEST} is not {family.noun}. Choose another folder.")
             try:
                 yield
             finally:

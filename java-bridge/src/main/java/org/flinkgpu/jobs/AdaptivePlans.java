@@ -1,4 +1,4 @@
-package org.flinkgpu.planning;
+package org.flinkgpu.jobs;
 
 import org.apache.flink.api.common.typeutils.TypeSerializer;
 import org.apache.flink.configuration.Configuration;

@@ -1,0 +1,124 @@
+"""`flink-gpu sql`: Flink's own SQL client, with the jars and options that it needs."""
+
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from flink_gpu.cli.flink_options import Cluster, FlinkOptions, parse
+from flink_gpu.errors import SetupError
+from flink_gpu.operators.cluster_config import flink_home, read_options, write_options
+from flink_gpu.operators.java import check_java, jar_path, launch_variables
+
+_MAVEN = "https://repo.maven.apache.org/maven2"
+_GATEWAY = "flink-sql-gateway"
+_PREPARATION = "LOAD MODULE gpu;\nCREATE CATALOG gpu WITH ('type' = 'gpu');\n"
+
+
+def sql(
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", exists=True, dir_okay=False, help="A script to run.")
+    ] = None,
+    jars: Annotated[
+        list[Path] | None,
+        typer.Option("--jar", exists=True, help="Another jar, such as a connector. Repeatable."),
+    ] = None,
+    cluster: Cluster = None,
+    options: FlinkOptions = None,
+) -> None:
+    """Start Flink's SQL client. Jobs run inside it, or on --cluster. A script that fails exits with 1."""
+    check_java()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flink-gpu" / "sql"
+    cache.mkdir(parents=True, exist_ok=True)
+    class_path = [jar_path(), *_gateway(cache), *filter(None, [os.environ.get("HADOOP_CLASSPATH")])]
+    with tempfile.TemporaryDirectory(prefix="flink-gpu-sql.") as folder:
+        # Else a script's next statement would miss an insert's rows, and its end would cut the insert short.
+        waiting = {} if file is None else {"table.dml-sync": "true"}
+        _configure(Path(folder), cluster, waiting | parse(options))
+        command: list[str | Path] = ["bash", flink_home() / "bin" / "sql-client.sh"]
+        # The client takes only paths that are valid as URIs, so it gets links with plain names.
+        for number, jar in enumerate([jar_path(), *(jars or ())]):
+            (link := Path(folder, f"{number}.jar")).symlink_to(jar.absolute())
+            command += ["--jar", link]
+        # A script prepares its own session, as it must in any client.
+        (script := Path(folder, "script.sql")).write_text(
+            _PREPARATION if file is None else file.read_text("utf-8-sig"), "utf-8"
+        )
+        command += ["--init" if file is None else "--file", script]
+        variables = {
+            "FLINK_LOG_DIR": str(cache),
+            **os.environ,
+            "JVM_ARGS": launch_variables()["JVM_ARGS"],
+            "FLINK_HOME": str(flink_home()),
+            "FLINK_CONF_DIR": folder,
+            "HADOOP_CLASSPATH": os.pathsep.join(map(str, class_path)),
+        }
+        raise typer.Exit(_run([str(part) for part in command], variables, is_script=file is not None))
+
+
+def _configure(folder: Path, cluster: str | None, given: dict[str, str]) -> None:
+    from flink_gpu.operators.environment import for_any_cluster, job_options, remote_options
+
+    stock = flink_home() / "conf"
+    stored = for_any_cluster(read_options(Path(os.environ.get("FLINK_CONF_DIR") or stock)))
+    options = job_options(stored, remote_options(cluster), given, is_embedded=cluster is None)
+    options["execution.target"] = "gpu-" + options.get("execution.target", "local").removeprefix("gpu-")
+    # The client's own endpoint would take rest.bind-port too. An embedded job falls back on rest.port.
+    if options.pop("rest.bind-port", None) == "0":
+        options["rest.port"] = 0
+    options["sql-gateway.endpoint.rest.bind-address"] = "127.0.0.1"  # Else it takes statements from any host.
+    options.setdefault("python.client.executable", sys.executable)
+    write_options(folder, options)
+    shutil.copy(stock / "log4j-cli.properties", folder)
+
+
+def _gateway(cache: Path) -> list[Path]:
+    """The jar that the client needs and Flink's pip package lacks, unless it has been added there."""
+    if any(flink_home().glob(f"opt/{_GATEWAY}-*.jar")):
+        return []
+    version = next(flink_home().glob("lib/flink-dist-*.jar")).stem.removeprefix("flink-dist-")
+    jar = cache / f"{_GATEWAY}-{version}.jar"
+    if not jar.exists():
+        url = f"{_MAVEN}/org/apache/flink/{_GATEWAY}/{version}/{jar.name}"
+        typer.echo(f"Downloading {url}", err=True)
+        content, checksum = _download(url, jar), _download(f"{url}.sha1", jar)
+        if hashlib.sha1(content).hexdigest().encode() not in checksum:
+            raise SetupError(f"{url} fails its checksum, and was not kept. Try again.")
+        (unfinished := jar.with_suffix(f".{os.getpid()}")).write_bytes(content)
+        unfinished.replace(jar)
+    return [jar]
+
+
+def _download(url: str, jar: Path) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as reply:
+            return reply.read()
+    except OSError as error:
+        raise SetupError(f"Cannot download {url}: {error}. Fetch the jar yourself, to {jar}.") from None
+
+
+def _run(command: list[str], variables: dict[str, str], *, is_script: bool) -> int:
+    """The client exits with 0 after a script's error, which only its output shows."""
+    has_failed = False
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE if is_script else None) as client:
+        # The terminal sends Ctrl-C to the client too, which then ends only its statement.
+        handlers = {
+            signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN),
+            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: client.terminate()),
+        }
+        try:
+            for line in client.stdout or ():
+                has_failed |= b"[ERROR] Could not execute" in line
+                typer.echo(line, nl=False)
+            return client.wait() or int(has_failed)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)

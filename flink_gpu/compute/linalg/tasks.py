@@ -1,0 +1,81 @@
+"""The linear algebra gangs, from arguments that are checked here for Python, SQL and Java alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from flink_gpu.compute.linalg import expression
+from flink_gpu.compute.linalg.expression import Node, Shape, Source
+from flink_gpu.compute.linalg.task import Task, float_type
+from flink_gpu.errors import UsageError
+from flink_gpu.runtime import checks
+from flink_gpu.runtime.types import Schema
+
+FIELDS = {
+    "rows": {"vector": "arrays of numbers"},
+    "sparse rows": {"indices": "arrays of integers", "entries": "arrays of numbers"},
+    "entries": {"row": "integers", "column": "integers", "entry": "numbers"},
+}
+"""For each form of a matrix's table, the arguments that name its columns, and what those hold."""
+
+
+def action(name: str, roots: Sequence[Node], options: Mapping[str, Any]) -> Task:
+    """One of the actions of `jobs.py`, on these expressions."""
+    return Task(
+        "linalg.jobs:run", {"graph": expression.flatten(roots), "action": name, "options": dict(options)}
+    )
+
+
+def element_type(schema: Schema, form: str, fields: Sequence[str], index: str | None) -> str:
+    """Check the columns of a matrix's table, and return the type that it is computed in."""
+    *_, values = (
+        checks.column_type(schema, column, kind, argument)
+        for column, (argument, kind) in zip(fields, FIELDS[form].items(), strict=True)
+    )
+    if index is not None:
+        checks.column_type(schema, index, "integers or strings", "index=None, or index")
+    return float_type(values)
+
+
+def kmeans(
+    points: Schema,
+    *,
+    k: int,
+    vector: str,
+    init: Any,
+    iterations: int | None,
+    max_iterations: int | None,
+    tolerance: float | None,
+    seed: int,
+) -> Task:
+    """Clusters the gang's "input"."""
+    dtype = element_type(points, "rows", [vector], None)
+    options: dict[str, Any] = {"k": checks.check_count(k, "k"), "seed": checks.check_seed(seed), "init": None}
+    options |= checks.check_stopping(iterations, max_iterations, tolerance)
+    if init is not None:
+        init = options["init"] = checks.real_array(init, "init").astype(np.float64)
+        if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():
+            raise UsageError(f"init must be {k} rows of finite numbers; this one has shape {init.shape}.")
+    root = expression.source(Source("input", "rows", (vector,)), (None, None), dtype)
+    return replace(action("kmeans", [root], options), columns={"input": [vector]})
+
+
+def spectral_options(
+    shape: Shape, *, k: int, tolerance: float | None, max_iterations: int | None, seed: int
+) -> dict[str, Any]:
+    expression.check_rank(shape, checks.check_count(k, "k"))
+    stopping = checks.check_stopping(None, max_iterations, tolerance)
+    return {"k": int(k), "seed": checks.check_seed(seed), **stopping}
+
+
+def lstsq_options(
+    is_sparse: bool, *, ridge: float, tolerance: float | None, max_iterations: int | None
+) -> dict[str, Any]:
+    options = checks.check_stopping(None, max_iterations, tolerance)
+    if options and not is_sparse:
+        raise UsageError(f"lstsq factorises a dense matrix directly, so it takes no {next(iter(options))}.")
+    return {"ridge": checks.check_number(ridge, "ridge"), **options}

@@ -1,0 +1,96 @@
+"""ALS and the recommender networks."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+
+from flink_gpu.compute import bundles
+from flink_gpu.compute.recommend import als_storage, scoring, tasks, trainer
+from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.compute.recommend.storage import Recommender
+from flink_gpu.compute.training.context import INPUT
+from flink_gpu.errors import UsageError
+from flink_gpu.runtime.types import Schema, arrow_schema
+from flink_gpu.worker.serving.algorithms.declaring import algorithm
+from flink_gpu.worker.serving.calls import Call, Outcome
+
+
+@algorithm("recommend:als", "model")
+def als(call: Call, *, users: str | None, items: str | None, **settings: Any) -> Outcome:
+    """Factorises a table of ratings. The model gives the score of a user and an item.
+
+    Args:
+        rating: A column of numbers. With `implicit`, an empty name counts each row as one event.
+        users: A name under which the users' `id`, `vector` and `bias` are persisted too.
+        items: A name under which the items' `id`, `vector` and `bias` are persisted too.
+    """
+    task = tasks.als(call.schema(), rating=settings.pop("rating") or None, **settings)
+    bundles.prepare(call.folder)
+    call.keep(users=users, items=items, seen=None)
+    mean = task(call.gang)
+    rows, columns = call.gather(), (settings["user"], settings["item"])
+    if call.gang.rank == 0:
+        factors = als_storage.Factors({name: call.table(name) for name in rows}, mean, *columns)
+        bundles.write(als_storage.to_bundle(factors), call.folder)
+    figures = {"users": rows["users"], "items": rows["items"], "ratings": rows["seen"], "mean": mean}
+    return Outcome(figures, columns, "FLOAT")
+
+
+@algorithm("recommend:train", "model", config=TrainingConfig, clears_card=True)
+def train_recommender(call: Call, **settings: Any) -> Outcome:
+    """Trains a network on labelled rows. The model gives the probability that a row is positive.
+
+    Args:
+        model: The network: wide_deep, deepfm, dlrm or dcn_v2.
+    """
+    gang = call.gang
+    request = trainer.Request.create(
+        arrow_schema(call.schema()),
+        arrow_schema(call.schema("validation")) if "validation" in call.inputs else None,
+        output=call.output,
+        restarts=call.restarts or 0,
+        run=call.run_id,
+        **settings | {"positive": _as_value(call.schema(), settings["label"], settings["positive"])},
+    )
+    gang.inputs[INPUT] = gang.inputs.pop("input")
+    description, files = trainer.train(gang, request)
+    # Through the run's folder, since a collective would give every rank the whole model.
+    for name, content in files.items() if gang.rank else ():
+        gang.files.write(f"part-{name}", content)
+    _, *others = gang.group.all_gather_objects(list(files))
+    if gang.rank:
+        return Outcome()
+    files |= {name: gang.files.read(f"part-{name}").to_pybytes() for names in others for name in names}
+    model = Recommender(bundles.Bundle(bundles.NETWORK_FORMAT, description, files)).check()
+    bundles.write(model.bundle, call.folder)
+    figures: dict[str, Any] = {"loss": [epoch.loss for epoch in model.history]}
+    for name in ("auc", "log_loss", "accuracy") if "validation" in call.inputs else ():
+        figures[f"validation_{name}"] = [getattr(epoch.validation, name, None) for epoch in model.history]
+    return Outcome(figures, tuple(model.features.columns), "FLOAT")
+
+
+@algorithm("recommend:Model.evaluate", "trained", restarts=0)
+def evaluate_recommender(call: Call, **settings: Any) -> Outcome:
+    """Measures a recommender network on labelled rows."""
+    bundle = bundles.read(call.folder)
+    if bundle.format != bundles.NETWORK_FORMAT:
+        raise UsageError(
+            f"{call.folder} holds an ALS model. Compare its ML_PREDICT with the ratings in a query."
+        )
+    model = Recommender(bundle).check()
+    assert model.features.label is not None
+    positive = _as_value(call.schema(), model.features.label.column, settings["positive"])
+    label = scoring.label_for(model.features, arrow_schema(call.schema()), positive)
+    return Outcome(vars(scoring.evaluate_share(call.gang, model, call.gang.inputs["input"], label)))
+
+
+def _as_value(schema: Schema, column: str, value: Any) -> Any:
+    """SQL gives every value as text. One that the column cannot hold is refused later."""
+    if isinstance(value, str) and column in schema:
+        type_ = pa.float64() if pa.types.is_decimal(schema[column].arrow) else schema[column].arrow
+        with suppress(pa.ArrowException):
+            return pa.scalar(value).cast(type_).as_py()
+    return value

@@ -1,0 +1,43 @@
+package org.flinkgpu.jobs;
+
+import java.util.concurrent.Callable;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.FutureTask;
+
+/**
+ * Work that a Python client waits for in short steps, and so can interrupt. The client holds it
+ * before it starts, so that Ctrl-C cannot come between the two.
+ */
+public final class Background<T> {
+  private final FutureTask<T> work;
+  private final Thread thread;
+
+  public Background(Callable<T> work) {
+    this.work = new FutureTask<>(work);
+    thread = new Thread(this.work, "gpu-job");
+  }
+
+  public void start() {
+    thread.start();
+  }
+
+  /** Whether the work ended, well or badly, within the time. */
+  public boolean awaitEnd(long millis) throws InterruptedException {
+    thread.join(millis);
+    return work.isDone();
+  }
+
+  public T result() throws Throwable {
+    try {
+      return work.get();
+    } catch (ExecutionException failure) {
+      throw failure.getCause();
+    }
+  }
+
+  /** Interrupts the work unless it has ended, and waits until it has cancelled its job. */
+  public void stop() throws InterruptedException {
+    work.cancel(true);
+    thread.join();
+  }
+}
