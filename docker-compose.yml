@@ -1,5 +1,5 @@
 # docker compose run --build --rm demo      starts the cluster and submits the demo
-# docs/cluster.md has the rest, and docker-compose.gpu.yml gives the TaskManagers GPUs.
+# docs/docker.md has the rest, and docker-compose.gpu.yml gives the TaskManagers GPUs.
 name: flink-gpu
 
 x-flink: &flink
