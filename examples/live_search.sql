@@ -1,17 +1,16 @@
 -- Answers a question over documents that keep arriving and changing. With a cluster of two slots running:
---   mkdir -p /tmp/live-search; jar="$(flink-gpu jar)"
---   HADOOP_CLASSPATH="$jar" sql-client.sh --jar "$jar" -f examples/live_search.sql
+--   mkdir -p /tmp/live-search; flink-gpu sql --cluster 127.0.0.1:8081 -f examples/live_search.sql
 -- Then add or change documents from another terminal, each time in a new file, and watch the answers:
 --   echo '{"id": 1, "tenant": "bakery", "text": "Bake the loaf for 40 minutes."}' > /tmp/1.json
 --   mv /tmp/1.json /tmp/live-search/
--- The TaskManagers need flink-gpu[huggingface]. The INSERT runs on until `flink cancel` ends it.
-SET 'execution.target' = 'gpu-remote';
+-- The TaskManagers need flink-gpu[huggingface]. The INSERT is not waited for, and runs on until `flink cancel` ends it.
 LOAD MODULE gpu;
 CREATE CATALOG gpu WITH ('type' = 'gpu');
 
 SET 'execution.checkpointing.interval' = '1 s';
 SET 'parallelism.default' = '1';
 SET 'sql-client.execution.result-mode' = 'tableau';
+SET 'table.dml-sync' = 'false';
 
 CREATE MODEL gpu.sys.embed INPUT (text STRING) OUTPUT (v ARRAY<FLOAT>)
 WITH ('provider' = 'gpu', 'huggingface' = 'sentence-transformers/all-MiniLM-L6-v2');

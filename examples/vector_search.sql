@@ -1,10 +1,8 @@
--- Embeds, persists and searches vectors in plain SQL. From the repository's root, with a cluster running:
---   jar="$(flink-gpu jar)"; HADOOP_CLASSPATH="$jar" sql-client.sh --jar "$jar" -f examples/vector_search.sql
-SET 'execution.target' = 'gpu-remote';
+-- Embeds, persists and searches vectors in plain SQL. From the repository's root:
+--   flink-gpu sql -f examples/vector_search.sql
 LOAD MODULE gpu;
 CREATE CATALOG gpu WITH ('type' = 'gpu');
 
-SET 'execution.runtime-mode' = 'batch';
 SET 'sql-client.execution.result-mode' = 'tableau';
 SET 'table.dml-sync' = 'true';
 SET 'python.files' = 'examples/java/features.py';
@@ -24,8 +22,11 @@ WITH ('provider' = 'gpu', 'function' = 'features:standardize', 'constants' = '{"
 
 CREATE TEMPORARY TABLE directions (id BIGINT, embedding ARRAY<FLOAT>) WITH ('connector' = 'gpu-cache');
 
+-- In streaming mode, since Flink 2.2 has ML_PREDICT only there.
+SET 'execution.runtime-mode' = 'streaming';
 INSERT OVERWRITE directions
 SELECT id, embedding FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point));
+SET 'execution.runtime-mode' = 'batch';
 
 -- The three nearest to 0 and to 90 degrees.
 CREATE FUNCTION gpu.sys.standardize AS 'features:standardize' LANGUAGE PYTHON

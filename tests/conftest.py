@@ -91,6 +91,14 @@ def t_env(make_env):
 
 
 @pytest.fixture(scope="session")
+def predicting_env(t_env, make_env):
+    """For ML_PREDICT: `t_env`, or a streaming environment on Flink 2.2, which has it only there."""
+    from tests.support.flink import IS_FLINK_2_2
+
+    return make_env(streaming=True) if IS_FLINK_2_2 else t_env
+
+
+@pytest.fixture(scope="session")
 def cluster(tmp_path_factory, tables_folder):
     """A JobManager and two TaskManager processes of two slots each. Tests leave it as they found it."""
     from flink_gpu.operators.cluster import LocalCluster

@@ -24,6 +24,18 @@ def test_doctor_fails_with_the_fix_where_java_is_missing(monkeypatch, tmp_path):
     assert result.exit_code == 1 and "Install a JDK 17" in result.output
 
 
+@pytest.mark.parametrize(("version", "verdict"), [("2.1.1", "error"), ("2.2.1", "ok"), ("2.30.0", "error")])
+def test_doctor_knows_which_flinks_will_do(version, verdict, monkeypatch, tmp_path):
+    (tmp_path / f"apache_flink-{version}.dist-info").mkdir()
+    (tmp_path / f"apache_flink-{version}.dist-info" / "METADATA").write_text(
+        f"Name: apache-flink\nVersion: {version}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    (line,) = [line for line in run(app, ["doctor"]).output.splitlines() if line.startswith("Flink ")]
+    assert line.split()[1] == verdict and version in line
+    assert ("2.2 or 2.3 is needed" in line) == (verdict == "error")
+
+
 def test_the_jar_is_of_the_packages_version():
     with zipfile.ZipFile(run(app, ["jar"]).output.strip()) as jar:
         assert jar.read("org/flinkgpu/version.txt").decode() == gpu.__version__

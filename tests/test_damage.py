@@ -4,13 +4,15 @@ import gzip
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import flink_gpu as gpu
+from flink_gpu.compute import bundles
 from flink_gpu.compute.embeddings import folder, storage
 from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.recommend import bundles
+from flink_gpu.compute.linalg.models import Fitted
 from flink_gpu.compute.training import checkpoints, state
 from flink_gpu.formats.delimited import scan_csv
 from flink_gpu.storage.store import Store
@@ -70,6 +72,10 @@ def recommender(path):
     return bundle.description, bundle.files
 
 
+def linear(path):
+    return {name: np.asarray(value).tolist() for name, value in Fitted.load(path).values.items()}
+
+
 @pytest.mark.parametrize(
     ("sample", "read"),
     [
@@ -84,6 +90,7 @@ def recommender(path):
         ("embedding-graph-v1", graph),
         ("recommender-v1", recommender),
         ("als-v1", recommender),
+        ("pca-v1", linear),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import flink_gpu as gpu
 from flink_gpu.cli.main import app
+from flink_gpu.compute import bundles
 from flink_gpu.compute.embeddings import storage
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn import trainer as gnn_trainer
@@ -24,7 +25,6 @@ from flink_gpu.compute.embeddings.gnn.classes import ClassTask
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
-from flink_gpu.compute.recommend import bundles
 from flink_gpu.compute.training import checkpoints, tensorboard
 from flink_gpu.operators import parquet_remote
 from flink_gpu.runtime.types import schema_of, schema_to_json
@@ -385,7 +385,7 @@ def test_a_gang_resumes_from_the_bucket_after_a_failure(t_env, uri):
 
 
 @pytest.mark.flink
-def test_the_commands_and_sql_take_uris(t_env, uri, tmp_path, monkeypatch):
+def test_the_commands_and_sql_take_uris(t_env, predicting_env, uri, tmp_path, monkeypatch):
     def run(*arguments):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == 0 and "secret" not in result.output
@@ -396,14 +396,14 @@ def test_the_commands_and_sql_take_uris(t_env, uri, tmp_path, monkeypatch):
     pyarrow.csv.write_csv(EDGES, data)
     assert "Report: s3://bucket/" in run("embed", "train", data, "--output", uri(), "--dim", 4, "--epochs", 1)
     assert "/vectors/entities.parquet" in run("embed", "export", uri(), "--output", uri("vectors"))
-    t_env.execute_sql(
+    predicting_env.execute_sql(
         "CREATE TEMPORARY MODEL from_s3 INPUT (id STRING) OUTPUT (found ARRAY<FLOAT>) "
         f"WITH ('provider' = 'gpu', 'trained' = '{uri()}')"
     )
     exported = rows(uri("vectors/entities.parquet"))
-    names = gpu.from_arrow(t_env, exported)
+    names = gpu.from_arrow(predicting_env, exported)
     served = gpu.to_arrow(
-        t_env.sql_query(f"SELECT * FROM ML_PREDICT(TABLE {names}, MODEL from_s3, DESCRIPTOR(id))")
+        predicting_env.sql_query(f"SELECT * FROM ML_PREDICT(TABLE {names}, MODEL from_s3, DESCRIPTOR(id))")
     )
     assert len(served) == 41 and served["found"].to_pylist() == served["vector"].to_pylist()
 

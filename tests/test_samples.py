@@ -91,3 +91,14 @@ def test_a_training_position_of_format_2(tmp_path):
     """The loop left its second epoch by `break`, after one step."""
     folder = shutil.copytree(SAMPLES / "training-position-v2", tmp_path / "run")
     assert alone(remaining_ids, stored=samples(6), folder=folder) == [2, 3, 4, 5]
+
+
+def test_the_models_of_linear_algebra_of_format_1():
+    clusters, pca, x = (
+        gpu.linalg.load(SAMPLES / f"{kind}-v1") for kind in ("kmeans", "pca", "least-squares")
+    )
+    assert (clusters.centers.tolist(), clusters.sizes.tolist()) == ([[0, 1], [4, 2]], [3, 5])
+    assert (clusters.inertia, clusters.iterations, clusters.vector) == (1.5, 2, "point")
+    np.testing.assert_allclose([*pca.components[0], *pca.mean], [0.6, 0.8, 1, 2])
+    np.testing.assert_allclose([*pca.explained_variance, *pca.explained_variance_ratio], [2.25, 0.9])
+    assert pca.components.dtype == np.float32 and x.tolist() == [2, -1]

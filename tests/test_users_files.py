@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import flink_gpu as gpu
+from flink_gpu.compute import bundles
 from flink_gpu.compute.embeddings import report, storage
 from flink_gpu.compute.embeddings.export import export
-from flink_gpu.compute.recommend import bundles
 from flink_gpu.operators import parquet_folder
 from flink_gpu.storage.cleanup import collect
 from flink_gpu.storage.store import Store

@@ -21,7 +21,8 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12"]
-        targets: [lint java-test test, test-pretend-gpu, test-oldest-torch, test-manual, test-install]
+        targets:
+          [lint java-test test, test-deployments, test-pretend-gpu, test-oldest-torch, test-flink-2.2, test-manual, test-install]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

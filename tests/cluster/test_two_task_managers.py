@@ -204,6 +204,16 @@ def test_twenty_cancelled_jobs_leave_nothing_growing(cluster, start_endless, tmp
     assert after["metaspace"] <= before["metaspace"] * 1.05
 
 
+def test_too_few_slots_is_an_error_within_the_gangs_own_timeout(make_env, cluster):
+    """The cluster's slot.request.timeout is 60 s."""
+    table = gpu.from_numpy(make_env(cluster=cluster.address, config={"gpu.gang.slot-timeout": "2 s"}), X)
+    with pytest.raises(gpu.GangError, match=r"needs 5 slots at once, but the cluster has 4.*\(2 s\)"):
+        gpu.train(table, lambda ctx: 0, workers=5)
+    newest = max(get(cluster, "/jobs/overview")["jobs"], key=lambda job: job["start-time"])
+    assert newest["state"] == "CANCELED"
+    eventually(lambda: cluster.status().free_slots == 4)
+
+
 def test_the_demo_runs_there(cluster, tables_folder, tmp_path):
     from typer.testing import CliRunner
 

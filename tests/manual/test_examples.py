@@ -50,14 +50,14 @@ def test_an_example(script, request, monkeypatch, capsys):
 
 
 def test_the_live_search_in_sql(make_env, tmp_path):
-    t_env, results = make_env(streaming=True), []
+    t_env, results = make_env(streaming=True, config={"table.dml-sync": True}), []  # as in flink-gpu sql -f
     (folder := tmp_path / "documents").mkdir()
     script = re.sub(r"(?m)^--.*", "", (EXAMPLES / "live_search.sql").read_text())
     script = script.replace("/tmp/live-search", str(folder)).replace(
         givens.ENCODER, givens.downloaded_encoder()
     )
-    # The first three prepare the SQL client.
-    for statement in script.split(";")[3:-1]:
+    # The first two prepare the SQL client.
+    for statement in script.split(";")[2:-1]:
         if setting := re.fullmatch(r"\s*SET '(.*)' = '(.*)'", statement):
             t_env.get_config().set(*setting.groups())
         else:

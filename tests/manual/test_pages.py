@@ -19,8 +19,8 @@ from tests.manual import givens
 pytestmark = [pytest.mark.manual, pytest.mark.flink, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[2]
-# These pages' commands need Docker or the default port. tests/cluster runs their like on a free one.
-NEED_A_CLUSTER = {"cluster.md", "kubernetes.md"}
+# These pages' commands need Docker or the default port. tests/cluster and tests/image run their like.
+NEED_A_CLUSTER = {"cluster.md", "docker.md", "kubernetes.md"}
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.name not in NEED_A_CLUSTER
 ]
@@ -32,7 +32,8 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("flink-gpu ")]
+    # The SQL client takes over the terminal. tests/deployments runs it.
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match("flink-gpu (?!sql)", line)]
 
 
 def pages_with(found):
@@ -79,13 +80,25 @@ def test_sql_blocks(make_env, tmp_path, with_encoder, expected):
     script = "".join(block for block in found if (givens.ENCODER in block) == with_encoder)
     if with_encoder:
         script = script.replace(givens.ENCODER, givens.downloaded_encoder())
+    assert rows_selected(t_env, script.replace("/shared", str(tmp_path))) == expected
+
+
+def test_the_calls_of_algorithms(make_env, tmp_path):
+    t_env = make_env(1)
+    gpu.persist(t_env.sql_query("SELECT * FROM (VALUES (1, 2), (2, 3), (4, 3)) AS t (head, tail)"), "links")
+    gpu.persist(gpu.read_vectors(t_env, "base-1.fvecs"), "points")
+    script = "".join(blocks(ROOT / "docs" / "algorithms.md", "sql"))
+    assert rows_selected(t_env, script.replace("/shared", str(tmp_path))) == [3, 20]
+
+
+def rows_selected(t_env, script):
     counts = []
-    for statement in script.replace("/shared", str(tmp_path)).split(";")[:-1]:
+    for statement in script.split(";")[:-1]:
         if statement.strip().startswith("SELECT"):
             counts.append(gpu.to_arrow(t_env.sql_query(statement)).num_rows)
         else:
             t_env.execute_sql(statement).wait()
-    assert counts == expected
+    return counts
 
 
 def test_java_blocks_compile(tmp_path):
@@ -96,9 +109,9 @@ def test_java_blocks_compile(tmp_path):
         "".join(f"import org.apache.flink.{package}.*;\n" for package in packages)
         + f"""import org.flinkgpu.api.*;
         class Page {{
-          void run(float[][] matrix, Table queries, StreamExecutionEnvironment env,
+          void run(float[][] matrix, Table queries, Table links, Table points, StreamExecutionEnvironment env,
                    java.util.List<RowData> items, RowType rowType) throws Exception {{
-            {"".join(blocks(ROOT / "docs" / "java.md", "java"))}
+            {"".join(block for page in reversed(PAGES) for block in blocks(page, "java"))}
           }}
         }}"""
     )

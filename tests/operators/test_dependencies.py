@@ -38,6 +38,14 @@ def test_a_changed_archive_reaches_the_next_job(make_env, tmp_path):
         assert result_of(t_env, lambda ids: [Path("model/version.txt").read_text()]) == version
 
 
+def test_a_job_that_only_scans_a_persisted_table_ships_its_archives(make_env, tmp_path):
+    t_env = make_env(1)
+    stored = gpu.from_arrow(t_env, pa.table({"id": [7]}))
+    t_env.add_python_archive(zipped(tmp_path / "model.zip", {"version.txt": "1"}))
+    with t_env.execute_sql(f"SELECT id + 1 FROM {stored}").collect() as rows:
+        assert [row[0] for row in rows] == [8]
+
+
 @pytest.mark.cluster
 def test_an_interpreter_in_an_archive_with_requirements_and_the_log(make_env, cluster, tmp_path):
     (python := tmp_path / "python").write_text(f'#!/bin/sh\nSHIPPED=yes exec {sys.executable} "$@"\n')

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import flink_gpu as gpu
+from tests.support.flink import IS_FLINK_2_2
 from tests.support.sessions import VECTORS, eventually, is_running
 from tests.support.tables import in_jvm, report, rows_by_id
 from tests.support.values import every_type
@@ -54,6 +55,7 @@ def test_every_type_reaches_an_arrow_function_and_comes_back_equal(make_env):
         assert result[f"{name} again"].equals(expected[name]), name
 
 
+@pytest.mark.skipif(IS_FLINK_2_2, reason="Flink 2.2 has no BITMAP, and no JSON_STRING of a VARIANT")
 def test_types_that_only_flink_has_pass_through_and_persist(t_env):
     source = t_env.sql_query(
         """SELECT id, COLLECT(id) AS bag, MAP[CAST(NULL AS STRING), 1] AS null_key,

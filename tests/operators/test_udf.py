@@ -6,6 +6,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyflink.java_gateway import get_gateway
 from pyflink.table import EnvironmentSettings, TableEnvironment
 from pyflink.table.expressions import call, col, lit
 
@@ -14,6 +15,7 @@ from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.flow import schema_of_table
 from flink_gpu.runtime.types import quote
 from tests.sql.helpers import fresh, query, view
+from tests.support.flink import FLINK_VERSION
 from tests.support.sessions import VECTORS
 from tests.support.tables import in_jvm, report, rows_by_id
 from tests.support.values import every_type
@@ -28,6 +30,13 @@ def register(t_env, fn, result, **keywords):
 
 def test_flink_has_every_internal_that_the_jar_uses(t_env):
     assert list(Bridge.of(t_env).java.missingInternals()) == []
+
+
+def test_the_jvm_has_the_flink_that_python_imports(t_env):
+    """Otherwise `make test-flink-2.2` could pass on 2.3."""
+    assert (
+        get_gateway().jvm.org.apache.flink.runtime.util.EnvironmentInformation.getVersion() == FLINK_VERSION
+    )
 
 
 def test_every_type_comes_back_as_it_went_outside_utc(make_env):

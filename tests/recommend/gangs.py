@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.recommend import bundles, trainer
+from flink_gpu.compute import bundles
+from flink_gpu.compute.recommend import trainer
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.fitting import fit_features
 from flink_gpu.compute.recommend.labels import Label

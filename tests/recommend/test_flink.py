@@ -46,7 +46,9 @@ def scores_of(table):
     return gpu.to_arrow(table).sort_by("id")["score"].to_numpy()
 
 
-def test_predict_evaluate_and_sql_agree_with_one_process(t_env, folder, expected, device, monkeypatch):
+def test_predict_evaluate_and_sql_agree_with_one_process(
+    t_env, predicting_env, folder, expected, device, monkeypatch
+):
     model, table = gpu.recommend.load(folder), gpu.from_arrow(t_env, TEST)
     monkeypatch.setattr(models, "_INLINE_BYTES", 0)
     assert_allclose(scores_of(model.predict(table, device=device)), expected, atol=1e-4)
@@ -54,8 +56,8 @@ def test_predict_evaluate_and_sql_agree_with_one_process(t_env, folder, expected
     assert found.auc == pytest.approx(roc_auc_score(TEST["clicked"], expected), abs=0.005)
     assert found.log_loss == pytest.approx(log_loss(TEST["clicked"], expected), abs=1e-4)
 
-    t_env.create_temporary_view(f"clicks_{device}", table)
-    t_env.execute_sql(
+    predicting_env.create_temporary_view(f"clicks_{device}", gpu.from_arrow(predicting_env, TEST))
+    predicting_env.execute_sql(
         f"""CREATE TEMPORARY MODEL clicker_{device} INPUT (
               `user` STRING, age DOUBLE, item BIGINT, tags ARRAY<STRING>, shares ARRAY<DOUBLE>
             ) OUTPUT (score DOUBLE)
@@ -63,7 +65,7 @@ def test_predict_evaluate_and_sql_agree_with_one_process(t_env, folder, expected
     )
     call = f"TABLE clicks_{device}, MODEL clicker_{device}, DESCRIPTOR(`user`, age, item, tags, shares)"
     assert_allclose(
-        scores_of(t_env.sql_query(f"SELECT id, score FROM ML_PREDICT({call})")), expected, atol=1e-4
+        scores_of(predicting_env.sql_query(f"SELECT id, score FROM ML_PREDICT({call})")), expected, atol=1e-4
     )
     users = gpu.to_arrow(model.vectors(t_env, "user"))
     assert sorted(users["id"].to_pylist()) == [f"u{n}" for n in range(8)] and len(users["vector"][0]) == 4

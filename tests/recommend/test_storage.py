@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import flink_gpu as gpu
-from flink_gpu.compute.recommend import bundles
+from flink_gpu.compute import bundles
 from flink_gpu.runtime.types import schema_of, schema_to_json
 from flink_gpu.worker.serving.trained import TrainedModel
 from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error

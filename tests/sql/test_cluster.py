@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,9 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.operators.java import jar_path
-from flink_gpu.operators.rest import ask_cluster
-from tests.sql.helpers import cache_table, model, query, random_rows, vectors, view
+from tests.sql.helpers import cache_table, fresh, model, not_routed, query, random_rows, vectors, view
+from tests.support.flink import FLINK_VERSION
+from tests.support.java import example_jar
 
 pytestmark = pytest.mark.cluster
 
@@ -56,11 +56,10 @@ def printed_rows(output):
 @pytest.fixture
 def opt_folder(tmp_path):
     """Flink's opt/ as its distribution has it. The pip package lacks a jar that sql-client.sh needs."""
-    jars = {
-        jar.name: jar for jar in [*EXAMPLE.glob("target/flink-sql-gateway-*.jar"), *FLINK.glob("opt/*.jar")]
-    }
+    gateway = EXAMPLE.glob(f"target/flink-sql-gateway-{FLINK_VERSION}.jar")
+    jars = {jar.name: jar for jar in [*gateway, *FLINK.glob("opt/*.jar")]}
     if not any("sql-gateway" in name for name in jars):
-        pytest.skip("no flink-sql-gateway jar; `mvn verify` fetches it")
+        pytest.skip(f"no flink-sql-gateway {FLINK_VERSION}; `mvn verify` or `make test-flink-2.2` fetches it")
     (tmp_path / "opt").mkdir()
     for name, jar in jars.items():
         (tmp_path / "opt" / name).symlink_to(jar)
@@ -71,10 +70,11 @@ def test_the_sql_client(opt_folder, run, cluster, tmp_path):
     script = tmp_path / "script.sql"
     starved = """SHOW JOBS;
         SET 'execution.target' = 'remote';
+        SET 'execution.runtime-mode' = 'streaming';
         EXPLAIN SELECT * FROM ML_PREDICT(TABLE points, MODEL standardize, DESCRIPTOR(point),
         MAP['max-concurrent-operations', '10']);"""
     script.write_text((ROOT / "examples" / "vector_search.sql").read_text() + starved)
-    options = ["-hist", tmp_path / "history", "-Dparallelism.default=4"]
+    options = ["-hist", tmp_path / "history", "-Dparallelism.default=4", "-Dexecution.target=gpu-remote"]
     variables = {"FLINK_OPT_DIR": str(opt_folder), "HADOOP_CLASSPATH": str(jar_path())}
 
     output = run("sql-client.sh", "--jar", jar_path(), "-f", script, *options, **variables)
@@ -84,9 +84,23 @@ def test_the_sql_client(opt_folder, run, cluster, tmp_path):
     assert "calls in flight" not in example
     assert "FINISHED" in explained
     insert = re.search(r"(\w{32}) \| +insert-into\S+directions", explained)[1]
-    vertices = ask_cluster(*cluster.address.split(":"), f"/jobs/{insert}")["vertices"]
+    vertices = cluster.ask(f"/jobs/{insert}")["vertices"]
     assert any("GPU[" in vertex["name"] for vertex in vertices)
     assert "ML_PREDICT may have only 10 calls in flight" in explained
+
+
+def test_embeddings_in_sql_alone(opt_folder, run, tmp_path):
+    script = (
+        (ROOT / "examples" / "graph_embeddings.sql").read_text().replace("'examples/", f"'{ROOT}/examples/")
+    )
+    (tmp_path / "script.sql").write_text(script.replace("animal-model", str(tmp_path / "model")))
+    options = ["-hist", tmp_path / "history", "-Dexecution.target=gpu-remote"]
+    variables = {"FLINK_OPT_DIR": str(opt_folder), "HADOOP_CLASSPATH": str(jar_path())}
+
+    output = run("sql-client.sh", "--jar", jar_path(), "-f", tmp_path / "script.sql", *options, **variables)
+
+    assert set(re.findall(r"\| +wolf \| +(\w+)", output)) == {"wolf", "fox", "lynx"}
+    assert set(re.findall(r"\| +eagle \| +(\w+)", output)) == {"eagle", "falcon", "vulture"}
 
 
 def test_the_sql_client_says_what_its_class_path_lacks(opt_folder, run, tmp_path):
@@ -95,21 +109,6 @@ def test_the_sql_client_says_what_its_class_path_lacks(opt_folder, run, tmp_path
     arguments = ["--jar", jar_path(), "-f", script, "-hist", tmp_path / "history"]
     with pytest.raises(AssertionError, match="Start the client with the jar in HADOOP_CLASSPATH"):
         run("sql-client.sh", *arguments, FLINK_OPT_DIR=str(opt_folder))
-
-
-def example_jar(folder):
-    """Maven's jar where it is newer than the source, else the same classes from javac."""
-    sources = list(EXAMPLE.glob("src/main/java/**/*.java"))
-    built = EXAMPLE / "target" / "similar-items.jar"
-    if built.exists() and all(source.stat().st_mtime < built.stat().st_mtime for source in sources):
-        return built
-    classpath = f"{jar_path()}:{FLINK / 'lib'}/*"
-    subprocess.run(["javac", "-proc:none", "-cp", classpath, "-d", folder / "classes", *sources], check=True)
-    with zipfile.ZipFile(folder / built.name, "w") as jar:
-        jar.writestr("META-INF/MANIFEST.MF", "Main-Class: org.flinkgpu.examples.SimilarItems\n")
-        for file in (folder / "classes").rglob("*.class"):
-            jar.write(file, file.relative_to(folder / "classes"))
-    return folder / built.name
 
 
 def test_flink_run(run, tmp_path, cluster_env):
@@ -123,6 +122,20 @@ def test_flink_run(run, tmp_path, cluster_env):
     expected = np.stack([0.6 * np.cos(angles), 0.8 * np.cos(angles), np.sin(angles)], axis=1)
     np.testing.assert_allclose(gpu.to_numpy(corpus, order_by="id"), expected, atol=1e-5)
     gpu.unpersist(corpus)
+
+
+def test_a_call_in_a_catalog_of_a_statement_runs_where_the_queries_do(cluster, cluster_env, tables_folder):
+    t_env, (host, port) = not_routed(tables_folder), cluster.address.split(":")
+    for key, value in {"execution.target": "remote", "rest.address": host, "rest.port": port}.items():
+        t_env.get_config().set(key, value)
+    edges = gpu.persist(cluster_env.from_elements([(1, 2)], ["head", "tail"]), name := fresh("edges"))
+    t_env.execute_sql("CREATE CATALOG gpu WITH ('type' = 'gpu')")
+
+    t_env.execute_sql(f"CALL gpu.sys.connected_components('{name}', '{name}')")
+
+    assert "connected_components" in [job["name"] for job in cluster.ask("/jobs/overview")["jobs"]]
+    assert gpu.to_numpy(gpu.persisted(cluster_env, name), "component").tolist() == [1, 1]
+    gpu.unpersist(edges)
 
 
 def test_streaming_models_and_aggregates_from_python(make_env, cluster, tmp_path):

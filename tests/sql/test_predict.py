@@ -10,11 +10,25 @@ from flink_gpu.errors import FunctionError, SetupError, UsageError, WorkerError
 from tests.embeddings.reference import families
 from tests.sql import models
 from tests.sql.helpers import matrix_of, model, not_routed, query, random_rows, vectors, view
+from tests.support.flink import IS_FLINK_2_2
 
 pytestmark = [pytest.mark.flink, pytest.mark.auto]
 
 MODELS = "tests.sql.models"
 LIMIT = "table.exec.async-ml-predict.max-concurrent-operations"
+
+
+@pytest.fixture
+def batch(environments):
+    """Flink 2.2 has no ML_PREDICT in batch mode, so there the tests that take any mode stream."""
+    return environments["streaming" if IS_FLINK_2_2 else "batch"]
+
+
+@pytest.fixture
+def either(either, environments):
+    if IS_FLINK_2_2 and either is environments["batch"]:
+        pytest.skip("Flink 2.2 has no ML_PREDICT in batch mode")
+    return either
 
 
 def predict(source, name, columns="v", config=""):
@@ -61,7 +75,7 @@ def test_vectors_outlive_their_batch_in_operators_that_hold_rows(either):
 
 @pytest.mark.parametrize("where", ["call", "option"])
 def test_a_limit_that_the_user_set_is_kept(make_env, where):
-    t_env = make_env(1, config={LIMIT: 3} if where == "option" else {})
+    t_env = make_env(1, streaming=IS_FLINK_2_2, config={LIMIT: 3} if where == "option" else {})
     name = model(t_env, "id BIGINT", "batch_rows INT", function=f"{MODELS}:batch_rows")
     config = ", MAP['max-concurrent-operations', '3']" if where == "call" else ""
     result = query(t_env, predict(view(t_env, x=range(40)), name, "id", config))
@@ -76,7 +90,7 @@ def test_a_timeout_that_the_user_set_is_kept(batch):
 
 
 def test_columns_that_are_not_null_or_in_another_order_and_exact_batches(make_env):
-    t_env = make_env(1)
+    t_env = make_env(1, streaming=IS_FLINK_2_2)
     t_env.execute_sql(
         f"CREATE TEMPORARY VIEW fixed AS SELECT 'a' AS name, id, ARRAY[CAST(id AS FLOAT)] AS v "
         f"FROM {view(t_env, x=range(10))}"
@@ -133,6 +147,21 @@ def test_sql_alone_declares_functions_and_calls_models_as_functions(make_env):
             t_env.execute_sql(f"CREATE FUNCTION gpu.sys.wrong AS {definition}")
 
 
+def test_in_batch_mode_a_model_runs_as_a_function_and_flink_2_2_says_so(make_env):
+    t_env = make_env(1)
+    t_env.execute_sql(
+        f"""CREATE MODEL gpu.sys.parsed INPUT (text STRING) OUTPUT (n INT)
+            WITH ('provider' = 'gpu', 'function' = '{MODELS}:parse')"""
+    )
+    source = view(t_env, text=["12"])
+    assert query(t_env, f"SELECT id, gpu.sys.parsed(text) AS n FROM {source}")["n"].to_pylist() == [12]
+    if IS_FLINK_2_2:
+        with pytest.raises(UsageError, match=r"only in streaming mode.* call it as a function"):
+            query(t_env, predict(source, "gpu.sys.parsed", "text"))
+    else:
+        assert query(t_env, predict(source, "gpu.sys.parsed", "text"))["n"].to_pylist() == [12]
+
+
 def test_a_function_in_a_job_that_is_not_routed_is_an_error(tables_folder):
     t_env = not_routed(tables_folder)
     t_env.execute_sql("CREATE CATALOG gpu WITH ('type' = 'gpu')")
@@ -180,7 +209,7 @@ def test_wider_numbers_are_rounded_to_a_models_floats(batch):
 
 
 def test_a_class_is_built_once_in_the_worker_of_map_batches(make_env):
-    t_env = make_env(config={"gpu.device": "cpu"})
+    t_env = make_env(streaming=IS_FLINK_2_2, config={"gpu.device": "cpu"})
     source = view(t_env, x=range(10))
     t_env.create_temporary_view(
         "mapped",

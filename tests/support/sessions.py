@@ -67,7 +67,7 @@ def run_alone(body, folder, inputs=None, options=None, *, keywords=None, **needs
             "generation": run.generation,
         }
         sink |= {"inputs": {name: manifest.reference for name, manifest in (inputs or {}).items()}}
-        sink |= {"outputs": {}, "default_group": False, "graph_refusal": None, "was_crowded": False}
+        sink |= {"attempt": 0}
         worker = {"device": "cpu", "exclusive": True, "gang": True, **needs}
         session = {"name": "gang", "source": {"kind": "none", "columns": []}, "sink": sink, "worker": worker}
         with ClientSession(session, [cloudpickle.dumps(body)], options, **(keywords or {})) as rank:

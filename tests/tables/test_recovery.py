@@ -11,7 +11,6 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.operators import lifetime
-from flink_gpu.operators.rest import ask_cluster
 from flink_gpu.storage import leases
 from flink_gpu.storage.cleanup import collect
 from flink_gpu.storage.store import Store
@@ -168,9 +167,9 @@ def test_a_detached_search_outlives_its_version_and_its_worker(
 
     def metric(name):
         path = f"/jobs/{job.get_job_id()}"
-        path += f"/vertices/{ask_cluster(host, port, path)['vertices'][0]['id']}/metrics"
-        found = [each["id"] for each in ask_cluster(host, port, path) if each["id"].endswith(f"gpu.{name}")]
-        values = found and ask_cluster(host, port, f"{path}?get={quote(','.join(found))}")
+        path += f"/vertices/{cluster.ask(path)['vertices'][0]['id']}/metrics"
+        found = [each["id"] for each in cluster.ask(path) if each["id"].endswith(f"gpu.{name}")]
+        values = found and cluster.ask(f"{path}?get={quote(','.join(found))}")
         return max((int(each["value"]) for each in values), default=0)
 
     publish(1)
@@ -180,10 +179,7 @@ def test_a_detached_search_outlives_its_version_and_its_worker(
         "restart-strategy.fixed-delay.delay": "2 s",
         "gpu.persist.grace": grace,
     }
-    t_env, (host, port) = (
-        own_env(1, streaming=True, cluster=cluster.address, config=config),
-        cluster.address.split(":"),
-    )
+    t_env = own_env(1, streaming=True, cluster=cluster.address, config=config)
     t_env.execute_sql(
         """CREATE TEMPORARY TABLE asked (n INT, vector AS CAST(ARRAY[1, 0] AS ARRAY<FLOAT>))
            WITH ('connector' = 'datagen', 'rows-per-second' = '20')"""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from flink_gpu.errors import GangError
 from flink_gpu.runtime.peers import Peers, listen
 from flink_gpu.runtime.rendezvous import choose_backend, interface_of, join_group
+from tests.support.hosts import hosts
 from tests.training.processes import die
 
 pytestmark = pytest.mark.torch_internals
@@ -126,6 +127,26 @@ def test_a_rank_that_raises_keeps_its_error_and_is_named(processes):
 def test_a_rank_that_skips_a_collective_is_named(processes):
     error, _ = processes.outcomes(2, lambda group: group.rank or group.barrier(), timeout=5)
     assert str(error).startswith("Rank 1 on 127.0.0.1 returned while the others were in a collective")
+
+
+def test_a_rank_whose_host_is_cut_off_is_not_said_to_be_slow(tmp_path):
+    with hosts(tmp_path, "near", "far") as (near, far), near.call(listen, near.address) as listener:
+        first, second = (Peers(rank, [near.address, far.address], 0.5) for rank in range(2))
+        arguments = (listener, [listener.getsockname()[1], 0], b"key", 5)
+        far.call(second.connect, *arguments)
+        near.call(first.connect, *arguments)
+        with pytest.raises(GangError, match=f"Rank 1 on {far.address} stalled"):
+            first.receive(1)
+
+        far.cut_off()
+        with pytest.raises(GangError) as raised:
+            first.receive(1)
+        far.reconnect()
+        first.leave("returned")
+        second.leave("returned")
+    verdict, advice = str(raised.value).splitlines()
+    assert verdict == f"Rank 1 on {far.address} cannot be reached from rank 0 on {near.address}."
+    assert "resumes from its last checkpoint" in advice and "timeout" not in advice
 
 
 def test_a_caller_without_the_key_is_not_taken_for_a_rank():
