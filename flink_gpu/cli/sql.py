@@ -1,6 +1,7 @@
 """`flink-gpu sql`: Flink's own SQL client, with the jars and options that it needs."""
 
 import hashlib
+import multiprocessing
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +44,9 @@ def sql(
     with tempfile.TemporaryDirectory(prefix="flink-gpu-sql.") as folder:
         # Else a script's next statement would miss an insert's rows, and its end would cut the insert short.
         waiting = {} if file is None else {"table.dml-sync": "true"}
-        _configure(Path(folder), cluster, waiting | parse(options))
+        # Asking a cluster starts a JVM, which lives as long as the process that started it.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            apart.submit(_configure, Path(folder), cluster, waiting | parse(options)).result()
         command: list[str | Path] = ["bash", flink_home() / "bin" / "sql-client.sh"]
         # The client takes only paths that are valid as URIs, so it gets links with plain names.
         for number, jar in enumerate([jar_path(), *(jars or ())]):

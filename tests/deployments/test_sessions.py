@@ -1,12 +1,14 @@
 """Session clusters with Flink's other schedulers. The adaptive one's endpoint has mutual TLS."""
 
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -102,6 +104,12 @@ def test_a_gang_waits_for_slots_as_long_as_its_own_timeout_says(session):
         assert waiting.result() == [3, 3, 3]
 
 
+def sql_command(session, script):
+    options = [f"-D{key}={value}" for key, value in session.client_options.items()]
+    command = [sys.executable, "-m", "flink_gpu.cli.main", "sql", "--cluster", session.address]
+    return [*command, "-f", script, *options]
+
+
 def test_the_sql_command(session, tmp_path):
     gpu.persist(gpu.from_arrow(connect(session), RING), "ring")
     script = tmp_path / "a script.sql"
@@ -113,12 +121,33 @@ def test_the_sql_command(session, tmp_path):
         CALL gpu.sys.bfs('ring', 'hops', 'source=0');
         CALL gpu.sys.bfs('ring', 'hops', 'sorce=0');"""
     )
-    options = [f"-D{key}={value}" for key, value in session.client_options.items()]
-    command = [sys.executable, "-m", "flink_gpu.cli.main", "sql", "--cluster", session.address, "-f", script]
-    done = subprocess.run([*command, *options], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(sql_command(session, script), capture_output=True, text=True, timeout=300)
     assert done.returncode == 1 and "bfs has no setting 'sorce'" in done.stdout, done.stdout + done.stderr
     assert "bfs" in [job["name"] for job in session.ask("/jobs/overview")["jobs"]]
     assert gpu.to_numpy(gpu.persisted(connect(session), "hops"), "distance").tolist() == list(range(9))
+
+
+def test_a_terminated_sql_command_cancels_its_call_and_leaves_nothing(session, tmp_path):
+    def states():
+        return [job["state"] for job in session.ask("/jobs/overview")["jobs"] if job["name"] == "pagerank"]
+
+    gpu.persist(gpu.from_arrow(connect(session), RING), "ring")
+    script = tmp_path / "endless.sql"
+    script.write_text(
+        """CREATE CATALOG gpu WITH ('type' = 'gpu');
+        CALL gpu.sys.pagerank('ring', 'never', 'iterations=1000000000');"""
+    )
+    with psutil.Popen(
+        sql_command(session, script), stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as command:
+        try:
+            eventually(lambda: "RUNNING" in states(), 120)
+            jvms = [one for one in command.children(recursive=True) if one.name() == "java"]
+        finally:
+            os.killpg(command.pid, signal.SIGTERM)  # As `timeout` and service managers do.
+        errors = command.communicate(timeout=60)[1]
+    assert len(jvms) == 1 and not jvms[0].is_running() and "Traceback" not in errors, errors
+    eventually(lambda: "CANCELED" in states(), 60)
 
 
 def test_a_cluster_that_cannot_be_asked_is_an_error(session):
