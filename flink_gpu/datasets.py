@@ -22,6 +22,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from flink_gpu.errors import DataError, StorageError, UsageError
+from flink_gpu.storage.location import cache_folder
 from flink_gpu.storage.replacing import file_digest, replacing
 
 __all__ = ["DATASETS", "Dataset", "Files", "download"]
@@ -94,8 +95,7 @@ def download(name: str, folder: str | os.PathLike[str] | None = None, *, mirror:
     if key not in DATASETS:
         raise UsageError(f"Unknown data set {name!r}. Choose one of: {', '.join(DATASETS)}.")
     dataset = DATASETS[key]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "flink-gpu" / "datasets"
-    home = Path(folder or cache).expanduser().absolute() / key
+    home = Path(folder or cache_folder("datasets")).expanduser().absolute() / key
     files = Files(*(home / f"{split}.tsv" for split in Files._fields))
     fetched: dict[str, bytes] = {}
     for split, path in files._asdict().items():

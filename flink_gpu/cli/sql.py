@@ -37,8 +37,10 @@ def sql(
     options: FlinkOptions = None,
 ) -> None:
     """Start Flink's SQL client. Jobs run inside it, or on --cluster. A script that fails exits with 1."""
+    from flink_gpu.storage.location import cache_folder
+
     check_java()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flink-gpu" / "sql"
+    cache = cache_folder("sql")
     cache.mkdir(parents=True, exist_ok=True)
     class_path = [jar_path(), *_gateway(cache), *filter(None, [os.environ.get("HADOOP_CLASSPATH")])]
     with tempfile.TemporaryDirectory(prefix="flink-gpu-sql.") as folder:

@@ -121,8 +121,13 @@ public final class Jobs {
     return copy;
   }
 
-  boolean isEmbedded() {
+  /** Whether jobs with these settings run inside this JVM. */
+  public static boolean isEmbedded(Configuration settings) {
     return "local".equals(settings.get(DeploymentOptions.TARGET));
+  }
+
+  boolean isEmbedded() {
+    return isEmbedded(settings);
   }
 
   boolean isBatch() {

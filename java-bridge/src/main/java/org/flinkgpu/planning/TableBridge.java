@@ -9,7 +9,6 @@ import org.apache.flink.api.connector.source.Boundedness;
 import org.apache.flink.api.dag.Transformation;
 import org.apache.flink.configuration.CheckpointingOptions;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.configuration.ExecutionOptions;
 import org.apache.flink.runtime.jobgraph.SavepointRestoreSettings;
 import org.apache.flink.streaming.api.datastream.DataStream;
@@ -117,7 +116,7 @@ public final class TableBridge {
 
   /** Whether jobs run inside this JVM. */
   public boolean isEmbedded() {
-    return "local".equals(configuration().get(DeploymentOptions.TARGET));
+    return Jobs.isEmbedded(configuration());
   }
 
   public int defaultParallelism() {
