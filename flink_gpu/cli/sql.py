@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,12 +45,14 @@ def sql(
     cache = cache_folder("sql")
     cache.mkdir(parents=True, exist_ok=True)
     class_path = [jar_path(), *_gateway(cache), *filter(None, [os.environ.get("HADOOP_CLASSPATH")])]
+    # Else a script's next statement would miss an insert's rows, and its end would cut the insert short.
+    waiting = {} if file is None else {"table.dml-sync": "true"}
+    # Asking a cluster starts a JVM, which lives as long as the process that started it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent) as apart:
+        settings = apart.submit(_client_options, cluster, waiting | parse(options)).result()
     with tempfile.TemporaryDirectory(prefix="flink-gpu-sql.") as folder:
-        # Else a script's next statement would miss an insert's rows, and its end would cut the insert short.
-        waiting = {} if file is None else {"table.dml-sync": "true"}
-        # Asking a cluster starts a JVM, which lives as long as the process that started it.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-            apart.submit(_configure, Path(folder), cluster, waiting | parse(options)).result()
+        write_options(Path(folder), settings)
+        shutil.copy(flink_home() / "conf" / "log4j-cli.properties", folder)
         command: list[str | Path] = ["bash", flink_home() / "bin" / "sql-client.sh"]
         # The client takes only paths that are valid as URIs, so it gets links with plain names.
         for number, jar in enumerate([jar_path(), *(jars or ())]):
@@ -70,11 +74,20 @@ def sql(
         raise typer.Exit(_run([str(part) for part in command], variables, is_script=file is not None))
 
 
-def _configure(folder: Path, cluster: str | None, given: dict[str, str]) -> None:
+def _end_with_parent() -> None:
+    """A pool's process whose parent is killed would wait for work forever."""
+
+    def watch(parent: BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+def _client_options(cluster: str | None, given: dict[str, str]) -> dict[str, Any]:
     from flink_gpu.operators.environment import for_any_cluster, job_options, remote_options
 
-    stock = flink_home() / "conf"
-    stored = for_any_cluster(read_options(Path(os.environ.get("FLINK_CONF_DIR") or stock)))
+    stored = for_any_cluster(read_options(Path(os.environ.get("FLINK_CONF_DIR") or flink_home() / "conf")))
     options = job_options(stored, remote_options(cluster), given, is_embedded=cluster is None)
     options["execution.target"] = "gpu-" + options.get("execution.target", "local").removeprefix("gpu-")
     # The client's own endpoint would take rest.bind-port too. An embedded job falls back on rest.port.
@@ -82,8 +95,7 @@ def _configure(folder: Path, cluster: str | None, given: dict[str, str]) -> None
         options["rest.port"] = 0
     options["sql-gateway.endpoint.rest.bind-address"] = "127.0.0.1"  # Else it takes statements from any host.
     options.setdefault("python.client.executable", sys.executable)
-    write_options(folder, options)
-    shutil.copy(stock / "log4j-cli.properties", folder)
+    return options
 
 
 def _gateway(cache: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import pytest
 import flink_gpu as gpu
 from flink_gpu.operators.cluster import LocalCluster
 from flink_gpu.operators.java import check_java
+from flink_gpu.runtime.processes import start_time
 from tests.support.sessions import eventually
 from tests.support.tables import in_jvm
 
@@ -148,6 +150,24 @@ def test_a_terminated_sql_command_cancels_its_call_and_leaves_nothing(session, t
         errors = command.communicate(timeout=60)[1]
     assert len(jvms) == 1 and not jvms[0].is_running() and "Traceback" not in errors, errors
     eventually(lambda: "CANCELED" in states(), 60)
+
+
+def test_a_sql_command_killed_while_it_asks_the_cluster_leaves_nothing(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(120)
+        arguments = ["-m", "flink_gpu.cli.main", "sql", "--cluster", f"127.0.0.1:{silent.getsockname()[1]}"]
+        with psutil.Popen(
+            [sys.executable, *arguments], env=os.environ | {"TMPDIR": str(tmp_path)}
+        ) as command:
+            try:
+                question, _ = silent.accept()
+                started = command.children(recursive=True)
+                assert "java" in [one.name() for one in started]
+            finally:
+                command.kill()
+        with question:
+            eventually(lambda: not any(start_time(one.pid) for one in started), 30)
+    assert not list(tmp_path.glob("flink-gpu-sql.*"))
 
 
 def test_a_cluster_that_cannot_be_asked_is_an_error(session):
