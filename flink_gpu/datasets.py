@@ -22,8 +22,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from flink_gpu.errors import DataError, StorageError, UsageError
-from flink_gpu.storage.location import cache_folder
 from flink_gpu.storage.replacing import file_digest, replacing
+from flink_gpu.storage.user_cache import cache_folder
 
 __all__ = ["DATASETS", "Dataset", "Files", "download"]
 

@@ -21,6 +21,7 @@ from flink_gpu.cli.flink_options import Cluster, FlinkOptions, parse
 from flink_gpu.errors import SetupError
 from flink_gpu.operators.cluster_config import flink_home, read_options, write_options
 from flink_gpu.operators.java import check_java, jar_path, launch_variables
+from flink_gpu.storage.user_cache import cache_folder
 
 _MAVEN = "https://repo.maven.apache.org/maven2"
 _GATEWAY = "flink-sql-gateway"
@@ -39,8 +40,6 @@ def sql(
     options: FlinkOptions = None,
 ) -> None:
     """Start Flink's SQL client. Jobs run inside it, or on --cluster. A script that fails exits with 1."""
-    from flink_gpu.storage.location import cache_folder
-
     check_java()
     cache = cache_folder("sql")
     cache.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Where the persisted tables and downloads are. The Java side is `sql/cache/TableFolder.java`."""
+"""Where the persisted tables are. The Java side is `sql/cache/TableFolder.java`."""
 
 from __future__ import annotations
 
@@ -25,11 +25,6 @@ def open_store(setting: str | None, identity: str | None = None) -> Store:
             "share, or to an s3:// or hdfs:// URI."
         )
     return store
-
-
-def cache_folder(name: str) -> Path:
-    """A folder in the user's cache, for files that can be fetched again."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flink-gpu" / name
 
 
 def _default_folder() -> Path:

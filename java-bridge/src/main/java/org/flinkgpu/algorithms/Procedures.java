@@ -21,6 +21,7 @@ import org.apache.flink.types.Row;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.jobs.Jobs;
 import org.flinkgpu.routing.Routing;
+import org.flinkgpu.session.Targets;
 
 /**
  * What {@code CALL gpu.sys.<name>} runs. Settings are text, since Flink drops a named argument that
@@ -61,9 +62,7 @@ public final class Procedures {
     // Flink adds a session's jars only to the jobs that it plans itself.
     String jar = Procedures.class.getProtectionDomain().getCodeSource().getLocation().toString();
     List<String> jars = new ArrayList<>(settings.get(PipelineOptions.JARS, List.of()));
-    if (!"local".equals(settings.get(DeploymentOptions.TARGET))
-        && jar.endsWith(".jar")
-        && !jars.contains(jar)) {
+    if (!Targets.isEmbedded(settings) && jar.endsWith(".jar") && !jars.contains(jar)) {
       jars.add(jar);
       settings.set(PipelineOptions.JARS, jars);
     }

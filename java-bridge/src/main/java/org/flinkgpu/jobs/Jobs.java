@@ -26,6 +26,7 @@ import org.flinkgpu.GpuException;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.routing.Routing;
 import org.flinkgpu.session.Json;
+import org.flinkgpu.session.Targets;
 
 /**
  * Runs the jobs that a call submits by itself and waits for, wherever the user's own would run.
@@ -121,13 +122,8 @@ public final class Jobs {
     return copy;
   }
 
-  /** Whether jobs with these settings run inside this JVM. */
-  public static boolean isEmbedded(Configuration settings) {
-    return "local".equals(settings.get(DeploymentOptions.TARGET));
-  }
-
   boolean isEmbedded() {
-    return isEmbedded(settings);
+    return Targets.isEmbedded(settings);
   }
 
   boolean isBatch() {

@@ -50,6 +50,7 @@ import org.flinkgpu.routing.Savepoint;
 import org.flinkgpu.session.GpuOptions;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.session.Targets;
 import org.flinkgpu.sql.cache.SnapshotTable;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.functions.GpuCatalog;
@@ -116,7 +117,7 @@ public final class TableBridge {
 
   /** Whether jobs run inside this JVM. */
   public boolean isEmbedded() {
-    return Jobs.isEmbedded(configuration());
+    return Targets.isEmbedded(configuration());
   }
 
   public int defaultParallelism() {

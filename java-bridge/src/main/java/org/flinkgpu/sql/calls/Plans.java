@@ -6,7 +6,6 @@ import java.util.List;
 import java.util.Set;
 import java.util.function.Consumer;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ArrayNode;
@@ -19,6 +18,7 @@ import org.apache.flink.table.types.logical.utils.LogicalTypeCasts;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.session.Targets;
 
 /** Writes the plans of {@code worker/plan.py}, in a JVM that may have no Python. */
 public final class Plans {
@@ -44,9 +44,7 @@ public final class Plans {
   public static ObjectNode needs(Configuration settings, JsonNode own) {
     ObjectNode needs = (ObjectNode) clientNeeds(settings);
     needs.setAll((ObjectNode) own);
-    return "local".equals(settings.get(DeploymentOptions.TARGET))
-        ? needs
-        : needs.without(CLIENT_PATHS);
+    return Targets.isEmbedded(settings) ? needs : needs.without(CLIENT_PATHS);
   }
 
   /** A session of one stage that gets its inputs later, from the call that it stands for. */

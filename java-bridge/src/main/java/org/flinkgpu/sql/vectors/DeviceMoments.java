@@ -2,7 +2,6 @@ package org.flinkgpu.sql.vectors;
 
 import java.util.List;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.configuration.DeploymentOptions;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.types.logical.ArrayType;
@@ -15,6 +14,7 @@ import org.flinkgpu.session.Json;
 import org.flinkgpu.session.Session;
 import org.flinkgpu.session.SessionMetrics;
 import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.session.Targets;
 import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
@@ -84,7 +84,7 @@ final class DeviceMoments implements AutoCloseable {
   /** The planner shows an aggregate no options, so they are the running job's. */
   private static Configuration settings(Subtask subtask) {
     Configuration settings = new Configuration(subtask.context().getJobConfiguration());
-    if (!"local".equals(settings.get(DeploymentOptions.TARGET))) {
+    if (!Targets.isEmbedded(settings)) {
       settings.removeKey("python.files"); // They are paths on the client.
     }
     settings.setString("gpu.ring.slots", "1");
