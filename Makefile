@@ -134,7 +134,7 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 .venv/baselines: benchmarks/requirements.txt .venv/installed-dev
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
-	$(BIN)/pip install --quiet --no-deps --target $@/arrow-for-spark "pyarrow>=18"
+	$(BIN)/pip install --quiet --no-deps --target $@/newer-arrow "pyarrow>=18"
 
 check-tools:
 	@test -n "$(PYTHON)" || { echo "flink-gpu needs Python 3.11 or 3.12. Install one, or pass PYTHON=path."; exit 1; }

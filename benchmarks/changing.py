@@ -18,6 +18,7 @@ from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
 import flink_gpu as gpu
+from benchmarks.clock import medians
 from benchmarks.figures import Report, parser
 from flink_gpu.operators.bridge import Bridge
 
@@ -63,23 +64,21 @@ def upserts(report: Report, t_env: TableEnvironment, rows: int, commits: int) ->
     report.add("Time of an upsert, median", f"{statistics.median(times):.2f} s")
 
 
-def search_seconds(queries: Table, corpus: Table, device: str, **keywords: Any) -> float:
-    gpu.to_arrow(gpu.linalg.knn(queries, corpus, 10, device=device, **keywords))
-    return float(Bridge.of(queries._t_env).last_report["computeMillis"] / 1e3)
+def nearest(queries: Table, corpus: Table, device: str, **keywords: Any) -> pa.Table:
+    return gpu.to_arrow(gpu.linalg.knn(queries, corpus, 10, device=device, **keywords))
 
 
 def searches(report: Report, t_env: TableEnvironment, fresh: Table, device: str) -> None:
     changed = gpu.persisted(t_env, "documents")
     for count, label in ((1, "1 query"), (256, "256 queries")):
-        search = partial(search_seconds, table_of(t_env, documents(np.arange(count))), device=device)
+        search = partial(nearest, table_of(t_env, documents(np.arange(count))), device=device)
         kinds = (
             partial(search, fresh),
             partial(search, changed),
             partial(search, changed, where="tenant = 7"),
             partial(search, changed, match="tenant"),
         )
-        _warm_up, *rounds = ([kind() for kind in kinds] for _ in range(6))
-        before, after, filtered, matched = np.median(rounds, axis=0)
+        before, after, filtered, matched = (kind.seconds for kind in medians(*kinds, runs=5))
         report.seconds(f"{label} after those upserts", after, "a fresh table", before, 0.8)
         report.seconds(f"{label}, where= keeps 1%", filtered, "no filter", after, 1)
         report.seconds(f"{label}, match= keeps 1%", matched, "no filter", after, 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from pyarrow import csv
 from pyflink.table import Table
 
 import flink_gpu as gpu
+from benchmarks.clock import medians
 from benchmarks.figures import Report, parser
 
-RUNS = 7  # PyArrow takes a few to reach its best
+RUNS = 5
 _PIECE_ROWS = 1_000_000
 
 
@@ -76,15 +76,6 @@ def alone(file: Path, schema: pa.Schema) -> tuple[Callable[[], int], Callable[[]
     return lambda: len(csv.read_csv(file, **options)), lambda: sum(map(len, csv.open_csv(file, **options)))
 
 
-def fastest(run: Callable[[], int], rows: int) -> float:
-    times = []
-    for _ in range(RUNS):
-        started = time.perf_counter()
-        assert run() == rows
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
 def main() -> None:
     given = parser(__doc__).parse_args()
     random, t_env = np.random.default_rng(0), gpu.environment(pa.cpu_count())
@@ -101,7 +92,9 @@ def main() -> None:
             def ours(file: Path = file, read: Any = read, names: list[str] = piece.column_names) -> int:
                 return into_an_operator(lambda: read(t_env, file), names, given.device)
 
-            seconds, whole, streamed = (fastest(run, rows) for run in (ours, *alone(file, piece.schema)))
+            sides = medians(ours, *alone(file, piece.schema), runs=RUNS)
+            assert all(side.result == rows for side in sides)
+            seconds, whole, streamed = (side.seconds for side in sides)
             report.seconds(
                 f"{label} into an operator", seconds, "pyarrow.csv alone", min(whole, streamed), 0.7
             )

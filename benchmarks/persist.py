@@ -1,10 +1,9 @@
-"""Passes over a persisted table, fused stages, Parquet into a GPU operator, and `to_numpy`."""
+"""Passes over a persisted table, fused stages, a function between Parquet files, and `to_numpy`."""
 
 from __future__ import annotations
 
 import statistics
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,43 +13,41 @@ import pyarrow.parquet as pq
 from pyflink.table import Table
 
 import flink_gpu as gpu
+from benchmarks.apart import figures_of
+from benchmarks.clock import medians, timed
 from benchmarks.figures import Report, parser
-from benchmarks.plane_support import VECTOR, rows_per_second, seconds
+from benchmarks.normalising import RUNS, normalise
+from benchmarks.plane_support import VECTOR, rows_per_second
 from flink_gpu.operators.bridge import Bridge
 
+LATER_PASSES = 9
 
-def seconds_inside(table: Table, column: str, device: str) -> float:
-    """Reduce a column, and time the job from its first batch to its last."""
-    outputs = {"total": "DOUBLE", "at": "DOUBLE"}
-    reduce = lambda v: ([float(v.sum())], [time.time()])  # noqa: E731
-    moments = gpu.to_numpy(
-        gpu.flat_map_batches(table, reduce, inputs=[column], outputs=outputs, device=device), "at"
+
+def total(table: Table, column: str, device: str) -> float:
+    sums = gpu.flat_map_batches(
+        table, lambda v: [float(v.sum())], inputs=[column], outputs={"total": "DOUBLE"}, device=device
     )
-    # The first batch's own time lies before the first moment.
-    return np.ptp(moments) * len(moments) / (len(moments) - 1)
+    return gpu.to_numpy(sums, "total").sum()
 
 
 def passes(report: Report, cached: Table, device: str) -> None:
     weights = np.random.default_rng(1).random((128, 8), np.float32)
 
-    def one_pass(table: Table) -> float:
-        return seconds_inside(
-            gpu.linalg.matmul(table, "vector", weights, output="y", device=device), "y", device
-        )
+    def one_pass(table: Table) -> int:
+        total(gpu.linalg.matmul(table, "vector", weights, output="y", device=device), "y", device)
+        return Bridge.of(cached._t_env).last_report["bytesToDevice"]
 
-    one_pass(cached)
-    later, copied, computing = [], 0, []
-    for _ in range(9):
-        later.append(one_pass(cached))
-        counters = Bridge.of(cached._t_env).last_report
-        copied += counters["bytesToDevice"]
-        computing.append(counters["computeMillis"] / 1e3)
-    through_jvm = min(one_pass(cached.select(cached.id, cached.vector)) for _ in range(3))
-    report.seconds("Slowest of passes 2 to 10", max(later), "through the JVM", through_jvm, 5)
-    report.add("Median pass", f"{statistics.median(later):.3f} s")
-    report.add("Of that, inside the two functions", f"{statistics.median(computing):.3f} s")
+    def later_passes(table: Table) -> tuple[list[float], int]:
+        one_pass(table)
+        times, copied = zip(*(timed(partial(one_pass, table)) for _ in range(LATER_PASSES)), strict=True)
+        return list(times), sum(copied)
+
+    (through_jvm, _), (later, copied) = map(later_passes, (cached.select(cached.id, cached.vector), cached))
+    usual = statistics.median(through_jvm)
+    report.seconds("Median of passes 2 to 10", statistics.median(later), "through the JVM", usual)
+    report.seconds("Slowest of those passes", max(later), "the median through the JVM", usual, 5)
     if device != "cpu":
-        only_weights = copied <= 9 * weights.nbytes
+        only_weights = copied <= LATER_PASSES * weights.nbytes
         report.add(
             "Bytes to the device, passes 2 to 10", f"{copied:,}", target="the weights", met=only_weights
         )
@@ -63,38 +60,57 @@ def fusion(report: Report, rows: int, device: str) -> None:
         return table
 
     fused, unfused = (
-        rows
-        / rows_per_second(
-            gpu.environment(1, config={"gpu.fusion.enabled": on}), three_stages, rows, 128, runs=3
-        )
+        rows_per_second(gpu.environment(1, config={"gpu.fusion.enabled": on}), three_stages, rows, 128)
         for on in (True, False)
     )
-    report.seconds("Three fused stages", fused, "unfused", unfused, 2)
+    report.rate("Three fused stages", fused, "rows/s", "unfused", unfused, 2)
 
 
 def parquet(report: Report, cached: Table, device: str) -> None:
+    t_env = gpu.environment(2)
+
     def stream(file: Path) -> None:
         for _ in pq.ParquetFile(file).iter_batches(8192):
             pass
 
+    def mapped(table: Table) -> Table:
+        return gpu.map_batches(table, normalise, inputs=["vector"], outputs=VECTOR, device=device)
+
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "vectors.parquet")
-        rows = gpu.to_arrow(cached)
+        file, parts, rows = Path(folder, "vectors.parquet"), Path(folder, "parts"), gpu.to_arrow(cached)
         pq.write_table(rows, file, row_group_size=len(rows) // 16)
-        alone = min(seconds(partial(read, file)) for read in (pq.read_table, stream) for _ in range(2))
-        ours = min(
-            seconds_inside(gpu.read_parquet(gpu.environment(2), file), "vector", device) for _ in range(3)
+        ours, *alone = medians(
+            lambda: total(gpu.read_parquet(t_env, file), "vector", device),
+            partial(pq.read_table, file),
+            partial(stream, file),
+            runs=RUNS,
         )
-    report.seconds("read_parquet into an operator", ours, "PyArrow alone", alone, 0.7)
+        fastest = min(side.seconds for side in alone)
+        report.seconds("read_parquet into an operator", ours.seconds, "PyArrow alone", fastest, 0.7)
+
+        # Ray Data reads files side by side, but not the row groups of one.
+        step = len(rows) // 8
+        pq.write_to_dataset(
+            rows, parts, max_rows_per_file=step, row_group_size=step // 2, use_dictionary=False
+        )
+        stored = gpu.persist(gpu.read_parquet(t_env, parts))
+        calls = {
+            "Persisted table, function, persisted table": lambda: gpu.unpersist(gpu.persist(mapped(stored))),
+            "Parquet, function, Parquet": lambda: gpu.write_parquet(
+                mapped(gpu.read_parquet(t_env, parts)), Path(folder, "result"), overwrite=True
+            ),
+        }
+        own = [medians(call, runs=RUNS)[0].seconds for call in calls.values()]
+        rays = figures_of("ray", "ray_data", parts)
+    for name, seconds, theirs, least in zip(calls, own, rays, (None, 1), strict=False):
+        report.seconds(name, seconds, "Ray Data", theirs, least)
 
 
 def collecting(report: Report, cached: Table, matrix: Any) -> None:
     for label, table in (("a persisted table", cached), ("a Flink query", cached.filter(cached.id >= 0))):
-        started = time.perf_counter()
-        result = gpu.to_numpy(table, order_by="id")
-        taken = time.perf_counter() - started
+        [(seconds, result)] = medians(partial(gpu.to_numpy, table, order_by="id"), runs=RUNS)
         assert np.array_equal(result, matrix)
-        report.add(f"to_numpy of {label}", f"{taken:.2f} s", target="5 s", met=taken < 5)
+        report.add(f"to_numpy of {label}", f"{seconds:.2f} s", target="5 s", met=seconds < 5)
 
 
 def main() -> None:

@@ -1,20 +1,20 @@
-"""What the data-plane and persist benchmarks share: a cheap source, and timing."""
+"""What the data-plane and persist benchmarks share: a cheap source, and a sink that discards."""
 
 from __future__ import annotations
 
-import statistics
-import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 from pyflink.table import Table, TableEnvironment
 
 import flink_gpu as gpu
+from benchmarks.clock import less_start_up
+from benchmarks.normalising import DISTINCT_VECTORS, RUNS
 
 VECTOR = {"vector": "ARRAY<FLOAT>"}
-DISTINCT_VECTORS = 1000
 
 
 def generated_rows(t_env: TableEnvironment, rows: int, width: int) -> Table:
@@ -36,17 +36,10 @@ def discard(t_env: TableEnvironment, table: Table) -> None:
     table.execute_insert(sink).wait()
 
 
-def seconds(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
-def rows_per_second(
-    t_env: TableEnvironment, make: Callable[[Table], Table], rows: int, width: int, runs: int
-) -> float:
-    """The median of `runs` jobs, less the time of the same job on a thousand rows."""
-    small, large = (make(generated_rows(t_env, count, width)) for count in (DISTINCT_VECTORS, rows))
-    start_up = min(seconds(lambda: discard(t_env, small)) for _ in range(2))
-    whole = statistics.median(seconds(lambda: discard(t_env, large)) for _ in range(runs))
-    return (rows - DISTINCT_VECTORS) / (whole - start_up)
+def rows_per_second(t_env: TableEnvironment, make: Callable[[Table], Table], rows: int, width: int) -> float:
+    """Less the time of the same job on a thousand rows."""
+    small, large = (
+        partial(discard, t_env, make(generated_rows(t_env, count, width)))
+        for count in (DISTINCT_VECTORS, rows)
+    )
+    return (rows - DISTINCT_VECTORS) / less_start_up(small, large, RUNS)

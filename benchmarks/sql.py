@@ -15,6 +15,7 @@ import numpy as np
 
 import flink_gpu as gpu
 from benchmarks.figures import Report, parser
+from benchmarks.normalising import normalise
 
 INNER_ROWS = 1000
 CORPUS_ROWS = 20_000
@@ -47,10 +48,6 @@ BASELINES = {
 }
 
 
-def normalize(vectors: Any) -> Any:
-    return vectors / np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-
-
 def add_pandas_functions(t_env: Any) -> None:
     import pandas as pd
     from pyflink.table.udf import udf
@@ -59,8 +56,7 @@ def add_pandas_functions(t_env: Any) -> None:
         return np.concatenate(column.to_numpy()).reshape(len(column), -1)
 
     def pandas_normalize(v: pd.Series) -> pd.Series:
-        rows = as_matrix(v)
-        return pd.Series(list(rows / np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]))
+        return pd.Series(list(normalise(as_matrix(v))))
 
     def pandas_cosine(a: pd.Series, b: pd.Series) -> pd.Series:
         left, right = as_matrix(a), as_matrix(b)
@@ -86,7 +82,7 @@ class Bench:
         self._random, self._width = np.random.default_rng(0), width
         self._inputs: set[int] = set()
         add_pandas_functions(t_env)
-        t_env.create_temporary_function("gpu_normalize", gpu.udf("ARRAY<FLOAT>")(normalize))
+        t_env.create_temporary_function("gpu_normalize", gpu.udf("ARRAY<FLOAT>")(normalise))
         t_env.create_temporary_view("inner_rows", self._vectors(INNER_ROWS))
         gpu.persist(self._vectors(CORPUS_ROWS), "corpus")
         t_env.execute_sql(
@@ -94,7 +90,7 @@ class Bench:
         )
         t_env.execute_sql(
             """CREATE MODEL unit_length INPUT (v ARRAY<FLOAT>) OUTPUT (y ARRAY<FLOAT>)
-            WITH ('provider' = 'gpu', 'function' = 'benchmarks.sql:normalize')"""
+            WITH ('provider' = 'gpu', 'function' = 'benchmarks.normalising:normalise')"""
         )
 
     def rows_per_second(self, route: str, thousands: int, runs: int) -> float:
@@ -117,7 +113,7 @@ class Bench:
             t_env.create_temporary_view(outer, self._vectors(thousands))
             t_env.execute_sql(f"CREATE TEMPORARY VIEW {rows} AS SELECT v FROM {PAIRS.format(outer=outer)}")
             mapped = gpu.map_batches(
-                t_env.from_path(rows), normalize, inputs=["v"], outputs={"y": "ARRAY<FLOAT>"}
+                t_env.from_path(rows), normalise, inputs=["v"], outputs={"y": "ARRAY<FLOAT>"}
             )
             t_env.create_temporary_view(f"mapped_{thousands}", mapped)
         started = time.perf_counter()

@@ -18,9 +18,10 @@ from pyflink.java_gateway import get_gateway
 from pyflink.table import Table
 
 import flink_gpu as gpu
-from benchmarks.data_plane import normalise
+from benchmarks.clock import less_start_up
 from benchmarks.figures import Report, parser
-from benchmarks.plane_support import VECTOR, discard, seconds
+from benchmarks.normalising import RUNS, normalise
+from benchmarks.plane_support import VECTOR, discard
 
 HOST = "127.0.0.1"
 ROWS_PER_SECOND = 1000
@@ -97,8 +98,7 @@ def saturated_rows_per_second(device: str, streaming: bool, rows: int) -> float:
         made = gpu.flat_map_batches(seed, repeat, inputs=["id"], outputs=outputs, constants=constants)
         return gpu.map_batches(made, normalise, inputs=["vector"], outputs=VECTOR, device=device)
 
-    start_up, whole = (min(seconds(partial(discard, t_env, job(n))) for _ in range(3)) for n in (1, rows))
-    return rows / (whole - start_up)
+    return rows / less_start_up(partial(discard, t_env, job(1)), partial(discard, t_env, job(rows)), RUNS)
 
 
 def main() -> None:

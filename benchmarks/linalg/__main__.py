@@ -2,8 +2,7 @@
 
     python -m benchmarks.linalg [gram svd ...] [--device cuda] [--quick]
 
-Our figures are whole calls on persisted tables, less the time of a job that has nothing to do. A baseline
-whose library is missing is reported as skipped.
+Each figure is the median wall time of a whole call. Ours start from a persisted table.
 """
 
 import importlib

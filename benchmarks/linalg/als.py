@@ -1,5 +1,8 @@
 """Ten rounds of explicit ALS at rank 32 on generated ratings, beside Spark, with both held-out errors."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -25,11 +28,15 @@ def run(bench: Bench) -> None:
     train, test = ratings[:count], ratings[count:]
     table, what = gpu.from_arrow(bench.t_env, train), f"ALS, {count:,} ratings, rank {RANK}"
     options = {"iterations": ROUNDS, "regularization": REGULARIZATION, **bench.options}
-    seconds, model = bench.ours(lambda: gpu.recommend.als(table, RANK, **options), repeats=1)
-    scores = gpu.to_numpy(model.predict(gpu.from_arrow(bench.t_env, test)), "score")
-    error = np.sqrt(np.mean((scores - test["rating"].to_numpy()) ** 2))
+    ours = partial(gpu.recommend.als, table, RANK, **options)
+
+    def error(model: Any) -> float:
+        scores = gpu.to_numpy(model.predict(gpu.from_arrow(bench.t_env, test)), "score")
+        return np.sqrt(np.mean((scores - test["rating"].to_numpy()) ** 2))
+
     if not bench.spark.available():
-        bench.report.add(what, f"{seconds:.3g} s, held-out RMSE {error:.4f}")
+        [(seconds, model)] = bench.medians(ours, runs=3)
+        bench.report.add(what, f"{seconds:.3g} s, held-out RMSE {error(model):.4f}")
         return
     from pyspark.ml.evaluation import RegressionEvaluator
     from pyspark.ml.recommendation import ALS
@@ -40,8 +47,6 @@ def run(bench: Bench) -> None:
         rank=RANK, maxIter=ROUNDS, regParam=REGULARIZATION, seed=0, coldStartStrategy="drop", **blocks
     )
     frame, held_out = bench.spark.frame("ratings", train), bench.spark.frame("held-out", test)
-    estimator.fit(frame.limit(2000), {estimator.maxIter: 2})  # Warms the JVM up.
-    baseline, fitted = bench.best(lambda: estimator.fit(frame), repeats=1)
-    bench.report.seconds(what, seconds, "Spark MLlib", baseline, 3)
+    model, fitted = bench.beside(what, ours, {"Spark MLlib": lambda: estimator.fit(frame)}, 3, runs=3)
     theirs = RegressionEvaluator(labelCol="rating").evaluate(fitted.transform(held_out))
-    bench.report.add("Its held-out RMSE", f"{error:.4f}", f"{theirs:.4f}, Spark MLlib")
+    bench.report.add("Its held-out RMSE", f"{error(model):.4f}", f"{theirs:.4f}, Spark MLlib")

@@ -1,20 +1,19 @@
-"""The environment, the data, the clock and the table that the benchmarks share."""
+"""The environment, the data and the table that the benchmarks share."""
 
 from __future__ import annotations
 
-import functools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from pyflink.table import Table
 
 import flink_gpu as gpu
+from benchmarks import clock
 from benchmarks.figures import Report
 from benchmarks.spark import Spark
 
-Timed = tuple[float, Any]
+Call = Callable[[], Any]
 
 
 class Bench:
@@ -24,8 +23,7 @@ class Bench:
         self.options = {"device": device, "workers": workers}
         self.t_env = gpu.environment(parallelism=workers)
         self.spark = Spark(use_spark and not self.on_gpu)
-        self.tiny = gpu.from_numpy(self.t_env, np.eye(4, dtype=np.float32))
-        self._points: dict[tuple[int, int], tuple[np.ndarray, Table]] = {}
+        self._points: dict[tuple[int, int, type], tuple[np.ndarray, Table]] = {}
 
     def __enter__(self) -> Bench:
         return self
@@ -36,40 +34,39 @@ class Bench:
     def size(self, cpu: int, cuda: int) -> int:
         return cpu // 50 if self.quick else cuda if self.on_gpu else cpu
 
-    def points(self, rows: int, columns: int) -> tuple[np.ndarray, Table]:
-        """Overlapping float32 clusters whose columns differ in scale, as an array and a persisted table."""
-        if (rows, columns) not in self._points:
+    def points(self, rows: int, columns: int, dtype: type = np.float32) -> tuple[np.ndarray, Table]:
+        """Overlapping clusters whose columns differ in scale, as an array and a persisted table."""
+        if (rows, columns, dtype) not in self._points:
             random = np.random.default_rng(0)
             centers = random.standard_normal((200, columns), np.float32) / 2
             array = random.standard_normal((rows, columns), np.float32)
             for part in np.array_split(array, max(1, rows // 50_000)):
                 part += centers[random.integers(len(centers), size=len(part))]
             array *= np.geomspace(2, 0.5, columns, dtype=np.float32)
-            self._points[rows, columns] = array, gpu.from_numpy(self.t_env, array)
-        return self._points[rows, columns]
+            array = array.astype(dtype, copy=False)
+            self._points[rows, columns, dtype] = array, gpu.from_numpy(self.t_env, array)
+        return self._points[rows, columns, dtype]
 
-    def best(self, call: Callable[[], Any], repeats: int = 3) -> Timed:
-        """The shortest time of several calls, and the last result."""
-        times = []
-        for _ in range(1 if self.quick else repeats):
-            start = time.perf_counter()
-            result = call()
-            times.append(time.perf_counter() - start)
-        return min(times), result
+    def medians(self, *calls: Call, runs: int) -> list[clock.Timed]:
+        return clock.medians(*calls, runs=1 if self.quick else runs)
 
-    def ours(self, call: Callable[[], Any], repeats: int = 3, idle: Callable[[], Any] | None = None) -> Timed:
-        """Time a call after a first one that fills the caches, less an `idle` job: unset, an empty gang."""
-        idle = idle or functools.partial(gpu.linalg.Matrix.from_rows(self.tiny).sum, **self.options)
-        call()
-        # Taking turns keeps the JVM equally warm for both.
-        pairs = [(self.best(idle, 2)[0], *self.best(call, 1)) for _ in range(1 if self.quick else repeats)]
-        startup, seconds = (min(pair[column] for pair in pairs) for column in (0, 1))
-        return max(seconds - startup, 1e-4), pairs[-1][2]
+    def beside(
+        self,
+        what: str,
+        ours: Call,
+        baselines: Mapping[str, Call],
+        least: float | None,
+        *,
+        on_gpu: float | None = 20,
+        runs: int = 5,
+    ) -> list[Any]:
+        """Report a call beside the fastest of the baselines, and return all results, ours first.
 
-    def beside_libraries(
-        self, what: str, seconds: float, baselines: dict[str, float], gpu_target: bool = True
-    ) -> None:
-        """Report against the fastest of the CPU libraries."""
-        name = min(baselines, key=baselines.__getitem__)
-        least = (20 if gpu_target else None) if self.on_gpu else 1 / 1.25
-        self.report.seconds(what, seconds, name, baselines[name], least)
+        Args:
+            least: How many times the baseline's speed is the target on the CPU.
+            on_gpu: Likewise, on a GPU.
+        """
+        own, *others = self.medians(ours, *baselines.values(), runs=runs)
+        seconds, name = min(zip((other.seconds for other in others), baselines, strict=True))
+        self.report.seconds(what, own.seconds, name, seconds, on_gpu if self.on_gpu else least)
+        return [side.result for side in (own, *others)]

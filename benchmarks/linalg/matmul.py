@@ -1,20 +1,22 @@
-"""The arithmetic of `linalg.matmul` over cached blocks, beside one bare product of the whole matrix."""
+"""`linalg.matmul` from a persisted table to a new one, beside NumPy's product of the whole matrix."""
 
-from collections import deque
+import numpy as np
 
+import flink_gpu as gpu
 from benchmarks.linalg.bench import Bench
-from benchmarks.linalg.resident import time_resident
-from flink_gpu.compute.linalg.stages import project
 
 
 def run(bench: Bench) -> None:
     rows, columns = bench.size(500_000, 2_000_000), 512 if bench.on_gpu else 128
-    _, table = bench.points(rows, columns)
-    seconds, bare = time_resident(
-        bench,
-        table,
-        lambda rows: deque((project(b, weights=b.new_ones(columns, columns), column="") for b in rows), 0),
-        lambda whole: whole @ whole.new_ones(columns, columns),
+    array, table = bench.points(rows, columns)
+    weights = np.random.default_rng(1).standard_normal((columns, columns), np.float32)
+    found, expected = bench.beside(
+        f"matmul and persist, {rows:,} x {columns}",
+        lambda: gpu.persist(
+            gpu.linalg.matmul(table, "vector", weights, output="vector", device=bench.device)
+        ),
+        {"NumPy, in memory": lambda: array @ weights},
+        None,
+        on_gpu=None,
     )
-    name, target = ("cuBLAS", 0.8) if bench.on_gpu else ("torch", None)
-    bench.report.seconds(f"matmul, {rows:,} x {columns}, resident", seconds, name, bare, target)
+    np.testing.assert_allclose(gpu.to_numpy(found), expected, atol=1e-4 * expected.max())

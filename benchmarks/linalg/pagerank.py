@@ -1,5 +1,7 @@
 """Twenty rounds of PageRank, from a list of edges to the scores, beside SciPy's sparse products."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
@@ -28,11 +30,11 @@ def run(bench: Bench) -> None:
     heads[:nodes] = np.arange(nodes)
     tails = random.permutation(nodes)[(nodes * random.random(count) ** 3).astype(np.int64)]
     edges = gpu.from_arrow(bench.t_env, pa.table({"head": heads, "tail": tails}))
-    seconds, table = bench.ours(lambda: gpu.graph.pagerank(edges, iterations=ROUNDS, **bench.options), 2)
-    baselines = {}
-    for form in ("csr", "coo"):
-        baselines[f"SciPy, {form}"], expected = bench.best(
-            lambda form=form: _scipy(heads, tails, nodes, form), 2
-        )
+    table, expected, _ = bench.beside(
+        f"PageRank, {count:,} edges",
+        lambda: gpu.graph.pagerank(edges, iterations=ROUNDS, **bench.options),
+        {f"SciPy, {form}": partial(_scipy, heads, tails, nodes, form) for form in ("csr", "coo")},
+        0.8,
+        runs=3,
+    )
     np.testing.assert_allclose(gpu.to_numpy(table, "score"), expected)
-    bench.beside_libraries(f"PageRank, {count:,} edges", seconds, baselines)

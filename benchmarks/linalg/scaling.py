@@ -12,7 +12,7 @@ def run(bench: Bench) -> None:
     def seconds(rows: int) -> float:
         array, table = bench.points(rows, columns)
         options = {"init": array[:K], "iterations": ROUNDS, **bench.options}
-        taken, model = bench.ours(lambda: gpu.linalg.kmeans(table, K, **options), repeats=2)
+        [(taken, model)] = bench.medians(lambda: gpu.linalg.kmeans(table, K, **options), runs=3)
         return taken * ROUNDS / model.iterations
 
     whole, tenth = seconds(rows), seconds(rows // 10)

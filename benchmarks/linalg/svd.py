@@ -1,5 +1,7 @@
 """The ten largest singular values and their right vectors. Neither side is made to compute u."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
@@ -22,12 +24,14 @@ def _dense(bench: Bench) -> None:
     rows, columns = bench.size(2_000_000, 2_000_000), 512 if bench.on_gpu else 128
     array, table = bench.points(rows, columns)
     matrix = Matrix.from_rows(table)
-    seconds, (_, found, _) = bench.ours(lambda: matrix.svd(K, **bench.options), repeats=5)
-    direct, (values, _) = bench.best(lambda: np.linalg.eigh((array.T @ array).astype(float)))
-    randomised, _ = bench.best(lambda: randomized_svd(array, K, n_iter=2, random_state=0), repeats=1)
+    baselines = {
+        "NumPy, Gram and eigh": lambda: np.linalg.eigh((array.T @ array).astype(float)),
+        "scikit-learn, randomised": lambda: randomized_svd(array, K, n_iter=2, random_state=0),
+    }
+    (_, found, _), (values, _), _ = bench.beside(
+        f"SVD, {rows:,} x {columns}", lambda: matrix.svd(K, **bench.options), baselines, 0.8, runs=3
+    )
     np.testing.assert_allclose(found, np.sqrt(values[::-1][:K]), rtol=1e-3)
-    baselines = {"NumPy, Gram and eigh": direct, "scikit-learn, randomised": randomised}
-    bench.beside_libraries(f"SVD, {rows:,} x {columns}", seconds, baselines)
 
 
 def _sparse(bench: Bench) -> None:
@@ -41,13 +45,17 @@ def _sparse(bench: Bench) -> None:
     lists = (pa.ListArray.from_arrays(array.indptr, part) for part in (array.indices, array.data))
     table = gpu.from_arrow(bench.t_env, pa.table(list(lists), names=["indices", "entries"]))
     matrix = Matrix.from_sparse_rows(table, index=None, columns=shape[1])
-    seconds, (_, found, _) = bench.ours(lambda: matrix.svd(K, **bench.options))
-    baselines = {}
-    for solver, tolerance in (("arpack", 1e-2), ("propack", 1e-4)):  # svds squares ARPACK's tolerance.
-        options = {"tol": tolerance, "solver": solver, "return_singular_vectors": "vh"}
-        taken, (_, values, _) = bench.best(
-            lambda options=options: scipy.sparse.linalg.svds(array, K, **options), 2
-        )
+    svds = partial(scipy.sparse.linalg.svds, array, K, return_singular_vectors="vh")
+    baselines = {
+        f"SciPy, {solver}": partial(svds, tol=tolerance, solver=solver)
+        for solver, tolerance in (("arpack", 1e-2), ("propack", 1e-4))  # svds squares ARPACK's tolerance.
+    }
+    (_, found, _), *expected = bench.beside(
+        f"sparse SVD, {array.nnz:,} entries",
+        lambda: matrix.svd(K, **bench.options),
+        baselines,
+        0.8,
+        on_gpu=None,
+    )
+    for _, values, _ in expected:
         np.testing.assert_allclose(found, np.sort(values)[::-1], rtol=1e-2)
-        baselines[f"SciPy, {solver}"] = taken
-    bench.beside_libraries(f"sparse SVD, {array.nnz:,} entries", seconds, baselines, gpu_target=False)

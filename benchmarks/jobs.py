@@ -1,0 +1,155 @@
+"""What any job costs: small calls beside a trivial Java job, a program's start, and the JVM's memory."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+from pyflink.java_gateway import get_gateway
+from pyflink.table import TableEnvironment
+
+import flink_gpu as gpu
+from benchmarks.clock import medians
+from benchmarks.figures import ROOT, Report, parser
+from benchmarks.plane_support import VECTOR
+
+Call = Callable[[], Any]
+FIRST_JOBS = 50
+MEGABYTE = 10**6
+
+
+def small_calls(t_env: TableEnvironment, device: str) -> dict[str, Call]:
+    points = gpu.from_numpy(t_env, np.random.default_rng(0).random((100, 8), np.float32))
+    t_env.create_temporary_view("points", points)
+    t_env.create_temporary_function("twice", gpu.udf("ARRAY<FLOAT>", device=device)(lambda v: 2 * v))
+
+    def query() -> list[Any]:
+        with t_env.execute_sql("SELECT twice(vector) FROM points").collect() as rows:
+            return list(rows)
+
+    return {
+        "map_batches and to_numpy": lambda: gpu.to_numpy(
+            gpu.map_batches(points, lambda v: 2 * v, inputs=["vector"], outputs=VECTOR, device=device)
+        ),
+        "A SQL query with a UDF": query,
+        "A gang of two": lambda: gpu.linalg.Matrix.from_rows(points).sum(device=device, workers=2),
+    }
+
+
+@contextmanager
+def trivial_java_job() -> Iterator[Call]:
+    """Numbers into a sink that discards, on a MiniCluster that stays up. It uses nothing of flink-gpu."""
+    flink = get_gateway().jvm.org.apache.flink
+    settings = flink.configuration.Configuration()
+    for key in ("rest.bind-address", "jobmanager.bind-host", "taskmanager.bind-host", "taskmanager.host"):
+        settings.setString(key, "127.0.0.1")
+    builder = flink.runtime.minicluster.MiniClusterConfiguration.Builder().setConfiguration(settings)
+    cluster = flink.runtime.minicluster.MiniCluster(
+        builder.withRandomPorts().setNumSlotsPerTaskManager(2).build()
+    )
+    environment = flink.streaming.api.environment.StreamExecutionEnvironment(settings).setParallelism(2)
+    sink = flink.streaming.api.functions.sink.v2.DiscardingSink()
+
+    def run() -> None:
+        environment.fromSequence(0, 99).sinkTo(sink)
+        cluster.executeJobBlocking(environment.getStreamGraph().getJobGraph())
+
+    cluster.start()
+    try:
+        yield run
+    finally:
+        cluster.close()
+
+
+def floor(report: Report, device: str, runs: int) -> None:
+    calls = small_calls(gpu.environment(2), device)
+    with trivial_java_job() as trivial:
+        baseline, *ours = medians(trivial, *calls.values(), runs=runs)
+    for name, own in zip(calls, ours, strict=True):
+        report.seconds(name, own.seconds, "a trivial Java job", baseline.seconds, 0.5)
+
+
+def cold_start(report: Report, runs: int) -> None:
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    [(seconds, _)] = medians(partial(subprocess.check_output, [sys.executable, "-c", example]), runs=runs)
+    report.add("The README's example, as a new program", f"{seconds:.1f} s")
+
+
+def jvm_memory() -> dict[str, int]:
+    jvm = get_gateway().jvm
+    jvm.System.gc()
+    management = jvm.java.lang.management.ManagementFactory
+    pools = {pool.getName(): pool.getUsage().getUsed() for pool in management.getMemoryPoolMXBeans()}
+    return {
+        "resident size": psutil.Process(jvm.java.lang.ProcessHandle.current().pid()).memory_info().rss,
+        "live heap": management.getMemoryMXBean().getHeapMemoryUsage().getUsed(),
+        "metaspace": pools["Metaspace"],
+    }
+
+
+def after_many_jobs(device: str, jobs: int) -> list[dict[str, int]]:
+    """The JVM's memory after the first jobs and after all. The three small calls take turns."""
+    calls, found = list(small_calls(gpu.environment(2), device).values()), []
+    for job in range(1, jobs + 1):
+        calls[job % len(calls)]()
+        if job in (FIRST_JOBS, jobs):
+            found.append(jvm_memory())
+    return found
+
+
+def growth_from_a_constant(device: str, size: int) -> int:
+    """How much more the JVM and the workers hold after three jobs with a constant than after one without."""
+    points = gpu.from_numpy(gpu.environment(2), np.ones((100, 8), np.float32))
+
+    def held_after(constant: np.ndarray) -> int:
+        for _ in range(3):
+            add, constants = (lambda v, table: v + table.sum()), {"table": constant}
+            gpu.to_numpy(
+                gpu.map_batches(
+                    points, add, inputs=["vector"], outputs=VECTOR, constants=constants, device=device
+                )
+            )
+        return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+
+    before = held_after(np.ones(1, np.float32))
+    return held_after(np.random.default_rng(0).random(size // 4, np.float32)) - before
+
+
+def in_a_new_program(measure: Callable[[str, int], Any], device: str, size: int) -> Any:
+    call = f"import json, {__spec__.name} as b; print(json.dumps(b.{measure.__name__}({device!r}, {size})))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", call], cwd=ROOT))
+
+
+def memory(report: Report, device: str, jobs: int, size: int) -> None:
+    early, late = in_a_new_program(after_many_jobs, device, jobs)
+    for part in early:
+        report.add(
+            f"The JVM's {part} after {jobs:,} jobs",
+            f"{late[part] / MEGABYTE:,.0f} MB",
+            f"{early[part] / MEGABYTE:,.0f} MB, after {FIRST_JOBS}",
+            target="within 20%",
+            met=late[part] <= 1.2 * early[part],
+        )
+    growth = in_a_new_program(growth_from_a_constant, device, size)
+    name = f"Memory that a constant of {size // MEGABYTE} MB adds"
+    report.add(name, f"{growth / MEGABYTE:,.0f} MB", target="twice its size", met=growth <= 2 * size)
+
+
+def main() -> None:
+    given = parser(__doc__).parse_args()
+    with Report("jobs", given) as report:
+        cold_start(report, 1 if given.quick else 5)
+        floor(report, given.device, 3 if given.quick else 51)
+        memory(report, given.device, *((60, 50 * MEGABYTE) if given.quick else (1000, 500 * MEGABYTE)))
+
+
+if __name__ == "__main__":
+    main()
