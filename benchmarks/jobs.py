@@ -31,15 +31,13 @@ def small_calls(t_env: TableEnvironment, device: str) -> dict[str, Call]:
     t_env.create_temporary_view("points", points)
     t_env.create_temporary_function("twice", gpu.udf("ARRAY<FLOAT>", device=device)(lambda v: 2 * v))
 
-    def query() -> list[Any]:
-        with t_env.execute_sql("SELECT twice(vector) FROM points").collect() as rows:
-            return list(rows)
-
     return {
         "map_batches and to_numpy": lambda: gpu.to_numpy(
             gpu.map_batches(points, lambda v: 2 * v, inputs=["vector"], outputs=VECTOR, device=device)
         ),
-        "A SQL query with a UDF": query,
+        "A SQL query with a UDF": lambda: gpu.to_numpy(
+            t_env.sql_query("SELECT twice(vector) AS vector FROM points")
+        ),
         "A gang of two": lambda: gpu.linalg.Matrix.from_rows(points).sum(device=device, workers=2),
     }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from pyflink.table import Table
 from flink_gpu.compute.linalg import models, tasks
 from flink_gpu.linalg import calls
 from flink_gpu.operators.flow import Placement, add_stage, schema_of_table
+from flink_gpu.runtime.blobs import pack
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
@@ -45,7 +45,7 @@ class KMeansModel:
             outputs={output: parse_type("INT")},
             library="torch",
             function="flink_gpu.compute.linalg.stages:assign",
-            pickled=pickle.dumps((None, {"centers": self.centers})),
+            pickled=pack((None, {"centers": self.centers})),
             constants={"column": vector},
             trusted=True,
         )

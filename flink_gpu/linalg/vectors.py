@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 from typing import Any
 
 from flink_gpu.compute.linalg.task import float_type
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg.calls import column_type, too_small_for_a_gpu
 from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of
+from flink_gpu.runtime.blobs import pack
 from flink_gpu.runtime.checks import real_array
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.plan import Stage
@@ -41,7 +41,7 @@ def matmul(
         outputs={output: parse_type(f"ARRAY<{number}>" if weights.ndim == 2 else number)},
         library="torch",
         function="flink_gpu.compute.linalg.stages:project",
-        pickled=pickle.dumps((None, {"weights": weights})),
+        pickled=pack((None, {"weights": weights})),
         constants={"column": column},
         trusted=True,
         shrinks=max(1, len(weights) // weights[0].size),

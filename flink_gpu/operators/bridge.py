@@ -20,6 +20,7 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.failures import flink_failures, translate_everywhere
 from flink_gpu.operators.gateway import share_class_loader_of
 from flink_gpu.operators.java import jar_path
+from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import Schema, parse_type
 from flink_gpu.storage.location import open_store
@@ -46,14 +47,21 @@ def client_needs(*, is_embedded: bool) -> dict[str, Any]:
     return needs
 
 
-def java_spec(plan: Mapping[str, Any], blobs: Sequence[bytes], settings: Any) -> Any:
-    """The Java `SessionSpec` of a plan. The blobs go through files, which is far faster than py4j."""
-    with tempfile.TemporaryDirectory(prefix="flink-gpu-blobs.") as folder:
-        files = [Path(folder, str(index)) for index in range(len(blobs))]
-        for file, blob in zip(files, blobs, strict=True):
-            file.write_bytes(blob)
-        specs = get_gateway().jvm.org.flinkgpu.session.SessionSpec
-        return specs.read(json.dumps(plan), [str(file) for file in files], settings)
+def java_spec(plan: Mapping[str, Any], blobs: Sequence[Blob], settings: Any) -> Any:
+    """The Java `SessionSpec` of a plan."""
+    sessions = get_gateway().jvm.org.flinkgpu.session
+    return sessions.SessionSpec.of(
+        json.dumps(plan), [_java_blob(blob, sessions.Blob) for blob in blobs], settings
+    )
+
+
+def _java_blob(blob: Blob, java_blobs: Any) -> Any:
+    if not isinstance(blob, bytes):
+        return java_blobs.open(blob.digest, blob.path)
+    with tempfile.NamedTemporaryFile(prefix="flink-gpu-blob.") as file:
+        file.write(blob)
+        file.flush()
+        return java_blobs.read(file.name)
 
 
 @cache
@@ -108,7 +116,7 @@ class Bridge:
     def python_needs(self) -> dict[str, Any]:
         return client_needs(is_embedded=self.java.isEmbedded())
 
-    def spec(self, plan: Mapping[str, Any], blobs: Sequence[bytes] = ()) -> Any:
+    def spec(self, plan: Mapping[str, Any], blobs: Sequence[Blob] = ()) -> Any:
         """The Java `SessionSpec` of a plan."""
         self.options()
         self.add_jar(jar_path())
@@ -130,13 +138,13 @@ class Bridge:
         self.jvm.planning.TableBridge.requireBounded(rows, name)
         self.launch(self.jobs().job(rows, name), name)
 
-    def launch(self, job: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> None:
-        """`wait` for a job, and keep its report."""
+    def launch(self, job: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> list[Any]:
+        """`wait` for a job, keep its report, and return the receipts that came with that."""
         started = time.monotonic()
-        report = self.wait(job, name, is_done)
-        self.last_report = (
-            json.loads(report) if report else {"millis": round(1e3 * (time.monotonic() - started))}
-        )
+        text = self.wait(job, name, is_done)
+        report = json.loads(text) if text else {"millis": round(1e3 * (time.monotonic() - started))}
+        receipts, self.last_report = report.pop("receipts", []), report
+        return receipts
 
     def wait(self, work: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> Any:
         """The result of a Java `Callable`. Ctrl-C cancels its job, and so does `is_done`, giving None."""

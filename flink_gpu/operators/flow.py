@@ -16,7 +16,7 @@ from flink_gpu.operators import lifetime
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.streams import TIMESTAMP, FlowStream, StreamColumns
-from flink_gpu.runtime import pickling
+from flink_gpu.runtime.blobs import Blob, pack
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.types import Schema, schema_to_json, select_columns
 from flink_gpu.storage.leases import Lease
@@ -104,7 +104,7 @@ class BlockSource:
             raise UsageError("The table has been unpersisted. Persist it again, or unpersist it later.")
         return self.manifest
 
-    def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
+    def to_json(self, blobs: list[Blob]) -> dict[str, Any]:
         return {"kind": "blocks", "table": self.readable().reference}
 
 
@@ -118,8 +118,8 @@ class FileSource:
     def most_shares(self) -> int:
         return len(self.scan.splits)
 
-    def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
-        return {"kind": "files", "scan": plan.add_blob(blobs, pickling.dumps(self.scan))}
+    def to_json(self, blobs: list[Blob]) -> dict[str, Any]:
+        return {"kind": "files", "scan": plan.add_blob(blobs, pack(self.scan))}
 
 
 @dataclass(frozen=True)
@@ -263,7 +263,7 @@ class Flow:
         return plan.ring(select_columns(self.schema, produced)) | {"result": list(self.schema)}, produced
 
     def _spec(self, sink: Mapping[str, Any], columns: Sequence[str], name: str | None = None) -> Any:
-        blobs: list[bytes] = []
+        blobs: list[Blob] = []
         # Rows that only pass through are not worth a CUDA context, unless they are to be cached.
         idle = not self.stages and self.placement.device is None and sink.get("level", "disk") == "disk"
         return self.bridge.spec(
@@ -274,7 +274,7 @@ class Flow:
         self,
         sink: Mapping[str, Any],
         columns: Sequence[str],
-        blobs: list[bytes],
+        blobs: list[Blob],
         name: str | None = None,
         placement: Placement | None = None,
     ) -> dict[str, Any]:

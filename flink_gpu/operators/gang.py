@@ -16,12 +16,14 @@ from flink_gpu.operators.gang_watch import Event, Watcher
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
 from flink_gpu.runtime import pickling
+from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.discovery import has_driver
 from flink_gpu.runtime.types import schema_from_json, schema_to_json, select_columns
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.store import Snapshot
 from flink_gpu.storage.stored import StoredRows
+from flink_gpu.worker import plan
 
 if TYPE_CHECKING:
     from flink_gpu.worker.gang import Gang
@@ -88,7 +90,7 @@ def run_gang(
         sink = {
             "kind": "gang",
             "key": signing_key,
-            "columns": [],
+            "columns": schema_to_json(plan.RECEIPT),
             "body": 0,
             "root": store.root,
             "generation": run.generation,
@@ -106,16 +108,20 @@ def run_gang(
         }
         if rows is not None:
             bridge.jvm.planning.TableBridge.requireBounded(rows, name)
-        spec, watcher = bridge.spec(session, blobs), Watcher(store.folder(run.generation), ranks, on_event)
+        session["sink"]["may_return_early"] = rows is not None
+        watcher = Watcher(store.folder(run.generation), ranks, on_event)
+        job = bridge.jvm.jobs.GangJob(bridge.jobs(), name, rows, bridge.spec(session, blobs), ranks, restarts)
+        is_watched = on_event is not None or rows is not None
         try:
-            bridge.launch(
-                bridge.jvm.jobs.GangJob(bridge.jobs(), name, rows, spec, ranks, restarts), name, watcher.watch
-            )
+            receipts = bridge.launch(job, name, lambda: is_watched and watcher.watch())
         finally:
-            with suppress(StorageError):
-                watcher.look()
+            if is_watched:
+                with suppress(StorageError):
+                    watcher.look()
 
-        results, made = watcher.results(signing_key), {}
+        # An application that repeats its program is given the receipts of its first run.
+        own = [receipt for receipt in receipts if receipt["generation"] == run.generation]
+        results, made = watcher.results(own, signing_key), {}
         for output, lease in leases.items():
             parts = [written[output] for _, written in results if output in written]
             blocks = [block for _, part in parts for block in part]
@@ -135,7 +141,7 @@ def default_workers(bridge: Bridge, placement: Placement) -> int:
 
 def _session(
     sink: dict[str, Any],
-    blobs: list[bytes],
+    blobs: list[Blob],
     name: str,
     placement: Placement,
     stream: Table | None,

@@ -1,15 +1,17 @@
-"""Following the events and results that a gang's ranks leave in the run's folder."""
+"""Following the events that a gang's ranks leave in the run's folder, and taking their results."""
 
 from __future__ import annotations
 
+import base64
 import json
 import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from flink_gpu.errors import GangError, StorageError
@@ -59,12 +61,20 @@ class Watcher:
             else:
                 self._deliver("-".join([kind, *numbers]), rank)
 
-    def results(self, key: str) -> list[Any]:
-        attempt = patiently(self._last_attempt)
-        names = [f"result-{attempt}-{rank}" for rank in range(self._ranks)]
+    def results(self, receipts: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
+        """Each rank's result. A small one is in its receipt, and a cancelled job has no receipts."""
+        if len(receipts) < self._ranks:
+            attempt = patiently(self._last_attempt)
+            receipts = [{"rank": rank, "name": f"result-{attempt}-{rank}"} for rank in range(self._ranks)]
         return [
-            pickling.load_signed(patiently(partial(self._folder.read, name)), key, name) for name in names
+            pickling.load_signed(self._contents(receipt), key, receipt["name"])
+            for receipt in sorted(receipts, key=itemgetter("rank"))
         ]
+
+    def _contents(self, receipt: Mapping[str, Any]) -> Any:
+        if "contents" in receipt:
+            return base64.b64decode(receipt["contents"])
+        return patiently(partial(self._folder.read, receipt["name"]))
 
     def _last_attempt(self) -> int:
         self.look()

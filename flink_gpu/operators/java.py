@@ -16,6 +16,7 @@ from flink_gpu.operators.cluster_config import flink_home, read_options
 
 JAVA_VERSION = 17
 _LOGGING = "log4j-cli.properties"
+_HADOOP_SETTINGS = "/etc/hadoop/conf"
 _OPTIONS_FOR_JAVA = ("env.java.opts", "env.java.opts.all", "env.java.default-opts.all")
 _VARIABLES_FOR_JAVA = ("FLINK_ENV_JAVA_OPTS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
 _ADVICE = f"Install a JDK {JAVA_VERSION} (such as openjdk-17-jdk-headless), or set JAVA_HOME to one."
@@ -51,12 +52,21 @@ def launch_variables() -> dict[str, str]:
     own = read_options(folder)
     # Flink opens Java's modules to itself with these flags.
     flags = [read_options(stock)["env.java.opts.all"], os.environ.get("JVM_ARGS", _collector_flags(own))]
-    found = {"JVM_ARGS": " ".join(flags)}
+    found = {"JVM_ARGS": " ".join(flags), "HADOOP_CLASSPATH": _class_path()}
     if not own:  # PyFlink cannot read a file without settings.
         found["FLINK_CONF_DIR"] = str(stock)
     if "LOG4J_PROPERTIES" not in os.environ and not (folder / _LOGGING).exists():
         found["LOG4J_PROPERTIES"] = str(stock / _LOGGING)
     return found
+
+
+def _class_path() -> str:
+    """Only through this variable can the jar join Flink's own, where its classes outlive each job."""
+    hadoop = os.environ.get("HADOOP_CLASSPATH")
+    # PyFlink would look there by itself if the variable were unset.
+    if hadoop is None and "HADOOP_CONF_DIR" not in os.environ and os.path.isdir(_HADOOP_SETTINGS):
+        hadoop = _HADOOP_SETTINGS
+    return os.pathsep.join(filter(None, [str(jar_path()), hadoop]))
 
 
 def _collector_flags(options: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyflink.table.types import DataType, _to_java_data_type
 
-from flink_gpu.errors import UsageError
+from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.flow import (
     SAME_PARALLELISM,
     Placement,
@@ -18,7 +18,7 @@ from flink_gpu.operators.flow import (
     default_parallelism,
     schema_of_table,
 )
-from flink_gpu.runtime import pickling
+from flink_gpu.runtime.blobs import Blob, pack
 from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_generator
@@ -168,9 +168,11 @@ def output_type(declared: str | DataType) -> SqlType:
     return parse_type(declared)
 
 
-def pickle_function(name: str, value: object) -> bytes:
+def pickle_function(name: str, value: object) -> Blob:
     try:
-        return pickling.dumps(value)
+        return pack(value)
+    except StorageError:
+        raise
     except Exception as failure:
         reason = str(failure).strip().splitlines()[0]
         raise UsageError(

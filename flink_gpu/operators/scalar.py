@@ -16,6 +16,7 @@ from flink_gpu.operators.failures import mark, translate_everywhere
 from flink_gpu.operators.flow import Placement
 from flink_gpu.operators.gateway import start_jvm
 from flink_gpu.operators.mapping import function_stage, name_of, output_type, with_batching
+from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.types import Schema
 from flink_gpu.worker import plan
 from flink_gpu.worker.functions import is_generator
@@ -76,7 +77,7 @@ class _Function(UserDefinedScalarFunctionWrapper):
         for candidate in gc.get_referrers(TableEnvironment, StreamTableEnvironment):
             if isinstance(candidate, TableEnvironment) and hasattr(candidate, "_j_tenv"):
                 Bridge.of(candidate)
-        stage, blobs = self._stage, list[bytes]()
+        stage, blobs = self._stage, list[Blob]()
         template = {
             "uid": stage.uid,
             "source": plan.ring(self._declared),

@@ -22,8 +22,8 @@ from flink_gpu.operators.flow import Placement, Rows, add_stage, bridge_of, mani
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.recommend.inputs import columns_of, environment_of, gang_inputs
-from flink_gpu.runtime import pickling
 from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.blobs import pack
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
@@ -82,7 +82,7 @@ class Model:
             library="arrow",
             function="flink_gpu.compute.recommend.scoring:Predictor",
             constants={"columns": self.features.columns},
-            pickled=None if self._module is None else pickling.dumps((None, {"module": [self._module]})),
+            pickled=None if self._module is None else pack((None, {"module": [self._module]})),
             trusted=True,
             **shipped,  # type: ignore[arg-type]
         )

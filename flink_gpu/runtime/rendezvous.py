@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from flink_gpu.errors import GangError
-from flink_gpu.runtime import streams
+from flink_gpu.runtime import kept_group, streams
 from flink_gpu.runtime.collectives import Group
 from flink_gpu.runtime.peers import Peers, listen
 
@@ -83,11 +83,13 @@ def join_group(
     timeout: float,
     default_group: bool,
 ) -> Iterator[Group]:
-    """Join a gang for the length of the block. Leaving does not wait for the other ranks.
+    """Join a gang for the length of the block. Leaving does not wait long for the other ranks.
 
     `exchange` publishes this rank's details and returns every rank's. With `default_group`, the gang
     is also torch.distributed's default process group. A collective that loses a rank, or waits for one
     for `timeout` seconds, leaves the block as a `GangError` that names that rank.
+
+    A group on the CPU that is not the default one stays connected for the next gang.
     """
     if size == 1 and not default_group:
         yield Group()
@@ -102,32 +104,41 @@ def join_group(
             "gpu": str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
             "nccl": dist.is_nccl_available(),
         }
+        kept = kept_group.take()
+        mine["kept"] = None if default_group else kept_group.describe(kept, rank, size, timeout)
         store: Any = dist.HashStore()
         if rank == 0 and size > 1:
             store = _serve_store(address, timeout)
             mine |= {"store_port": store.port, "key": secrets.token_hex(16)}
         members = exchange(mine) if size > 1 else [mine]
 
+        name = choose_backend(members)
+        is_private = name == "gloo" and not default_group
+        backend = kept.backend if kept and is_private and kept_group.is_whole(members) else None
+        del kept
+
         peers = Peers(rank, [member["host"] for member in members], timeout)
-        group = Group()
+        group, farewell = Group(), kept_group.Farewell(peers)
         try:
             if size > 1:
                 ports = [member["port"] for member in members]
                 peers.connect(listener, ports, members[0]["key"].encode(), _CONNECT_SECONDS)
             listener.close()
-            if rank > 0:
+            is_new = backend is None
+            if rank > 0 and is_new:
                 store = dist.TCPStore(
                     members[0]["host"], members[0]["store_port"], timeout=_patience(timeout)
                 )
-            name = choose_backend(members)
-            if default_group or name == "nccl":
+            if is_private:
+                backend = _private_group(store, rank, size, address, timeout) if is_new else backend
+                group = Group(backend, None, peers)
+            else:
                 cleanup.enter_context(_default_group(name, store, rank, size, address, device, timeout))
                 group = Group(dist.group.WORLD, device if name == "nccl" else None, peers)
-            else:
-                group = Group(_private_group(store, rank, size, address, timeout), None, peers)
             peers.count_collectives = group.count_collectives
             # Rank 0 takes the store with it, so it must not leave before everyone has connected.
-            group.barrier()
+            if is_new:
+                group.barrier()
             if name == "nccl" and size > 1:
                 with aborting_when_deserted(peers, device, dist.distributed_c10d._abort_process_group):
                     yield group
@@ -145,10 +156,12 @@ def join_group(
                 peers.leave("failed", f"{type(error).__name__}: {error}".splitlines()[0])
             raise
         else:
+            if is_private:
+                farewell.keep(kept_group.KeptGroup(members[0]["key"], backend, timeout))
             peers.leave("returned")
         finally:
             group.close()
-            del store
+            del store, backend
 
 
 @contextmanager

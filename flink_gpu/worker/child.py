@@ -64,6 +64,7 @@ class Child:
         self.has_changed_flags = False
         self.leases: dict[int, Lease] = {}
         self.holds: set[str] = set()
+        self.last_rank: int | None = None
         self.listening = False
         self.retired = False
         self.obituary: str | None = None

@@ -13,6 +13,7 @@ import pyarrow as pa
 from flink_gpu import __version__
 from flink_gpu.errors import WorkerError
 from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import arrow_schema, schema_from_json
 from flink_gpu.worker import codec, pool
@@ -26,7 +27,7 @@ class ClientSession:
     def __init__(
         self,
         plan: Mapping[str, Any],
-        blobs: Sequence[bytes] = (),
+        blobs: Sequence[Blob] = (),
         options: Mapping[str, str] | None = None,
         *,
         owner: int | None = None,
@@ -54,7 +55,10 @@ class ClientSession:
                 {"type": "open", "plan": plan, "blobs": len(blobs), "grant": self.grant, **common}, code[1]
             )
             for blob in blobs:
-                self._send({"type": "blob"}, blob)
+                if isinstance(blob, bytes):
+                    self._send({"type": "blob"}, blob)
+                else:
+                    self._send({"type": "blob", "digest": blob.digest, "file": blob.path})
             self.ready = self._receive()[0]
             self._ring = Ring.map(self.ready["ring"], self.ready["slots"], self.ready["slot_bytes"])
             self._send({"type": "mapped"})

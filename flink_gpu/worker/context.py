@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flink_gpu.runtime import memory, metrics
+from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.devices import Device, Role
 from flink_gpu.runtime.options import Options
 from flink_gpu.storage.cache import BlockCache
@@ -42,7 +43,7 @@ class Context:
     def __init__(
         self,
         opening: Header,
-        blobs: Sequence[bytes],
+        blobs: Sequence[Blob],
         cache: BlockCache,
         account: Account,
         leftovers: Leftovers,

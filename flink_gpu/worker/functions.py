@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import json
-import pickle
 import sys
 import threading
 import time
@@ -22,7 +20,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from flink_gpu.errors import FlinkGpuError, FunctionError, SetupError, UsageError
-from flink_gpu.runtime import memory
+from flink_gpu.runtime import blobs, memory
 from flink_gpu.runtime.devices import Array, Device, is_tensor, to_host, to_tensor
 from flink_gpu.worker.context import CancelledError
 from flink_gpu.worker.inference import Inference, is_module
@@ -156,10 +154,10 @@ def _forget(is_chosen: Callable[[_Key, Function], bool]) -> bool:
 
 
 def _identity(stage: Stage) -> str:
-    digest = hashlib.sha256(json.dumps([stage.function, stage.constants, stage.library]).encode())
-    for blob in (stage.pickled or b"", *stage.blobs.values()):
-        digest.update(len(blob).to_bytes(8) + blob)
-    return digest.hexdigest() + repr((list(stage.blobs), stage.tables))
+    digests = [blobs.digest_of(blob) for blob in (stage.pickled or b"", *stage.blobs.values())]
+    return json.dumps(
+        [stage.function, stage.constants, stage.library, digests, list(stage.blobs), stage.tables]
+    )
 
 
 def _build(stage: Stage, key: _Key, tables: Mapping[str, Any]) -> tuple[Function, bool]:
@@ -211,9 +209,9 @@ def _place(value: Any, stage: Stage, device: Device) -> Any:
     return value
 
 
-def unpickle(pickled: bytes) -> Any:
+def unpickle(pickled: blobs.Blob) -> Any:
     try:
-        return pickle.loads(pickled)
+        return blobs.unpack(pickled)
     except ModuleNotFoundError as missing:
         raise _missing_module(missing) from None
 

@@ -1,10 +1,11 @@
-"""One rank of a gang: its input, its group, and what it leaves in the run's folder for a Python client.
+"""One rank of a gang: its input, its group, and what it hands back to a Python client.
 
 `jobs/GangJob.java` launches it. The body is a pickled function, or for SQL and Java a `Call`.
 """
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import queue
@@ -34,6 +35,7 @@ from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.functions import blaming, function_error, unpickle
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
+from flink_gpu.worker.plan import json_rows
 from flink_gpu.worker.protocol import with_remedy
 from flink_gpu.worker.sinks import Sink, Spec
 
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
 
 _EVENT_SECONDS, _REMOTE_EVENT_SECONDS = 0.2, 2.0
 _WAIT_SECONDS = 0.05
+# All ranks' receipts reach the client in one of Flink's messages, which hold 10 MB.
+_INLINE_RESULT_BYTES = 1 << 20
 # Flink keeps a job's first failure, which should be the failed rank's own and not its echo.
 _ECHO_DELAY_SECONDS = 1.0
 
@@ -173,7 +177,7 @@ class Gang:
             name: (schema_to_json(schema), writer.flush()) for name, (schema, writer) in self._outputs.items()
         }
 
-    def _leave_result(self, value: Any) -> None:
+    def _leave_result(self, value: Any, link: Link) -> None:
         outputs = self.written()
         try:
             pickled = pickling.dumps((_on_host(value), outputs))
@@ -183,7 +187,14 @@ class Gang:
                 "values, such as a state_dict."
             ) from None
         name = f"result-{self.attempt}-{self.rank}"
-        patiently(lambda: self.files.write(name, pickling.signed(pickled, self._spec["key"], name)))
+        signed = pickling.signed(pickled, self._spec["key"], name)
+        receipt = {"generation": self._spec["generation"], "rank": self.rank, "name": name}
+        # A job that is cancelled for its ranks' early return has no result to carry theirs.
+        if len(signed) * self.size <= _INLINE_RESULT_BYTES and not self._spec["may_return_early"]:
+            receipt["contents"] = base64.b64encode(signed).decode()
+        else:
+            patiently(lambda: self.files.write(name, signed))
+        link.send_batch(json_rows("receipt", [receipt]))
 
     @contextmanager
     def _sending_events(self) -> Iterator[None]:
@@ -270,7 +281,7 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
             raise _out_of_memory(context, failure) from None
         raise function_error(f"Rank {rank} of {plan['name']}", failure) from failure
     if not call:
-        gang._leave_result(value)
+        gang._leave_result(value, link)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.runtime.batches import ArrowColumn, Batch
+from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.types import Schema, parse_type, schema_from_json, schema_to_json
 
 Shape = Literal["map", "flat", "expand", "groups"]
@@ -45,8 +46,8 @@ class Stage:
     library: str = "array"
     function: str | None = None
     """`package.module:name`, where the function is not pickled."""
-    pickled: bytes | None = None
-    """The pickle of `(function or None, constants)`."""
+    pickled: Blob | None = None
+    """`blobs.pack` of `(function or None, constants)`."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """More constants, as JSON values."""
     blobs: Mapping[str, bytes] = field(default_factory=dict)
@@ -96,7 +97,7 @@ class Stage:
             return {name: schema[name] for name in self.keys} | self.outputs
         return schema | self.outputs
 
-    def to_json(self, blobs: list[bytes]) -> dict[str, Any]:
+    def to_json(self, blobs: list[Blob]) -> dict[str, Any]:
         return {
             "name": self.name,
             "inputs": list(self.inputs),
@@ -120,7 +121,7 @@ class Stage:
         }
 
     @staticmethod
-    def from_json(spec: Mapping[str, Any], blobs: Sequence[bytes]) -> Stage:
+    def from_json(spec: Mapping[str, Any], blobs: Sequence[Blob]) -> Stage:
         resolved = {
             "outputs": schema_from_json(spec["outputs"]),
             "pickled": None if spec.get("pickled") is None else blobs[spec["pickled"]],
@@ -129,7 +130,7 @@ class Stage:
         return Stage(**{**spec, **resolved})
 
 
-def add_blob(blobs: list[bytes], blob: bytes) -> int:
+def add_blob(blobs: list[Blob], blob: Blob) -> int:
     blobs.append(blob)
     return len(blobs) - 1
 

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from flink_gpu.errors import FlinkGpuError, StorageError, WorkerError
+from flink_gpu.runtime.blobs import Blob, LargeBlob
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.store import Store
 from flink_gpu.worker import output, user_code
@@ -74,7 +75,7 @@ class Worker:
     def _greet(self, channel: Channel) -> None:
         try:
             opening, archive = channel.receive()
-            blobs = [channel.receive()[1] for _ in range(opening["blobs"])]
+            blobs = [_blob(*channel.receive()) for _ in range(opening["blobs"])]
             context = Context(opening, blobs, self._cache, self._account, self._leftovers)
             exclusive, lease = (
                 opening["plan"].get("worker", {}).get("exclusive"),
@@ -152,6 +153,10 @@ class Worker:
                     present = {(root, generation, name) for name in Store(root).folder(generation).names()}
                     gone |= {file for file in cached if file[:2] == (root, generation)} - present
             self._account.forget(gone)
+
+
+def _blob(header: Header, payload: bytes) -> Blob:
+    return LargeBlob(header["digest"], os.open(header["file"], os.O_RDONLY)) if "file" in header else payload
 
 
 def _explained(failure: BaseException) -> FlinkGpuError:

@@ -125,11 +125,12 @@ class Supervisor:
         card, job = (device, environment.get("CUDA_VISIBLE_DEVICES")), request["task"]["job"]
         key = json.dumps([card, request["code"], needs.get("paths")])
         wanted = needs["blocks"][index] if "blocks" in needs else ()
-        warm = self._pick(key, exclusive, job, set(wanted))
+        rank = index if needs.get("gang") else None
+        warm = self._pick(key, exclusive, job, set(wanted), rank)
         child = warm or self._start(key, card, environment)
         child.idle_timeout = options["gpu.worker.idle-timeout"]
         child.suspend_timeout = options["gpu.worker.suspend-timeout"]
-        rank = index if needs.get("gang") else None
+        child.last_rank = child.last_rank if rank is None else rank
         lease = Lease(next(self._numbers), exclusive, writer, rank, job, bool(needs.get("clears_card")))
         child.leases[lease.number] = lease
         try:
@@ -152,7 +153,7 @@ class Supervisor:
         finally:
             await self._take_back(child, lease)
 
-    def _pick(self, key: str, exclusive: bool, job: str, wanted: set[str]) -> Child | None:
+    def _pick(self, key: str, exclusive: bool, job: str, wanted: set[str], rank: int | None) -> Child | None:
         """The worker that ordinary sessions share now, else the idle one with most of the blocks."""
         candidates = [child for child in self._children if child.key == key and not child.retired]
         for child in candidates:
@@ -167,7 +168,13 @@ class Supervisor:
         idle = [child for child in candidates if not child.leases]
         # Ties keep each worker in its role, with the imports and cache that go with it.
         idle = idle[::-1] if exclusive else idle
-        return max(idle, key=lambda child: len(child.holds & wanted), default=None)
+
+        def fitness(child: Child) -> tuple[int, bool]:
+            # A process that has its rank again can go on with the last gang's group.
+            was_rank = rank is not None and child.last_rank == rank
+            return len(child.holds & wanted), was_rank
+
+        return max(idle, key=fitness, default=None)
 
     def _start(self, key: str, card: tuple[str, str | None], environment: dict[str, str]) -> Child:
         if self._stopping:

@@ -2,6 +2,7 @@ package org.flinkgpu;
 
 import java.lang.reflect.AccessibleObject;
 import java.lang.reflect.Constructor;
+import java.lang.reflect.Executable;
 import java.lang.reflect.Field;
 import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
@@ -48,6 +49,23 @@ public enum FlinkInternals {
   RECOVERED_JOBS(Owners.CLIENT + "JobNameBasedJobIdManager", "recoveredJobNameToJobIds", null),
   SET_APPLICATION(Owners.GRAPH, "setApplicationId(ApplicationID)", null),
   SKIP_JAR(Owners.GRAPH, "addUserJarToSkip(String)", null),
+
+  TASK_MANAGERS(Owners.RUNTIME + "minicluster.MiniCluster", "taskManagers"),
+  LIBRARIES(Owners.RUNTIME + "taskexecutor.TaskExecutor", "libraryCacheManager"),
+  USES_SYSTEM_LOADER(
+      Owners.RUNTIME + "execution.librarycache.BlobLibraryCacheManager", "wrapsSystemClassLoader"),
+  CLEAN_RESULTS(
+      Owners.RUNTIME + "highavailability.nonha.embedded.EmbeddedJobResultStore", "cleanJobResults"),
+  NEW_ARCHIVE(
+      Owners.RUNTIME
+          + (Flink22.isRunning()
+              ? "dispatcher.MemoryExecutionGraphInfoStore"
+              : "dispatcher.MemoryArchivedApplicationStore"),
+      "new(Duration, int, ScheduledExecutor, Ticker)"),
+  COLLECT_SINK(Owners.COLLECT_SINK + "$CollectResultProvider", "this$0"),
+  COLLECTED(Owners.COLLECT_SINK, "iterator"),
+  FETCHER(Owners.COLLECT + "CollectResultIterator", "fetcher"),
+  FETCH_PAUSE(Owners.COLLECT + "CollectResultFetcher", "retryMillis"),
 
   EXECUTION_ENVIRONMENT(Owners.PLANNER_BASE, "getExecEnv()"),
   PLANNER_CONTEXT(Owners.PLANNER_BASE, "plannerContext()"),
@@ -149,6 +167,10 @@ public enum FlinkInternals {
     static final String PROGRAM = CLIENT + "StreamContextEnvironment";
     static final String APPLICATION_EXECUTORS =
         "org.apache.flink.client.deployment.application.executors.EmbeddedExecutorServiceLoader";
+    static final String RUNTIME = "org.apache.flink.runtime.";
+    static final String COLLECT = "org.apache.flink.streaming.api.operators.collect.";
+    static final String COLLECT_SINK =
+        "org.apache.flink.table.planner.connectors.CollectDynamicSink";
     static final String GRAPH = "org.apache.flink.streaming.api.graph.StreamGraph";
     static final String PLANNER_BASE = "org.apache.flink.table.planner.delegation.PlannerBase";
     static final String PLAN = "org.apache.flink.table.planner.plan.";
@@ -260,11 +282,12 @@ public enum FlinkInternals {
   private AccessibleObject find(ClassLoader loader) throws ReflectiveOperationException {
     Class<?> type = Class.forName(owner, false, loader);
     AccessibleObject found;
-    if (member.equals("new()")) {
-      found = type.getConstructor();
-    } else if (member.endsWith(")")) {
+    if (member.endsWith(")")) {
       found =
-          Arrays.stream(type.getDeclaredMethods())
+          Arrays.<Executable>stream(
+                  member.startsWith("new(")
+                      ? type.getDeclaredConstructors()
+                      : type.getDeclaredMethods())
               .filter(this::matches)
               .findFirst()
               .orElseThrow(NoSuchMethodException::new);
@@ -275,8 +298,8 @@ public enum FlinkInternals {
     return found;
   }
 
-  private boolean matches(Method method) {
-    return member.startsWith(method.getName() + "(")
+  private boolean matches(Executable method) {
+    return member.startsWith((method instanceof Method ? method.getName() : "new") + "(")
         && member.endsWith(
             Arrays.stream(method.getParameterTypes())
                 .map(Class::getSimpleName)

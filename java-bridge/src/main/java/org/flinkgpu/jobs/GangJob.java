@@ -66,17 +66,21 @@ public final class GangJob implements Callable<String> {
     this.restarts = restarts;
   }
 
-  /** The job's counters, as JSON. */
+  /** The job's counters and its ranks' {@code receipts}, as JSON. */
   @Override
   public String call() throws Exception {
-    return Jobs.report(run()).toString();
+    JobExecutionResult result = run();
+    return Jobs.report(result).set("receipts", Json.of(receiptsOf(result))).toString();
   }
 
   /** The receipts that the ranks have sent. */
   public List<JsonNode> receipts() throws Exception {
-    return run().<List<String>>getAccumulatorResult(Sessions.GANG_RECEIPTS).stream()
-        .map(Json::parse)
-        .toList();
+    return receiptsOf(run());
+  }
+
+  private static List<JsonNode> receiptsOf(JobExecutionResult result) {
+    List<String> sent = result.getAccumulatorResult(Sessions.GANG_RECEIPTS);
+    return sent == null ? List.of() : sent.stream().map(Json::parse).toList();
   }
 
   private JobExecutionResult run() throws Exception {

@@ -14,6 +14,7 @@ import org.apache.flink.configuration.ExecutionOptions;
 import org.apache.flink.configuration.PipelineOptions;
 import org.apache.flink.configuration.RestOptions;
 import org.apache.flink.core.execution.PipelineExecutor;
+import org.apache.flink.core.execution.PipelineExecutorFactory;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.streaming.api.datastream.DataStream;
@@ -23,6 +24,7 @@ import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.table.api.config.ExecutionConfigOptions;
 import org.apache.flink.table.data.RowData;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.embedded.EmbeddedExecutors;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.routing.Routing;
 import org.flinkgpu.session.Json;
@@ -35,6 +37,8 @@ import org.flinkgpu.session.Targets;
 public final class Jobs {
   private final StreamExecutionEnvironment original;
   private final PipelineExecutorServiceLoader executors;
+  // Made on the caller's thread, since each submission has a short-lived one.
+  private final PipelineExecutorFactory embedded = EmbeddedExecutors.create();
   private final Configuration settings;
   private final ClassLoader loader;
   private final boolean isBorrowed;
@@ -166,7 +170,7 @@ public final class Jobs {
           PipelineExecutor executor =
               application.isPresent()
                   ? application.get().adopt(graph, configuration)
-                  : Routing.executor(executors, configuration);
+                  : Routing.executor(executors, embedded, configuration);
           return Routing.submit(executor, graph, configuration, loader, lastEdit).get();
         },
         configuration);
@@ -182,8 +186,8 @@ public final class Jobs {
   }
 
   private Optional<ApplicationCluster> application() {
-    return executors instanceof EmbeddedExecutorServiceLoader embedded
-        ? Optional.of(new ApplicationCluster(original, embedded, isBorrowed))
+    return executors instanceof EmbeddedExecutorServiceLoader own
+        ? Optional.of(new ApplicationCluster(original, own, isBorrowed))
         : Optional.empty();
   }
 

@@ -64,7 +64,7 @@ final class SubmittedJob implements AutoCloseable {
       job.cancel();
       awaitEnd(TIME_TO_STOP);
     } catch (IllegalStateException clusterGone) {
-      // An embedded cluster shuts down when its job ends, and then there is nothing to cancel.
+      // An embedded cluster may shut down when its job ends, and then there is nothing to cancel.
     } finally {
       if (wasInterrupted) {
         Thread.currentThread().interrupt();

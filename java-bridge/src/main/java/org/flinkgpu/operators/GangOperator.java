@@ -20,6 +20,7 @@ import org.flinkgpu.session.SessionSpec;
 /** One rank of a gang. It introduces the ranks to one another through the JobManager. */
 final class GangOperator extends FeedOperator {
   private static final long serialVersionUID = 1L;
+  private static final long LONGEST_PAUSE_MILLIS = 20;
 
   private final boolean streamed;
   private transient ListAccumulator<String> receipts;
@@ -71,7 +72,7 @@ final class GangOperator extends FeedOperator {
             .duration("gpu.worker.start-timeout")
             .plus(session.options().duration("gpu.gang.slot-timeout"));
     long deadline = System.nanoTime() + timeout.toNanos();
-    while (true) {
+    for (long pause = 1; ; pause = Math.min(pause + 1, LONGEST_PAUSE_MILLIS)) {
       TreeMap<Integer, String> ranks =
           getRuntimeContext()
               .getGlobalAggregateManager()
@@ -87,7 +88,7 @@ final class GangOperator extends FeedOperator {
                     + " others are merely slow.",
                 ranks.keySet(), task.getNumberOfParallelSubtasks(), timeout.toSeconds()));
       }
-      TimeUnit.MILLISECONDS.sleep(20);
+      TimeUnit.MILLISECONDS.sleep(pause);
     }
   }
 

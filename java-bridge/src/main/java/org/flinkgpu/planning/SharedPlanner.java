@@ -15,12 +15,14 @@ import org.apache.flink.table.delegation.InternalPlan;
 import org.apache.flink.table.delegation.Parser;
 import org.apache.flink.table.delegation.Planner;
 import org.apache.flink.table.expressions.ResolvedExpression;
+import org.apache.flink.table.operations.CollectModifyOperation;
 import org.apache.flink.table.operations.ModifyOperation;
 import org.apache.flink.table.operations.Operation;
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.util.function.SupplierWithException;
 import org.flinkgpu.FlinkInternals;
+import org.flinkgpu.embedded.PromptResults;
 
 /**
  * Lets any thread use an environment's planner, one at a time.
@@ -72,7 +74,13 @@ public final class SharedPlanner implements Planner, Parser {
 
   @Override
   public List<Transformation<?>> translate(List<ModifyOperation> operations) {
-    return inTurn(() -> planner.translate(operations));
+    List<Transformation<?>> steps = inTurn(() -> planner.translate(operations));
+    for (ModifyOperation operation : operations) {
+      if (operation instanceof CollectModifyOperation query) {
+        PromptResults.install(query);
+      }
+    }
+    return steps;
   }
 
   @Override

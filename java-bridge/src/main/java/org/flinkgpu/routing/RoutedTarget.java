@@ -5,6 +5,7 @@ import org.apache.flink.core.execution.DefaultExecutorServiceLoader;
 import org.apache.flink.core.execution.PipelineExecutor;
 import org.apache.flink.core.execution.PipelineExecutorFactory;
 import org.apache.flink.core.execution.PipelineExecutorServiceLoader;
+import org.flinkgpu.embedded.EmbeddedExecutors;
 
 /**
  * The targets {@code gpu-remote}, {@code gpu-local} and so on: Flink's own, after the rewriting.
@@ -34,7 +35,12 @@ public final class RoutedTarget implements PipelineExecutorFactory {
   public PipelineExecutor getExecutor(Configuration unused) {
     return (pipeline, settings, loader) -> {
       Configuration real = Routing.withRealTarget(settings);
-      return Routing.submit(Routing.executor(executors, real), pipeline, real, loader, graph -> {});
+      return Routing.submit(
+          Routing.executor(executors, EmbeddedExecutors.create(), real),
+          pipeline,
+          real,
+          loader,
+          graph -> {});
     };
   }
 }

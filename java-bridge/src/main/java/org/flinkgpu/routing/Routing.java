@@ -17,6 +17,8 @@ import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.table.api.TableConfig;
 import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.embedded.EmbeddedExecutors;
+import org.flinkgpu.session.LargeBlobs;
 import org.flinkgpu.session.TableUses;
 
 /**
@@ -58,10 +60,14 @@ public final class Routing implements PipelineExecutorServiceLoader {
     return executors instanceof Routing routing ? routing.executors : executors;
   }
 
+  /** {@code embedded} takes the place of Flink's own executors for embedded jobs. */
   public static PipelineExecutor executor(
-      PipelineExecutorServiceLoader executors, Configuration settings) throws Exception {
-    return EmbeddedExecutors.inPlaceOf(executors.getExecutorFactory(settings))
-        .getExecutor(settings);
+      PipelineExecutorServiceLoader executors,
+      PipelineExecutorFactory embedded,
+      Configuration settings)
+      throws Exception {
+    PipelineExecutorFactory chosen = executors.getExecutorFactory(settings);
+    return (EmbeddedExecutors.replaces(chosen) ? embedded : chosen).getExecutor(settings);
   }
 
   /** Rewrites the graph, gives it to {@code lastEdit}, and submits it. */
@@ -72,13 +78,13 @@ public final class Routing implements PipelineExecutorServiceLoader {
       ClassLoader loader,
       Consumer<StreamGraph> lastEdit)
       throws Exception {
-    if (pipeline instanceof StreamGraph graph) {
-      JobRewriter.prepareToSubmit(graph, settings, loader);
-      lastEdit.accept(graph);
-    }
+    StreamGraph graph = (StreamGraph) pipeline;
+    JobRewriter.prepareToSubmit(graph, settings, loader);
+    lastEdit.accept(graph);
+    LargeBlobs blobs = LargeBlobs.ship(graph, settings);
     return executor
-        .execute(pipeline, settings, loader)
-        .thenApply(job -> TableUses.holdWhileRunning(pipeline, job));
+        .execute(graph, settings, loader)
+        .thenApply(job -> blobs.holdWhileRunning(TableUses.holdWhileRunning(graph, job)));
   }
 
   /** Whether jobs with these settings are rewritten. */

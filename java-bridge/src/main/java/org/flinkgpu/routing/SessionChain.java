@@ -17,6 +17,7 @@ import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.Obje
 import org.apache.flink.table.types.logical.LogicalType;
 import org.apache.flink.table.types.logical.RowType;
 import org.flinkgpu.operators.Calls;
+import org.flinkgpu.session.Blob;
 import org.flinkgpu.session.GpuOptions;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
@@ -33,7 +34,7 @@ final class SessionChain {
   /** A session's stages so far. Its {@code worker} is null while they could run anywhere. */
   private static final class Draft {
     final ArrayNode stages = Json.object().arrayNode();
-    final List<byte[]> blobs = new ArrayList<>();
+    final List<Blob> blobs = new ArrayList<>();
     final List<String> labels = new ArrayList<>();
     final Set<String> inputs = new LinkedHashSet<>();
     final List<String> outputs = new ArrayList<>();

@@ -155,7 +155,12 @@ public final class Dependencies {
   }
 
   private String local(String file) {
-    return cache.getFile(shipped().get("keys").get(file).asText()).toString();
+    return cached(shipped().get("keys").get(file).asText());
+  }
+
+  /** The TaskManager's copy of a file in the job's distributed cache. */
+  String cached(String key) {
+    return cache.getFile(key).toString();
   }
 
   private JsonNode shipped() {

@@ -272,8 +272,12 @@ public final class Session implements AutoCloseable {
     open.set("task", task.toJson());
     open.set("grant", grant);
     send(open, spec.code().archive());
-    for (byte[] blob : spec.blobs()) {
-      send(Json.message("blob"), blob);
+    for (Blob blob : spec.blobs()) {
+      ObjectNode header = Json.message("blob");
+      if (blob.digest() != null) {
+        header.put("digest", blob.digest()).put("file", LargeBlobs.fileOf(blob, task));
+      }
+      send(header, blob.bytes());
     }
     while (ready == null) {
       receive(Channel.FOREVER);

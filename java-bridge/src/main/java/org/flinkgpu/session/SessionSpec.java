@@ -1,9 +1,6 @@
 package org.flinkgpu.session;
 
-import java.io.IOException;
 import java.io.Serializable;
-import java.nio.file.Files;
-import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import org.apache.flink.configuration.Configuration;
@@ -23,14 +20,14 @@ import org.apache.flink.table.types.logical.utils.LogicalTypeParser;
  */
 public record SessionSpec(
     String planJson,
-    List<byte[]> blobs,
+    List<Blob> blobs,
     GpuOptions options,
     UserCode code,
     String python,
     List<String> tables)
     implements Serializable {
 
-  public static SessionSpec of(String planJson, List<byte[]> blobs, Configuration configuration) {
+  public static SessionSpec of(String planJson, List<Blob> blobs, Configuration configuration) {
     return new SessionSpec(
         planJson,
         new ArrayList<>(blobs),
@@ -38,16 +35,6 @@ public record SessionSpec(
         UserCode.from(configuration),
         configuration.getString("python.executable", null),
         TableUses.tokensFor(planJson));
-  }
-
-  /** A spec whose blobs lie in files. */
-  public static SessionSpec read(
-      String planJson, List<String> blobFiles, Configuration configuration) throws IOException {
-    List<byte[]> blobs = new ArrayList<>();
-    for (String file : blobFiles) {
-      blobs.add(Files.readAllBytes(Path.of(file)));
-    }
-    return of(planJson, blobs, configuration);
   }
 
   public JsonNode plan() {

@@ -16,6 +16,7 @@ import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.logical.VarCharType;
 import org.apache.flink.table.types.logical.utils.LogicalTypeCasts;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.session.Blob;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
 import org.flinkgpu.session.Targets;
@@ -71,7 +72,7 @@ public final class Plans {
       Placement placement,
       ReadableConfig settings) {
     Configuration configuration = Configuration.fromMap(settings.toMap());
-    List<byte[]> blobs = new ArrayList<>();
+    List<Blob> blobs = new ArrayList<>();
     ObjectNode plan = Json.object().put("name", "GPU[" + name + "]");
     plan.set("source", source);
     ArrayNode steps = plan.putArray("stages");

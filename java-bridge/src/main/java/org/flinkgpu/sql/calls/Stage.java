@@ -6,6 +6,7 @@ import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.table.types.logical.RowType;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.session.Blob;
 import org.flinkgpu.session.Json;
 
 /**
@@ -102,7 +103,7 @@ public record Stage(
   }
 
   /** The stage's JSON. Its blobs are added to {@code planBlobs}. */
-  ObjectNode toJson(List<byte[]> planBlobs) {
+  ObjectNode toJson(List<Blob> planBlobs) {
     ObjectNode json =
         Json.object()
             .put("name", name)
@@ -120,7 +121,7 @@ public record Stage(
     blobs.forEach(
         (key, blob) -> {
           positions.put(key, planBlobs.size());
-          planBlobs.add(blob);
+          planBlobs.add(Blob.of(blob));
         });
     return json;
   }

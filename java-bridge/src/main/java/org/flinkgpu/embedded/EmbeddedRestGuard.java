@@ -1,7 +1,8 @@
-package org.flinkgpu.planning;
+package org.flinkgpu.embedded;
 
 import java.util.Map;
 import java.util.Optional;
+import java.util.Set;
 import org.apache.flink.client.program.PerJobMiniClusterFactory;
 import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.configuration.ConfigOptions;
@@ -19,15 +20,14 @@ public final class EmbeddedRestGuard implements InboundChannelHandlerFactory {
   private static final ConfigOption<Boolean> WEB_INTERFACE =
       ConfigOptions.key("gpu.embedded.web-interface").booleanType().defaultValue(false);
 
+  private static final Set<String> STARTERS =
+      Set.of(LastingCluster.class.getName(), PerJobMiniClusterFactory.class.getName());
+
   // Each endpoint makes its own guard as it starts. A cluster's or a gateway's must stay open, and
   // their configuration may look the same.
   private final boolean isEmbedded =
       StackWalker.getInstance()
-          .walk(
-              frames ->
-                  frames.anyMatch(
-                      frame ->
-                          frame.getClassName().equals(PerJobMiniClusterFactory.class.getName())));
+          .walk(frames -> frames.anyMatch(frame -> STARTERS.contains(frame.getClassName())));
 
   @Override
   public int priority() {
