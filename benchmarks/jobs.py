@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +20,7 @@ from pyflink.java_gateway import get_gateway
 from pyflink.table import TableEnvironment
 
 import flink_gpu as gpu
-from benchmarks.clock import medians
+from benchmarks.clock import medians, timed
 from benchmarks.figures import ROOT, Report, parser
 from benchmarks.plane_support import VECTOR
 
@@ -77,8 +80,23 @@ def floor(report: Report, device: str, runs: int) -> None:
 
 def cold_start(report: Report, runs: int) -> None:
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
-    [(seconds, _)] = medians(partial(subprocess.check_output, [sys.executable, "-c", example]), runs=runs)
+
+    def run(cache: str) -> float:
+        """Until the program has ended. Its JVM may then go on, to write the archive of its classes."""
+        command, variables = [sys.executable, "-c", example], os.environ | {"XDG_CACHE_HOME": cache}
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as program:
+            seconds, status = timed(program.wait)
+            program.communicate()
+        assert status == 0
+        return seconds
+
+    def twice() -> tuple[float, float]:
+        with tempfile.TemporaryDirectory() as cache:
+            return run(cache), run(cache)
+
+    first, seconds = np.median([twice() for _ in range(runs)], axis=0)
     report.add("The README's example, as a new program", f"{seconds:.1f} s")
+    report.add("The same with an empty cache folder", f"{first:.1f} s")
 
 
 def jvm_memory() -> dict[str, int]:
@@ -104,21 +122,33 @@ def after_many_jobs(device: str, jobs: int) -> list[dict[str, int]]:
 
 
 def growth_from_a_constant(device: str, size: int) -> int:
-    """How much more the JVM and the workers hold after three jobs with a constant than after one without."""
+    """How much higher the peak of all processes is in three jobs with a constant than in three without."""
     points = gpu.from_numpy(gpu.environment(2), np.ones((100, 8), np.float32))
+    large = np.random.default_rng(0).random(size // 4, np.float32)
 
-    def held_after(constant: np.ndarray) -> int:
+    def three_jobs(constant: np.ndarray) -> None:
+        keywords = {
+            "inputs": ["vector"],
+            "outputs": VECTOR,
+            "constants": {"table": constant},
+            "device": device,
+        }
         for _ in range(3):
-            add, constants = (lambda v, table: v + table.sum()), {"table": constant}
-            gpu.to_numpy(
-                gpu.map_batches(
-                    points, add, inputs=["vector"], outputs=VECTOR, constants=constants, device=device
-                )
-            )
-        return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+            gpu.to_numpy(gpu.map_batches(points, lambda v, table: v + table.sum(), **keywords))
 
-    before = held_after(np.ones(1, np.float32))
-    return held_after(np.random.default_rng(0).random(size // 4, np.float32)) - before
+    without = peak_during(partial(three_jobs, large[:1]))
+    return peak_during(partial(three_jobs, large)) - without
+
+
+def peak_during(call: Call) -> int:
+    """Pages that several processes map count once."""
+    peak, program = 0, psutil.Process()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(call)
+        while not running.done():
+            peak = max(peak, sum(each.memory_full_info().pss for each in [program, *program.children(True)]))
+    running.result()
+    return peak
 
 
 def in_a_new_program(measure: Callable[[str, int], Any], device: str, size: int) -> Any:
@@ -144,7 +174,7 @@ def memory(report: Report, device: str, jobs: int, size: int) -> None:
 def main() -> None:
     given = parser(__doc__).parse_args()
     with Report("jobs", given) as report:
-        cold_start(report, 1 if given.quick else 5)
+        cold_start(report, 1 if given.quick else 3)
         floor(report, given.device, 3 if given.quick else 51)
         memory(report, given.device, *((60, 50 * MEGABYTE) if given.quick else (1000, 500 * MEGABYTE)))
 

@@ -20,7 +20,7 @@ import typer
 from flink_gpu.cli.flink_options import Cluster, FlinkOptions, parse
 from flink_gpu.errors import SetupError
 from flink_gpu.operators.cluster_config import flink_home, read_options, write_options
-from flink_gpu.operators.java import check_java, jar_path, launch_variables
+from flink_gpu.operators.java import check_java, jar_path, java_flags
 from flink_gpu.storage.user_cache import cache_folder
 
 _MAVEN = "https://repo.maven.apache.org/maven2"
@@ -65,7 +65,7 @@ def sql(
         variables = {
             "FLINK_LOG_DIR": str(cache),
             **os.environ,
-            "JVM_ARGS": launch_variables()["JVM_ARGS"],
+            "JVM_ARGS": java_flags(),
             "FLINK_HOME": str(flink_home()),
             "FLINK_CONF_DIR": folder,
             "HADOOP_CLASSPATH": os.pathsep.join(map(str, class_path)),

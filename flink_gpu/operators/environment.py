@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
@@ -16,9 +17,9 @@ from pyflink.find_flink_home import _find_flink_home
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
 
 from flink_gpu.errors import UsageError
-from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.bridge import Bridge, client_needs
 from flink_gpu.operators.cluster_config import read_options
-from flink_gpu.operators.gateway import start_jvm, variables
+from flink_gpu.operators.gateway import is_launched_here, start_jvm, variables
 from flink_gpu.operators.rest import rest_client
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.checks import check_count
@@ -78,6 +79,9 @@ def environment(
     for key, value in job_options(inherited_options | _from_file(jvm), remote, given, embedded).items():
         if value != inherited_options.get(key):
             configuration.setString(key, value)
+    if embedded and is_launched_here():
+        jvm.org.flinkgpu.session.SpareWorker.start(configuration, json.dumps(client_needs(is_embedded=True)))
+        jvm.org.flinkgpu.embedded.EmbeddedExecutors.prepare(configuration)
     java = environments(configuration) if remote else environments.getExecutionEnvironment(configuration)
 
     builder = EnvironmentSettings.new_instance().with_configuration(
@@ -133,7 +137,7 @@ def udfs_in_processes() -> AbstractContextManager[None]:
 def _from_file(jvm: Any) -> dict[str, str]:
     """The settings in FLINK_CONF_DIR, which PyFlink itself only searches for Java's flags."""
     folder = os.environ.get("FLINK_CONF_DIR")
-    if not folder or "PYFLINK_GATEWAY_PORT" in os.environ or not read_options(Path(folder)):
+    if not folder or not is_launched_here() or not read_options(Path(folder)):
         return {}
     loaded = jvm.org.apache.flink.configuration.GlobalConfiguration.loadConfiguration(folder)
     return for_any_cluster(loaded.toMap())

@@ -15,10 +15,15 @@ from pyflink.java_gateway import get_gateway
 from pyflink.table import TableEnvironment
 from pyflink.util.java_utils import create_url_class_loader, get_field, get_field_value, is_instance_of
 
-from flink_gpu.operators.java import check_java, jar_path, launch_variables
+from flink_gpu.operators.java import jar_path, launch_variables
 from flink_gpu.runtime.interrupts import uninterrupted
 
 _setting_variables = threading.RLock()
+
+
+def is_launched_here() -> bool:
+    """False under `flink run`, whose JVM started this program."""
+    return "PYFLINK_GATEWAY_PORT" not in os.environ
 
 
 def start_jvm() -> Any:
@@ -57,10 +62,7 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 @cache
 def _started_jvm() -> Any:
-    is_launched_here = "PYFLINK_GATEWAY_PORT" not in os.environ
-    if is_launched_here:
-        check_java()
-    with variables(launch_variables() if is_launched_here else {}):
+    with variables(launch_variables() if is_launched_here() else {}):
         jvm = get_gateway().jvm
     # py4j would log a second traceback for each Ctrl-C.
     logging.getLogger().addFilter(lambda record: record.msg != "KeyboardInterrupt while sending command.")
@@ -74,7 +76,7 @@ def _started_jvm() -> Any:
 @cache
 def _require_token() -> None:
     """PyFlink starts py4j's server without a token, so any user of the machine could call any Java method."""
-    if "PYFLINK_GATEWAY_PORT" in os.environ:  # The server is `flink run`'s, which may have other clients.
+    if not is_launched_here():  # The server is `flink run`'s, which may have other clients.
         return
     gateway, token = get_gateway(), secrets.token_hex(32)
     server = gateway.java_gateway_server

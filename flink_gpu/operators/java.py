@@ -6,12 +6,11 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from flink_gpu.errors import SetupError
+from flink_gpu.operators import class_archive
 from flink_gpu.operators.cluster_config import flink_home, read_options
 
 JAVA_VERSION = 17
@@ -19,6 +18,13 @@ _LOGGING = "log4j-cli.properties"
 _HADOOP_SETTINGS = "/etc/hadoop/conf"
 _OPTIONS_FOR_JAVA = ("env.java.opts", "env.java.opts.all", "env.java.default-opts.all")
 _VARIABLES_FOR_JAVA = ("FLINK_ENV_JAVA_OPTS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
+_TUNING = {
+    # The default collector's heap grows with the number of rows, though each dies at once.
+    r"Use\w+GC|-Xmn|NewSize": "-XX:+UseParallelGC -Xmn192m",
+    # Ten times Java's own. Code that runs for each row still gets there at once, but starting Flink does not.
+    r"Tier|CompileThreshold": "-XX:Tier4InvocationThreshold=50000 -XX:Tier4MinInvocationThreshold=6000 "
+    "-XX:Tier4CompileThreshold=150000 -XX:Tier4BackEdgeThreshold=400000",
+}
 _ADVICE = f"Install a JDK {JAVA_VERSION} (such as openjdk-17-jdk-headless), or set JAVA_HOME to one."
 
 
@@ -45,15 +51,23 @@ def check_java() -> tuple[str, int]:
     return java, int(found[1])
 
 
+def java_flags() -> str:
+    """The flags of a JVM that may run embedded jobs."""
+    # Flink opens Java's modules to itself with these.
+    opening = read_options(flink_home() / "conf")["env.java.opts.all"]
+    return " ".join([opening, os.environ.get("JVM_ARGS", _tuning_flags(_chosen_flags()))])
+
+
 def launch_variables() -> dict[str, str]:
     """What PyFlink's JVM needs beside the user's settings, whose FLINK_CONF_DIR replaces all of Flink's."""
-    stock = flink_home() / "conf"
-    folder = Path(os.environ.get("FLINK_CONF_DIR") or stock)
-    own = read_options(folder)
-    # Flink opens Java's modules to itself with these flags.
-    flags = [read_options(stock)["env.java.opts.all"], os.environ.get("JVM_ARGS", _collector_flags(own))]
-    found = {"JVM_ARGS": " ".join(flags), "HADOOP_CLASSPATH": _class_path()}
-    if not own:  # PyFlink cannot read a file without settings.
+    java, stock, folder = Path(check_java()[0]), flink_home() / "conf", _settings_folder()
+    flags, class_path = java_flags(), _class_path()
+    if not re.search(r"Xshare|SharedArchive|ArchiveClasses|AOTCache", flags + _chosen_flags()):
+        home = Path(os.environ.get("FLINK_HOME") or flink_home())
+        files = [java.resolve(), jar_path(), *sorted(home.glob("lib/*.jar"))]
+        flags += " " + class_archive.flags_for(files, flags + class_path)
+    found = {"JVM_ARGS": flags, "HADOOP_CLASSPATH": class_path}
+    if not read_options(folder):  # PyFlink cannot read a file without settings.
         found["FLINK_CONF_DIR"] = str(stock)
     if "LOG4J_PROPERTIES" not in os.environ and not (folder / _LOGGING).exists():
         found["LOG4J_PROPERTIES"] = str(stock / _LOGGING)
@@ -69,11 +83,17 @@ def _class_path() -> str:
     return os.pathsep.join(filter(None, [str(jar_path()), hadoop]))
 
 
-def _collector_flags(options: Mapping[str, Any]) -> str:
-    """Flags for a JVM that moves rows, unless the user has chosen how it collects garbage.
+def _settings_folder() -> Path:
+    return Path(os.environ.get("FLINK_CONF_DIR") or flink_home() / "conf")
 
-    The default collector's heap grows with the number of rows, though each dies at once.
-    """
+
+def _chosen_flags() -> str:
+    """Those that the user gives Java in other ways than JVM_ARGS."""
+    options = read_options(_settings_folder())
     chosen = [str(value) for key, value in options.items() if key in _OPTIONS_FOR_JAVA]
-    chosen += [os.environ.get(name, "") for name in _VARIABLES_FOR_JAVA]
-    return "" if re.search(r"Use\w+GC|-Xmn|NewSize", " ".join(chosen)) else "-XX:+UseParallelGC -Xmn192m"
+    return " ".join([*chosen, *(os.environ.get(name, "") for name in _VARIABLES_FOR_JAVA)])
+
+
+def _tuning_flags(chosen: str) -> str:
+    """Flags for a JVM that moves rows, except where the user has chosen otherwise."""
+    return " ".join(flags for pattern, flags in _TUNING.items() if not re.search(pattern, chosen))

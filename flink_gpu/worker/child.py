@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from flink_gpu.runtime import processes
+from flink_gpu.runtime.options import Options
 from flink_gpu.worker import protocol
 from flink_gpu.worker.protocol import Header
 
@@ -48,17 +49,21 @@ class Lease:
 
 
 class Child:
-    """`card` is the same for workers of one GPU. `settle` answers a worker's questions about memory."""
+    """`card` is the same for workers of one GPU. `settle` answers a worker's questions about memory.
+
+    A worker without a `key` is started ahead of any session, and imports torch meanwhile.
+    """
 
     def __init__(
         self,
-        key: str,
+        key: str | None,
         card: tuple[str, str | None],
         folder: Path,
         changed: Callable[[], None],
         settle: Callable[[Child, Header], Awaitable[Any]],
     ) -> None:
         self.key, self.card, self.device, self.folder = key, card, card[0], folder
+        self._preloaded = ["torch"] if key is None else []
         self.cached = 0
         """The most bytes that its cache holds of the card."""
         self.has_changed_flags = False
@@ -96,6 +101,10 @@ class Child:
             if self.listening and not lease.abandoned:
                 lease.claimant.write(protocol.encode(self.death_notice(lease.rank)))
         self._changed()
+
+    def adopt(self, options: Options) -> None:
+        self.idle_timeout = options["gpu.worker.idle-timeout"]
+        self.suspend_timeout = options["gpu.worker.suspend-timeout"]
 
     @property
     def clears_card(self) -> bool:
@@ -144,7 +153,7 @@ class Child:
     async def _run(self, environment: Mapping[str, str], stderr: int) -> int:
         ours, theirs = socket.socketpair()
         errors, errors_entry = os.pipe()
-        arguments = map(str, (self.folder, theirs.fileno(), os.getpid()))
+        arguments = map(str, (self.folder, theirs.fileno(), os.getpid(), *self._preloaded))
         try:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-u", "-m", "flink_gpu.worker.server", *arguments),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import gc
+import importlib
 import os
 import queue
 import signal
@@ -11,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -170,6 +172,16 @@ def _in_background(task: Callable[[], None]) -> None:
     threading.Thread(target=task, daemon=True).start()
 
 
+def _import_for_good(modules: Sequence[str]) -> None:
+    # What modules define is never garbage, and looking through it takes a fifth of torch's import.
+    gc.disable()
+    for module in modules:
+        with suppress(Exception):  # A session that needs it reports the cause.
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
     folder, control, supervisor_pid = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     libc = ctypes.CDLL(None)
@@ -182,7 +194,9 @@ def main() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
     os.set_inheritable(control, False)
     output.install()
-    Worker(folder, Channel(socket.socket(fileno=control))).run()
+    worker = Worker(folder, Channel(socket.socket(fileno=control)))
+    _import_for_good(sys.argv[4:])
+    worker.run()
 
 
 if __name__ == "__main__":

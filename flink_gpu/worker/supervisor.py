@@ -84,7 +84,12 @@ class Supervisor:
         self._claimants += 1
         try:
             if protocol.is_same_user(writer.get_extra_info("socket")):
-                await self._lend(await receive(reader), reader, writer)
+                request = await receive(reader)
+                _check_versions(request)
+                if request["type"] == "prepare":
+                    await self._prepare(Options(request["options"]))
+                else:
+                    await self._lend(request, reader, writer)
         except FlinkGpuError as failure:
             writer.write(protocol.encode(protocol.error_header(failure)))
         except (AttributeError, LookupError, TypeError, ValueError) as failure:
@@ -96,10 +101,17 @@ class Supervisor:
             self._claimants -= 1
             writer.close()
 
+    async def _prepare(self, options: Options) -> None:
+        """Start a worker with torch, for whichever session first wants the default device."""
+        asked, environment = options["gpu.device"], _environment(None)
+        gpus = [] if asked == "cpu" else await self._find_gpus(options, environment, None)
+        if not self._children:
+            card = _card(str(choose_device(asked, lambda: gpus).device), environment)
+            self._start(None, card, environment).adopt(options)
+
     async def _lend(
         self, request: Header, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        _check_versions(request)
         needs, options, index = request["needs"], Options(request["options"]), request["task"]["index"]
         asked = needs.get("device") or options["gpu.device"]
         granted = request.get("gpus")
@@ -120,16 +132,14 @@ class Supervisor:
             load=Counter(child.device for child in busy) if exclusive else None,
         )
         device = str(decision.device)
-        if device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        card, job = (device, environment.get("CUDA_VISIBLE_DEVICES")), request["task"]["job"]
+        card, job = _card(device, environment), request["task"]["job"]
         key = json.dumps([card, request["code"], needs.get("paths")])
         wanted = needs["blocks"][index] if "blocks" in needs else ()
         rank = index if needs.get("gang") else None
         warm = self._pick(key, exclusive, job, set(wanted), rank)
-        child = warm or self._start(key, card, environment)
-        child.idle_timeout = options["gpu.worker.idle-timeout"]
-        child.suspend_timeout = options["gpu.worker.suspend-timeout"]
+        child = warm or self._spare(card) or self._start(key, card, environment)
+        child.key = key
+        child.adopt(options)
         child.last_rank = child.last_rank if rank is None else rank
         lease = Lease(next(self._numbers), exclusive, writer, rank, job, bool(needs.get("clears_card")))
         child.leases[lease.number] = lease
@@ -176,7 +186,11 @@ class Supervisor:
 
         return max(idle, key=fitness, default=None)
 
-    def _start(self, key: str, card: tuple[str, str | None], environment: dict[str, str]) -> Child:
+    def _spare(self, card: tuple[str, str | None]) -> Child | None:
+        unused = (child for child in self._children if child.key is None and not child.retired)
+        return next((child for child in unused if child.card == card), None)
+
+    def _start(self, key: str | None, card: tuple[str, str | None], environment: dict[str, str]) -> Child:
         if self._stopping:
             raise WorkerError("The workers are shutting down.")
         folder = self._folder / f"{os.getpid()}-{next(self._numbers)}"
@@ -251,6 +265,13 @@ def _environment(granted: list[str] | None) -> dict[str, str]:
         environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(granted)
     return environment
+
+
+def _card(device: str, environment: dict[str, str]) -> tuple[str, str | None]:
+    """What workers of one GPU have in common. Hides the GPUs from a worker of the CPU."""
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return device, environment.get("CUDA_VISIBLE_DEVICES")
 
 
 def _is_settling(child: Child) -> bool:

@@ -51,6 +51,7 @@ public enum FlinkInternals {
   SKIP_JAR(Owners.GRAPH, "addUserJarToSkip(String)", null),
 
   TASK_MANAGERS(Owners.RUNTIME + "minicluster.MiniCluster", "taskManagers"),
+  CLUSTER_FOLDER(Owners.RUNTIME + "minicluster.MiniCluster", "workingDirectory"),
   LIBRARIES(Owners.RUNTIME + "taskexecutor.TaskExecutor", "libraryCacheManager"),
   USES_SYSTEM_LOADER(
       Owners.RUNTIME + "execution.librarycache.BlobLibraryCacheManager", "wrapsSystemClassLoader"),

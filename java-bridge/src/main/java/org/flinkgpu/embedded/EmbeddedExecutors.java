@@ -6,6 +6,7 @@ import org.apache.flink.api.dag.Pipeline;
 import org.apache.flink.client.deployment.executors.LocalExecutorFactory;
 import org.apache.flink.client.deployment.executors.PipelineExecutorUtils;
 import org.apache.flink.configuration.Configuration;
+import org.apache.flink.configuration.CoreOptions;
 import org.apache.flink.core.execution.JobClient;
 import org.apache.flink.core.execution.JobStatusChangedListener;
 import org.apache.flink.core.execution.JobStatusChangedListenerUtils;
@@ -36,6 +37,13 @@ public final class EmbeddedExecutors extends LocalExecutorFactory {
     }
   }
 
+  /** Starts this JVM's first cluster in the background, for jobs of the default parallelism. */
+  public static void prepare(Configuration settings) {
+    IdleClusters.keepForThisThread();
+    IdleClusters.prepare(
+        ClusterSettings.of(settings, settings.get(CoreOptions.DEFAULT_PARALLELISM)));
+  }
+
   /** Whether Flink chose its own factory for embedded jobs. */
   public static boolean replaces(PipelineExecutorFactory chosen) {
     return chosen.getClass() == LocalExecutorFactory.class;
@@ -64,6 +72,7 @@ public final class EmbeddedExecutors extends LocalExecutorFactory {
       cluster.closeAsync();
       throw refused;
     }
+    ClassArchive.noteJob();
     PipelineExecutorUtils.notifyJobStatusListeners(pipeline, graph, listeners);
     return CompletableFuture.completedFuture(job);
   }

@@ -5,14 +5,16 @@ import java.util.Deque;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Set;
-import java.util.concurrent.CompletableFuture;
-import org.apache.flink.util.concurrent.FutureUtils;
+import org.slf4j.Logger;
+import org.slf4j.LoggerFactory;
 
 /**
  * The clusters that wait for a job. Each runs one at a time, so that jobs never compete for slots
  * or memory.
  */
 final class IdleClusters {
+  private static final Logger LOG = LoggerFactory.getLogger(IdleClusters.class);
+
   // Each holds 64 MB of network buffers.
   private static final int MOST = 4;
 
@@ -23,6 +25,7 @@ final class IdleClusters {
           .filter(thread -> thread.getName().equals("main") && !thread.isDaemon())
           .findFirst()
           .orElse(null);
+  private static volatile Thread first;
 
   private IdleClusters() {}
 
@@ -39,8 +42,17 @@ final class IdleClusters {
     }
   }
 
+  static synchronized void prepare(ClusterSettings settings) {
+    if (first == null && settings.mayStayIdle()) {
+      first = new Thread(() -> startIdle(settings), "gpu-first-cluster");
+      first.setDaemon(true);
+      first.start();
+    }
+  }
+
   /** A running cluster with these settings, which is the caller's until it is given back. */
   static LastingCluster take(ClusterSettings settings) throws Exception {
+    awaitFirst();
     for (LastingCluster idle; (idle = poll(settings)) != null; idle.closeAsync()) {
       if (idle.isSound()) {
         return idle;
@@ -62,13 +74,32 @@ final class IdleClusters {
     }
   }
 
-  static CompletableFuture<Void> closeAll() {
-    List<LastingCluster> unwanted;
-    synchronized (IdleClusters.class) {
-      unwanted = List.copyOf(IDLE);
-      IDLE.clear();
+  /** The idle clusters, with one that is still starting. */
+  static List<LastingCluster> takeAll() {
+    try {
+      awaitFirst();
+    } catch (InterruptedException toldToStop) {
+      Thread.currentThread().interrupt();
     }
-    return FutureUtils.completeAll(unwanted.stream().map(LastingCluster::closeAsync).toList());
+    synchronized (IdleClusters.class) {
+      List<LastingCluster> all = List.copyOf(IDLE);
+      IDLE.clear();
+      return all;
+    }
+  }
+
+  private static void awaitFirst() throws InterruptedException {
+    if (first != null) {
+      first.join();
+    }
+  }
+
+  private static void startIdle(ClusterSettings settings) {
+    try {
+      giveBack(LastingCluster.start(settings));
+    } catch (Exception failure) {
+      LOG.debug("No cluster is started early. The first job will say why.", failure);
+    }
   }
 
   private static synchronized LastingCluster poll(ClusterSettings settings) {
@@ -89,7 +120,7 @@ final class IdleClusters {
       wasLast = USERS.remove(user) && USERS.isEmpty();
     }
     if (wasLast) {
-      closeAll();
+      takeAll().forEach(LastingCluster::closeAsync);
     }
   }
 }

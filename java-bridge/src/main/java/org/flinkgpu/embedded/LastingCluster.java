@@ -1,6 +1,5 @@
 package org.flinkgpu.embedded;
 
-import java.time.Duration;
 import java.util.Collections;
 import java.util.List;
 import java.util.Map;
@@ -8,13 +7,13 @@ import java.util.WeakHashMap;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Executor;
-import java.util.concurrent.TimeUnit;
 import org.apache.flink.api.common.JobID;
 import org.apache.flink.api.common.JobStatus;
 import org.apache.flink.client.ClientUtils;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.configuration.TaskManagerOptions;
 import org.apache.flink.core.execution.JobClient;
+import org.apache.flink.runtime.entrypoint.WorkingDirectory;
 import org.apache.flink.runtime.entrypoint.component.DispatcherResourceManagerComponentFactory;
 import org.apache.flink.runtime.highavailability.HighAvailabilityServices;
 import org.apache.flink.runtime.jobmaster.JobResult;
@@ -23,6 +22,7 @@ import org.apache.flink.runtime.minicluster.MiniClusterJobClient;
 import org.apache.flink.runtime.minicluster.MiniClusterJobClient.JobFinalizationBehavior;
 import org.apache.flink.runtime.rpc.RpcSystem;
 import org.apache.flink.streaming.api.graph.StreamGraph;
+import org.apache.flink.util.IOUtils;
 import org.apache.flink.util.Reference;
 import org.apache.flink.util.TemporaryClassLoaderContext;
 import org.apache.flink.util.concurrent.FutureUtils;
@@ -30,7 +30,6 @@ import org.flinkgpu.FlinkInternals;
 
 /** A MiniCluster for one job after another. */
 final class LastingCluster extends MiniCluster {
-  private static final Duration TIME_TO_CLOSE = Duration.ofSeconds(3);
   private static final long LONGEST_PAUSE_MILLIS = 50;
   private static RpcSystem rpcSystem;
 
@@ -136,17 +135,17 @@ final class LastingCluster extends MiniCluster {
   private static synchronized RpcSystem rpcSystem(ClusterSettings settings) {
     if (rpcSystem == null) {
       rpcSystem = RpcSystem.load(settings.toFlink().getConfiguration());
-      Runtime.getRuntime().addShutdownHook(new Thread(LastingCluster::removeFiles));
+      Runtime.getRuntime().addShutdownHook(new Thread(LastingCluster::atExit));
     }
     return rpcSystem;
   }
 
-  /** Closing deletes a cluster's folder, and the library's unpacked jar. */
-  private static void removeFiles() {
-    IdleClusters.closeAll()
-        .exceptionally(failure -> null)
-        .completeOnTimeout(null, TIME_TO_CLOSE.toMillis(), TimeUnit.MILLISECONDS)
-        .join();
-    rpcSystem.close();
+  /** Closing a cluster now would start Flink's logging anew, which empties the log. */
+  private static void atExit() {
+    for (LastingCluster idle : IdleClusters.takeAll()) {
+      IOUtils.closeQuietly(FlinkInternals.CLUSTER_FOLDER.<WorkingDirectory>of(idle)::delete);
+    }
+    ClassArchive.saveIfWanted();
+    rpcSystem.close(); // It deletes the unpacked jar.
   }
 }
