@@ -7,6 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+# BLAS threads spin after a call, and a JVM cleans up after a job. Neither should slow the next call.
+_SETTLING_SECONDS = 0.1
+
 
 class Timed(NamedTuple):
     seconds: float
@@ -15,6 +18,7 @@ class Timed(NamedTuple):
 
 
 def timed(call: Callable[[], Any]) -> Timed:
+    time.sleep(_SETTLING_SECONDS)
     started = time.perf_counter()
     result = call()
     return Timed(time.perf_counter() - started, result)

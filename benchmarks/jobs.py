@@ -84,9 +84,14 @@ def cold_start(report: Report, runs: int) -> None:
     def run(cache: str) -> float:
         """Until the program has ended. Its JVM may then go on, to write the archive of its classes."""
         command, variables = [sys.executable, "-c", example], os.environ | {"XDG_CACHE_HOME": cache}
-        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as program:
-            seconds, status = timed(program.wait)
-            program.communicate()
+        programs: list[subprocess.Popen[bytes]] = []
+
+        def to_its_end() -> int:
+            programs.append(subprocess.Popen(command, env=variables, stdout=subprocess.PIPE))
+            return programs[0].wait()
+
+        seconds, status = timed(to_its_end)
+        programs[0].communicate()
         assert status == 0
         return seconds
 
@@ -101,13 +106,15 @@ def cold_start(report: Report, runs: int) -> None:
 
 def jvm_memory() -> dict[str, int]:
     jvm = get_gateway().jvm
-    jvm.System.gc()
-    management = jvm.java.lang.management.ManagementFactory
-    pools = {pool.getName(): pool.getUsage().getUsed() for pool in management.getMemoryPoolMXBeans()}
+    process = psutil.Process(jvm.java.lang.ProcessHandle.current().pid())
+    resident = process.memory_info().rss
+    # An ordinary collection leaves some garbage where it lies.
+    histogram = subprocess.check_output(["jcmd", str(process.pid), "GC.class_histogram"])
+    pools = jvm.java.lang.management.ManagementFactory.getMemoryPoolMXBeans()
     return {
-        "resident size": psutil.Process(jvm.java.lang.ProcessHandle.current().pid()).memory_info().rss,
-        "live heap": management.getMemoryMXBean().getHeapMemoryUsage().getUsed(),
-        "metaspace": pools["Metaspace"],
+        "resident size": resident,
+        "live heap": int(histogram.split()[-1]),
+        "metaspace": next(pool.getUsage().getUsed() for pool in pools if pool.getName() == "Metaspace"),
     }
 
 

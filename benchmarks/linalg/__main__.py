@@ -11,7 +11,7 @@ import os
 from benchmarks import figures
 from benchmarks.linalg.bench import Bench
 
-NAMES = ("gram", "matmul", "svd", "pca", "kmeans", "knn", "pagerank", "als", "scaling")
+NAMES = ("gram", "matmul", "svd", "pca", "kmeans", "knn", "pagerank", "paths", "als", "scaling")
 
 
 def main() -> None:

@@ -1,7 +1,11 @@
 """Exact nearest neighbours, beside faiss's flat index on the CPU, and matmul plus topk on a GPU."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import torch
+from threadpoolctl import threadpool_info
 
 import flink_gpu as gpu
 from benchmarks.linalg.bench import Bench, Call
@@ -27,7 +31,10 @@ def run(bench: Bench) -> None:
 
 
 def _faiss(queries: np.ndarray, corpus: np.ndarray) -> Call:
-    import faiss
+    # Its own OpenBLAS is old, and takes its slowest kernels on a processor that it does not know.
+    kernels = next(library["architecture"] for library in threadpool_info() if "architecture" in library)
+    with mock.patch.dict(os.environ, OPENBLAS_CORETYPE=kernels):
+        import faiss
 
     index = faiss.IndexFlatL2(COLUMNS)
     index.add(corpus)

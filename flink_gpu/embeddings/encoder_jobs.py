@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 from flink_gpu.compute.embeddings import folder
 from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.edges import as_names, name_columns
-from flink_gpu.compute.embeddings.partitioned.preprocessing import KeyCollisionError, preprocess_arrow
+from flink_gpu.compute.embeddings.edges import name_columns
+from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.requests import choose_partitions
 from flink_gpu.embeddings.arguments import model_path
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
@@ -190,11 +190,8 @@ def graph_of(
                 is_open &= not any(
                     (config.partitions, config.buffer_partitions, config.memory_budget, config.device_budget)
                 )
-                with suppress(KeyCollisionError):
-                    _preprocess_here(
-                        rows, path, partitions, _ONE_PARTITION_BYTES // row_bytes if is_open else 0
-                    )
-                    graph = Graph(bridge.t_env, path)
+                _preprocess_here(rows, path, partitions, _ONE_PARTITION_BYTES // row_bytes if is_open else 0)
+                graph = Graph(bridge.t_env, path)
             if graph is None:
                 display.note("Preprocessing the edges into partitions")
                 known = [table for name, table in tables.items() if name.startswith("known")]
@@ -218,8 +215,6 @@ def _preprocess_here(
 
     edges = read("edges", *_EDGE_COLUMNS, "weight")
     nodes = read("features", "id", "vector") if "features" in rows else None
-    names = [*name_columns(edges)[::2], *([] if nodes is None else [as_names(nodes["id"])])]
-    count = len(pc.unique(pa.chunked_array(names)))
     known = [
         pa.table(name_columns(read(name, *_EDGE_COLUMNS)), names=_EDGE_COLUMNS)
         for name in rows
@@ -228,7 +223,7 @@ def _preprocess_here(
     preprocess_arrow(
         edges,
         path,
-        1 if count <= most_in_one else partitions(count),
+        lambda count: 1 if count <= most_in_one else partitions(count),
         validation=read("validation", *_EDGE_COLUMNS) if "validation" in rows else None,
         test=pa.concat_tables(known) if known else None,
         nodes=nodes,

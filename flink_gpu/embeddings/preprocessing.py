@@ -1,24 +1,19 @@
-"""`preprocess`: Flink jobs that turn named edges into a partitioned graph.
-
-Workers hash names to keys. Flink aggregates the names and sorts the edges into buckets, spilling to disk
-as it needs to. One worker then reads both in order and writes the files, a partition at a time.
-"""
+"""`preprocess`: a gang that turns named edges into a partitioned graph."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flink_gpu.compute.embeddings import folder as folders
 from flink_gpu.compute.embeddings import ranks
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.partitioned import rows
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
+from flink_gpu.compute.embeddings.partitioned.preprocessing import Partitions
 from flink_gpu.embeddings.arguments import (
     PathLike,
     check_edges,
@@ -27,18 +22,15 @@ from flink_gpu.embeddings.arguments import (
     listed,
     require_batch_mode,
 )
-from flink_gpu.embeddings.scratch import Scratch, derive, snapshot
+from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.splitting import split_table
 from flink_gpu.errors import UsageError
 
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
 
-Partitions = int | Callable[[int], int]
-"""A number, or a function of the number of entities."""
-
-_NAMES = ("head", "relation", "tail")
-_KEY = "BIGINT NOT NULL"
+# A rank is only worth its start for this many rows.
+_ROWS_PER_RANK = 1 << 20
 
 
 class Graph:
@@ -157,59 +149,36 @@ def _write(
     nodes: Table | None,
     partitions: Partitions,
 ) -> Graph:
-    from pyflink.table.expressions import col
-
-    from flink_gpu.operators.flow import bridge_of, manifest_of, schema_of_table
+    from flink_gpu.operators.flow import bridge_of, manifest_of
     from flink_gpu.operators.gang import run_gang
 
-    held_out = [("test", test) for test in tests] + (
-        [] if validation is None else [("validation", validation)]
-    )
-    with ExitStack() as sources:
-        # These are read twice.
-        edges = sources.enter_context(snapshot(edges, unless_files=True))
-        nodes = None if nodes is None else sources.enter_context(snapshot(nodes, unless_files=True))
-        for salt in itertools.count():
-            with ExitStack() as stack:
-                inputs = {"names": stack.enter_context(snapshot(_sorted_names(edges, nodes, salt)))}
-                names = manifest_of(inputs["names"])
-                assert names is not None
-                count = partitions(names.rows) if callable(partitions) else partitions
-                placed = _sorted_edges([("train", edges), *held_out], count, salt)
-                inputs["edges"] = stack.enter_context(snapshot(placed))
-                if nodes is not None and "vector" in schema_of_table(nodes):
-                    columns = {"key": _KEY, "vector": "ARRAY<FLOAT>"}
-                    features = derive(nodes, rows.feature_rows, ("id", "vector"), columns, salt)
-                    inputs["features"] = stack.enter_context(snapshot(features.order_by(col("key"))))
-                body = partial(ranks.write_graph, path=path, partitions=count, salt=salt)
-                result = run_gang(
-                    body, name="embeddings.preprocess", inputs=inputs, workers=1, device="cpu", restarts=0
-                )
-            if result.values[0]:
-                break
-    return Graph(bridge_of(edges).t_env, path)
+    bridge = bridge_of(edges)
+    tables = {"edges": edges, "validation": validation, "nodes": nodes}
+    tables |= {f"test[{index}]": test for index, test in enumerate(tests)}
+    with ExitStack() as stack:
+        inputs = {
+            name: stack.enter_context(snapshot(_only_read_columns(table, name)))
+            for name, table in tables.items()
+            if table is not None
+        }
+        rows = sum(manifest.rows for table in inputs.values() if (manifest := manifest_of(table)))
+        workers = min(bridge.parallelism(), max(1, rows // _ROWS_PER_RANK))
+        if workers > 1 and (slots := bridge.jobs().freeSlots()) is not None:
+            workers = max(1, min(workers, slots))
+        body = partial(ranks.write_graph, path=path, partitions=partitions)
+        try:
+            run_gang(
+                body, name="embeddings.preprocess", inputs=inputs, workers=workers, device="cpu", restarts=0
+            )
+        except BaseException:
+            folders.tidy(path, folders.GRAPH)
+            raise
+    return Graph(bridge.t_env, path)
 
 
-def _sorted_names(edges: Table, nodes: Table | None, salt: int) -> Table:
-    from pyflink.table.expressions import col
-
-    columns = {"key": _KEY, "name": "STRING NOT NULL", "degree": _KEY}
-    names = derive(edges, rows.name_rows, _NAMES, columns, salt)
-    if nodes is not None:
-        names = names.union_all(derive(nodes, rows.node_rows, ("id",), columns, salt))
-    key, name = col("key"), col("name")
-    return names.group_by(key, name).select(key, name, col("degree").sum.alias("degree")).order_by(key)
-
-
-def _sorted_edges(splits: Sequence[tuple[str, Table]], partitions: int, salt: int) -> Table:
-    from pyflink.table.expressions import col
-
+def _only_read_columns(table: Table, role: str) -> Table:
+    from flink_gpu.linalg.calls import narrowed
     from flink_gpu.operators.flow import schema_of_table
 
-    is_weighted = "weight" in schema_of_table(splits[0][1])
-    columns = dict.fromkeys(("place", *_NAMES), _KEY) | ({"weight": "DOUBLE NOT NULL"} if is_weighted else {})
-    parts = [
-        derive(table, rows.edge_rows, (*_NAMES, "weight"), columns, split, partitions, salt, is_weighted)
-        for split, table in splits
-    ]
-    return reduce(lambda rest, part: rest.union_all(part), parts).order_by(col("place"))
+    read = ("id", "vector") if role == "nodes" else ("head", "relation", "tail", "weight")
+    return narrowed(table, [name for name in read if name in schema_of_table(table)])

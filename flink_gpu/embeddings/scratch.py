@@ -55,14 +55,12 @@ class Scratch:
 
 
 @contextmanager
-def snapshot(table: Table, *, unless_files: bool = False) -> Iterator[Table]:
+def snapshot(table: Table) -> Iterator[Table]:
     """A table that gives the same rows each time, without filling any worker's cache."""
-    from flink_gpu.operators.flow import FileSource, FlowTable, flow_of, manifest_of
+    from flink_gpu.operators.flow import manifest_of
     from flink_gpu.operators.persistence import persist, unpersist
 
-    flow = flow_of(table) if isinstance(table, FlowTable) else None
-    is_files = flow is not None and isinstance(flow.source, FileSource) and not flow.stages
-    if manifest_of(table) is not None or (unless_files and is_files):
+    if manifest_of(table) is not None:
         yield table
         return
     persisted = persist(table, level="disk")

@@ -71,7 +71,8 @@ def _version(compiler: list[str], source: Path) -> str:
         r"^(?:model name|flags|Features|CPU part)\s*:.*", Path("/proc/cpuinfo").read_text(), re.M
     )
     program = os.stat(shutil.which(compiler[0]) or compiler[0])
-    facts = [sorted(set(processor)), compiler, program.st_size, program.st_mtime, _FLAGS, source.read_text()]
+    texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
+    facts = [sorted(set(processor)), compiler, program.st_size, program.st_mtime, _FLAGS, texts]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

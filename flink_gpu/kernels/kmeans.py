@@ -26,6 +26,8 @@ PRODUCT_CLUSTERS = 512
 _FEWEST_HOST_VALUES = 1 << 16
 # More differences than this take longer than a product in float64, which leaves few rows in doubt.
 _MOST_DIFFERENCES = 1 << 20
+# Beyond this the centres leave the cache, and BLAS is faster.
+_CACHED_WEIGHT_BYTES = 256 << 10
 _DOUBTFUL = -1
 
 
@@ -86,14 +88,15 @@ class Assigner:
             from flink_gpu.kernels import kmeans_triton
 
             return kmeans_triton.labels(rows_ND, self._centers_KD, self._scoring)
+        if (labels_N := self._assigned_on_host(rows_ND)) is not None:
+            return labels_N
         scoring, rows_ND = self._scoring, rows_ND.contiguous()
-        shifted_ND = rows_ND - scoring.origin_D if scoring.is_shifted else rows_ND
+        shifted_ND = self._shifted(rows_ND)
         scores_NK = matmul(shifted_ND, scoring.weights_KD.T)
         if kernel := _host_kernels(rows_ND):
             labels_N = torch.empty(len(rows_ND), dtype=torch.int64)
-            bounds = rows_ND.new_tensor([scoring.longest, scoring.error, scoring.least_slack])
-            terms = (scores_NK, scoring.biases_K, scoring.lengths_K, bounds)
-            sizes = (*scores_NK.shape, rows_ND.shape[1])
+            terms = (scores_NK, scoring.biases_K, scoring.lengths_K, self._bounds)
+            sizes = (*scores_NK.shape, rows_ND.shape[1], scores_NK.shape[1])
             kernel("label_rows", rows_ND, self._centers_KD, shifted_ND, *terms, labels_N, *sizes)
             return labels_N
         labels_N = _sure_labels(shifted_ND, scores_NK, scoring)
@@ -108,15 +111,17 @@ class Assigner:
 
     def sums_and_sizes(self, rows_ND: torch.Tensor) -> torch.Tensor:
         """For each centre, the sum of the rows that are nearest to it, and then their number."""
-        k, labels_N = len(self._centers_KD), self.labels(rows_ND)
+        k, kernel = len(self._centers_KD), _host_kernels(rows_ND)
+        if kernel:
+            sums = torch.zeros((k, rows_ND.shape[1] + 1), dtype=torch.float64)
+            if self._assigned_on_host(rows_ND, sums) is None:
+                kernel("sum_rows", rows_ND.contiguous(), self.labels(rows_ND), sums, *rows_ND.shape)
+            return sums
+        labels_N = self.labels(rows_ND)
         if self.is_fused and rows_ND.numel() and k <= PRODUCT_CLUSTERS:
             from flink_gpu.kernels import kmeans_triton
 
             return kmeans_triton.sums_and_sizes(rows_ND, self._rounded_KD, labels_N)
-        if kernel := _host_kernels(rows_ND):
-            sums = torch.zeros((k, rows_ND.shape[1] + 1), dtype=torch.float64)
-            kernel("sum_rows", rows_ND.contiguous(), labels_N, sums, *rows_ND.shape)
-            return sums
         return torch.cat([_sums(rows_ND.double(), labels_N, k), counts(labels_N, k)[:, None]], dim=1)
 
     def squared_distances(self, rows_ND: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -129,6 +134,36 @@ class Assigner:
             )
             return squares_N, labels_N
         return self._centers_KD.index_select(0, labels_N).sub_(rows_ND).square_().sum(dim=1), labels_N
+
+    def _shifted(self, rows_ND: torch.Tensor) -> torch.Tensor:
+        return rows_ND - self._scoring.origin_D if self._scoring.is_shifted else rows_ND
+
+    def _assigned_on_host(
+        self, rows_ND: torch.Tensor, sums: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """The labels from one kernel, which also adds to `sums`. None where BLAS is to score the centres."""
+        if self._scoring.weights_KD.nbytes > _CACHED_WEIGHT_BYTES or not (kernel := _host_kernels(rows_ND)):
+            return None
+        rows_ND, weights_DK, scoring = rows_ND.contiguous(), self._padded_weights_DK, self._scoring
+        labels_N = torch.empty(len(rows_ND), dtype=torch.int64)
+        inputs = (rows_ND, self._centers_KD, self._shifted(rows_ND), weights_DK)
+        terms = (scoring.biases_K, scoring.lengths_K, self._bounds)
+        sizes = (len(rows_ND), len(self._centers_KD), *weights_DK.shape)
+        if kernel("assign_rows", *inputs, *terms, labels_N, 0 if sums is None else sums, *sizes):
+            raise MemoryError
+        return labels_N
+
+    @functools.cached_property
+    def _bounds(self) -> torch.Tensor:
+        scoring = self._scoring
+        return scoring.biases_K.new_tensor([scoring.longest, scoring.error, scoring.least_slack])
+
+    @functools.cached_property
+    def _padded_weights_DK(self) -> torch.Tensor:
+        """Whole tiles of columns, and a line more, so that rows fall into different sets of the cache."""
+        weights_DK = self._scoring.weights_KD.T
+        spare = -weights_DK.shape[1] % 32 + 64 // weights_DK.element_size()
+        return torch.nn.functional.pad(weights_DK, (0, spare)).contiguous()
 
     @functools.cached_property
     def _in_float64(self) -> Assigner:

@@ -87,6 +87,7 @@ class Bridge:
         self.jvm.planning.SharedPlanner.install(t_env._j_tenv)
         self.jvm.planning.SharedCatalogs.install(t_env._j_tenv)
         self.java = self.jvm.planning.TableBridge(t_env._j_tenv)
+        self._settled_jars = ""
         self.last_report: dict[str, int] = {}
         """The duration and counters of the last job that ended here."""
 
@@ -119,16 +120,22 @@ class Bridge:
     def spec(self, plan: Mapping[str, Any], blobs: Sequence[Blob] = ()) -> Any:
         """The Java `SessionSpec` of a plan."""
         self.options()
-        self.add_jar(jar_path())
+        self._settle_jars()
         complete = {**plan, "worker": {**self.python_needs(), **plan.get("worker", {})}}
         return java_spec(complete, blobs, self.java.configuration())
 
     def jobs(self) -> Any:
         """The Java `Jobs`, with the settings as they are now. Their workers are this program's."""
         self.options()
-        self.add_jar(jar_path())
-        self.t_env._before_execute()
+        self._settle_jars()
         return self.java.jobs(self.client_needs_json())
+
+    def _settle_jars(self) -> None:
+        """PyFlink's own way takes a tenth of a small job's time, so it is only taken after a change."""
+        if self.java.jarSettings() != self._settled_jars:
+            self.add_jar(jar_path())
+            self.t_env._before_execute()
+            self._settled_jars = self.java.jarSettings()
 
     def client_needs_json(self) -> str:
         return json.dumps({**self.python_needs(), "client": sys.executable})
@@ -141,12 +148,20 @@ class Bridge:
     def launch(self, job: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> list[Any]:
         """`wait` for a job, keep its report, and return the receipts that came with that."""
         started = time.monotonic()
-        text = self.wait(job, name, is_done)
+        with tempfile.NamedTemporaryFile(prefix="flink-gpu-report.") as file:
+            self.wait(job, name, is_done, lambda ended: ended.writeResult(file.name))
+            text = file.read()
         report = json.loads(text) if text else {"millis": round(1e3 * (time.monotonic() - started))}
         receipts, self.last_report = report.pop("receipts", []), report
         return receipts
 
-    def wait(self, work: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> Any:
+    def wait(
+        self,
+        work: Any,
+        name: str,
+        is_done: Callable[[], bool] = lambda: False,
+        take: Callable[[Any], Any] = lambda ended: ended.result(),
+    ) -> Any:
         """The result of a Java `Callable`. Ctrl-C cancels its job, and so does `is_done`, giving None."""
         with flink_failures(name):
             running = self.jvm.jobs.Background(work)
@@ -155,7 +170,7 @@ class Bridge:
                 while not running.awaitEnd(_POLL_MILLIS):
                     if is_done():
                         return None
-                return running.result()
+                return take(running)
             finally:
                 running.stop()
 

@@ -108,8 +108,8 @@ def join_group(
         mine["kept"] = None if default_group else kept_group.describe(kept, rank, size, timeout)
         store: Any = dist.HashStore()
         if rank == 0 and size > 1:
-            store = _serve_store(address, timeout)
-            mine |= {"store_port": store.port, "key": secrets.token_hex(16)}
+            for_store = cleanup.enter_context(_listen(address))
+            mine |= {"store_port": for_store.getsockname()[1], "key": secrets.token_hex(16)}
         members = exchange(mine) if size > 1 else [mine]
 
         name = choose_backend(members)
@@ -125,7 +125,9 @@ def join_group(
                 peers.connect(listener, ports, members[0]["key"].encode(), _CONNECT_SECONDS)
             listener.close()
             is_new = backend is None
-            if rank > 0 and is_new:
+            if rank == 0 and size > 1 and is_new:
+                store = _serve_store(for_store, timeout)
+            elif rank > 0 and is_new:
                 store = dist.TCPStore(
                     members[0]["host"], members[0]["store_port"], timeout=_patience(timeout)
                 )
@@ -211,10 +213,9 @@ def _patience(timeout: float) -> timedelta:
     return timedelta(seconds=max(timeout, _CONNECT_SECONDS))
 
 
-def _serve_store(address: str, timeout: float) -> Any:
+def _serve_store(listener: socket.socket, timeout: float) -> Any:
     # Given only a port, TCPStore listens on every interface. It takes over this socket instead.
-    listener = _listen(address)
-    port = listener.getsockname()[1]
+    address, port = listener.getsockname()[:2]
     return dist.TCPStore(
         address,
         port,

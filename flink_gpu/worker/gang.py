@@ -9,15 +9,18 @@ import base64
 import json
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+from threadpoolctl import ThreadpoolController
 
 from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, StorageError, UsageError
 from flink_gpu.runtime import memory, pickling
@@ -328,16 +331,21 @@ def _open_stream(plan: Mapping[str, Any], context: Context, link: Link, stack: E
 def _sharing_cores(ranks: int) -> Iterator[None]:
     """Ranks on one machine divide its cores, or their thread pools would fight."""
     import torch
-    from threadpoolctl import threadpool_limits
 
     before = torch.get_num_threads()
     threads = max(1, min(before, len(os.sched_getaffinity(0)) // ranks))
     torch.set_num_threads(threads)
     try:
-        with threadpool_limits(threads, user_api="blas"):
+        with _thread_pools(len(sys.modules)).limit(limits=threads, user_api="blas"):
             yield
     finally:
         torch.set_num_threads(before)
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(_modules: int) -> ThreadpoolController:
+    """Finding them takes milliseconds, and only an import adds one."""
+    return ThreadpoolController()
 
 
 def _on_host(value: Any) -> Any:

@@ -9,6 +9,7 @@ import sysconfig
 import threading
 import zipfile
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 _ARCHIVES = (".zip", ".egg", ".whl")
@@ -38,10 +39,15 @@ def _import_roots(entry: Path) -> list[Path]:
 
 def loaded_files() -> list[str]:
     """The files whose change would make this process stale: of installed packages, only the first."""
+    return _files_of(tuple(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _files_of(modules: tuple[str, ...]) -> list[str]:
     standard = sysconfig.get_path("stdlib")
     files = []
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
+    for name in modules:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if not isinstance(file, str) or not file.startswith("/"):
             continue
         if "." not in name if "-packages/" in file else not file.startswith(standard):

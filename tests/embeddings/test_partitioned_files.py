@@ -14,13 +14,14 @@ from flink_gpu.compute.embeddings import evaluation, folder, keys, report, stora
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.export import export
 from flink_gpu.compute.embeddings.partitioned import model as stored_model
-from flink_gpu.compute.embeddings.partitioned import preprocessing, ranking, trainer
+from flink_gpu.compute.embeddings.partitioned import preprocessing, ranking, spill, trainer
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 from flink_gpu.errors import DataError, StorageError
 from tests.embeddings.reference import edge_table, families
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
+from tests.support.ranks import run_ranks
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TRAIN, TEST = families()
@@ -98,10 +99,37 @@ def test_bad_input_leaves_the_old_graph(tmp_path, edges, nodes, message):
     assert set(tmp_path.iterdir()) == files and PartitionedGraph(tmp_path).fingerprint == old.fingerprint
 
 
-def test_two_names_with_one_key_are_noticed(tmp_path):
-    names = pa.record_batch({"key": [-1, 5, 5], "name": ["r", "a", "b"], "degree": [1, 1, 1]})
-    with pytest.raises(preprocessing.KeyCollisionError):
-        preprocessing.write_graph(tmp_path, 2, 0, [names], [])
+def test_two_names_with_one_key_are_separated_by_another_salt(tmp_path, monkeypatch):
+    name_keys = keys.name_keys
+    monkeypatch.setattr(
+        keys, "name_keys", lambda names, salt: name_keys(names, salt) % (2**63 - 1 if salt else 5)
+    )
+    graph = preprocess_arrow(TRAIN, tmp_path, 2)
+    assert graph.salt == 1 and rows_of(*graph.named_edges("train")) == rows_of(TRAIN)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_ranks_with_little_memory_write_the_graph_of_one_process(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(preprocessing, "EDGES_PER_FILE", 50)
+    edges = TRAIN.append_column("weight", pa.array(np.arange(len(TRAIN)) / 7))
+    test = pa.concat_tables([TEST, STRANGERS])
+    nodes = pa.table({"id": ["alone", "f0m0", "f0m1"], "vector": [[1.0, 2], [3, 4], None]})
+    expected = preprocess_arrow(edges, tmp_path / "whole", 5, test=test, nodes=nodes)
+    monkeypatch.setattr(spill, "PIECE_BYTES", 600)
+    monkeypatch.setattr(spill, "_SAMPLE_EVERY", 3)
+
+    def write(group):
+        def share(table):
+            return lambda: [table[start : start + 2] for start in range(2 * group.rank, len(table), 2 * size)]
+
+        source = preprocessing.Source(share(edges), [("test", share(test))], share(nodes), True, True)
+        preprocessing.write_graph(group, tmp_path / "shared", source, lambda entities: entities // 8)
+
+    run_ranks(size, write)
+    files = [
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("whole", "shared")
+    ]
+    assert files[0] == files[1] and expected.unseen["test"] == 2
 
 
 def test_a_graph_and_a_model_cannot_share_a_folder(tmp_path):

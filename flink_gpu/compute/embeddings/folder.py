@@ -65,7 +65,7 @@ _PARTIAL_FILE = re.compile(r"\.partial-[0-9a-f]{32}")
 def prepare(folder: AnyPath, kind: Kind = MODEL) -> None:
     """Make sure that `folder` can be written, and that doing so destroys nothing foreign."""
     manifest = folder / kind.manifest
-    with _writing(folder, kind):
+    with writing(folder, kind):
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, fcntl.LOCK_EX):
             (trial := folder / f".partial-{uuid.uuid4().hex}").touch()
@@ -87,13 +87,13 @@ def write(folder: AnyPath, description: Mapping[str, Any], parts: Parts) -> None
 @contextlib.contextmanager
 def writer(folder: AnyPath, kind: Kind = MODEL) -> Iterator[None]:
     """Keep other writers, and readers that are opening the folder, waiting."""
-    with _writing(folder, kind), locked(folder, fcntl.LOCK_EX):
+    with writing(folder, kind), locked(folder, fcntl.LOCK_EX):
         yield
 
 
 def write_part(folder: AnyPath, name: str, tensors: Mapping[str, Tensor], kind: Kind = MODEL) -> Entry:
     """Add a file, which counts once a manifest lists it. Several processes may do this at once."""
-    with _writing(folder, kind), partial_for(folder) as partial:
+    with writing(folder, kind), partial_for(folder) as partial:
         safetensors.torch.save_file(
             {key: value.detach().cpu().contiguous() for key, value in tensors.items()}, partial
         )
@@ -107,7 +107,7 @@ def write_part(folder: AnyPath, name: str, tensors: Mapping[str, Tensor], kind: 
 
 def link_part(source: AnyPath, folder: AnyPath, entry: Entry) -> None:
     """Give `folder` a file of `source`, without a copy where the file system allows."""
-    with _writing(folder, MODEL):
+    with writing(folder, MODEL):
         if isinstance(folder, RemotePath):
             return copy_file(source / entry["name"], folder / entry["name"])
         with partial_for(folder) as partial:
@@ -119,7 +119,7 @@ def commit(
     folder: AnyPath, description: Mapping[str, Any], files: Mapping[str, Entry], kind: Kind = MODEL
 ) -> None:
     """Make `files` the folder's contents."""
-    with _writing(folder, kind):
+    with writing(folder, kind):
         for entry in files.values():
             if not (folder / entry["name"]).is_file():
                 raise StorageError(
@@ -145,6 +145,18 @@ def sweep(folder: AnyPath, keep: Iterable[Entry], replaced: Collection[str] = ()
             is_spare and (path.name in replaced or is_named_by_digest(path))
         ):
             path.unlink(missing_ok=True)
+
+
+def tidy(folder: AnyPath, kind: Kind) -> None:
+    """Remove what a writer has left that was killed."""
+    with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_EX):
+        try:
+            kept = list(read_manifest(folder, kind)["files"].values())
+        except StorageError:
+            # Parts stay beside a manifest that cannot be read, since they may be its own.
+            has_manifest = (folder / kind.manifest).exists()
+            kept = [{"name": path.name} for path in folder.iterdir() if has_manifest]
+        sweep(folder, kept)
 
 
 def _listed(folder: AnyPath, kind: Kind) -> set[str]:
@@ -270,7 +282,8 @@ def _publish(partial: Path, path: AnyPath) -> None:
 
 
 @contextlib.contextmanager
-def _writing(folder: AnyPath, kind: Kind) -> Iterator[None]:
+def writing(folder: AnyPath, kind: Kind) -> Iterator[None]:
+    """Explain a failure to write."""
     try:
         yield
     except (OSError, SafetensorError) as error:

@@ -36,6 +36,12 @@ def partition_of(keys: np.ndarray, partitions: int) -> np.ndarray:
     return (keys >> 31) * partitions >> 32
 
 
+def range_of(partition: int, partitions: int) -> tuple[int, int]:
+    """A partition's least and greatest key."""
+    start, stop = (-(-(at << 32) // partitions) << 31 for at in (partition, partition + 1))
+    return start, stop - 1
+
+
 def find(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each key's place in `sorted_keys`, or -1."""
     if not len(sorted_keys):

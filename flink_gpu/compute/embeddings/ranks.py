@@ -25,6 +25,7 @@ from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trai
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.embeddings.partitioned.rows import in_batches
 from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import OutOfMemoryError, StorageError
 from flink_gpu.runtime import memory
@@ -38,26 +39,35 @@ SHIPPED_MODEL = "model"
 _NAME_COLUMNS = ("head", "relation", "tail")
 # Reading edges whole takes several times their size in Arrow.
 _MOST_BYTES_READ_WHOLE, _READING_OVERHEAD = 512 << 20, 4
+# For each edge: its place and three keys while it is sorted, and its three numbers afterwards.
+_PREPROCESSING_BYTES = 44
 
 
-def write_graph(gang: Any, *, path: Path, partitions: int, salt: int) -> bool:
-    """Write the inputs "names", "edges" and "features". False means that `salt` gave two names one key."""
+def write_graph(gang: Any, *, path: Path, partitions: preprocessing.Partitions) -> None:
+    """Write the graph of the inputs "edges", "nodes" and "validation". Any other holds test edges."""
+    others: dict[str, StoredRows] = dict(gang.inputs)
+    training, nodes = others.pop("edges"), others.pop("nodes", None)
     if not path.is_dir():
         raise StorageError(f"A TaskManager cannot see {path}. On a cluster, use a folder that all share.")
-    inputs = gang.inputs
-    needed = sum(rows.manifest.bytes for rows in inputs.values()) - 20 * inputs["edges"].rows
-    if needed > (free := shutil.disk_usage(path).free):
+    needed = _PREPROCESSING_BYTES * sum(rows.total_rows for rows in (training, *others.values()))
+    if gang.rank == 0 and needed > (free := shutil.disk_usage(path).free):
         raise StorageError(
             f"The graph needs {describe_size(needed)} in {path}, which has {describe_size(free)} free. "
             "Free some space, or choose a folder on a larger disk."
         )
-    try:
-        preprocessing.write_graph(
-            path, partitions, salt, **{name: rows.arrow() for name, rows in inputs.items()}
-        )
-    except preprocessing.KeyCollisionError:
-        return False
-    return True
+
+    def read(rows: StoredRows, *columns: str) -> preprocessing.Read:
+        return lambda: in_batches(rows.arrow([column for column in columns if column in rows.schema]))
+
+    ends = "head", "relation", "tail"
+    source = preprocessing.Source(
+        read(training, *ends, "weight"),
+        [(name if name == "validation" else "test", read(rows, *ends)) for name, rows in others.items()],
+        tuple if nodes is None else read(nodes, "id", "vector"),
+        is_weighted="weight" in training.schema,
+        has_features=nodes is not None and "vector" in nodes.schema,
+    )
+    preprocessing.write_graph(gang.group, path, source, partitions)
 
 
 def train(

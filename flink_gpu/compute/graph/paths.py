@@ -1,6 +1,7 @@
 """Shortest paths, by products of the adjacency matrix and a sparse frontier with (min, +) for (+, ×).
 
-A round costs only the edges that leave the nodes which the last one improved.
+A round costs only the edges that leave the nodes which the last one improved, and an exchange between the
+ranks. A graph like a road map takes thousands of thin rounds, so there one rank runs Dijkstra's algorithm.
 """
 
 from __future__ import annotations
@@ -9,11 +10,18 @@ import math
 
 import torch
 
+from flink_gpu.compute.graph import dijkstra
 from flink_gpu.compute.graph.edges import Graph
 from flink_gpu.compute.linalg.blocks import Shelf
+from flink_gpu.compute.linalg.exchange import agree, reduce_integer
 
 # Nodes, the distances offered to them, and the nodes that the offers come from.
 Offers = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+_THIN_NODES = 1024
+_LEAST_THIN_ROUNDS = 16
+# Giving up after so many rounds has cost about a tenth of what Dijkstra's algorithm will.
+_EDGES_PER_THIN_ROUND = 500_000
 
 
 def shortest_paths(
@@ -22,14 +30,22 @@ def shortest_paths(
     """Return each node's distance from the nearest source, and the node before it on such a path.
 
     Weights must not be negative; without them, this is breadth-first search. A node that is not reached
-    has an infinite distance. It and the sources have predecessor -1.
+    has an infinite distance. It and the sources have predecessor -1. Of equally short paths, that with the
+    fewest edges counts, and then that through the lowest node.
     """
     outgoing = Shelf(graph.device, graph.matrices(rows_are_heads=True))
     distances = torch.full((graph.nodes,), math.inf, dtype=torch.float64, device=graph.device)
     predecessors = torch.full_like(distances, -1, dtype=torch.int64)
     frontier = sources.unique()
     distances[frontier] = 0
+    edges = reduce_integer(graph.group, sum(len(matrix.values) for matrix in outgoing))
+    patience = max(_LEAST_THIN_ROUNDS, edges // _EDGES_PER_THIN_ROUND)
     while len(frontier):
+        if len(frontier) <= max(_THIN_NODES, graph.nodes // 100):
+            patience -= 1
+            if patience == 0 and agree(graph.group, dijkstra.fits(graph.nodes, edges)):
+                del outgoing, distances, predecessors
+                return dijkstra.on_first_rank(graph, sources.unique(), max_distance)
         found = [(frontier[:0], distances[:0], frontier[:0])]
         for matrix in outgoing:
             lengths, entries = matrix.entries_of(frontier)

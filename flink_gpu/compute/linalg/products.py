@@ -14,6 +14,7 @@ from flink_gpu.compute.linalg.rows import Rows, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.errors import DataError
+from flink_gpu.kernels import scatter
 
 _GRAM_TILE_VALUES = 1 << 21
 
@@ -22,9 +23,12 @@ def gram(rows: Rows) -> torch.Tensor:
     """Return AᵀA of a dense matrix."""
     # Nothing else reads the tile, so it need not fit a cache, and syrk is faster on tall ones.
     tall = _GRAM_TILE_VALUES // max(1, rows.columns)
-    return rows.total(
-        lambda tile: blocks.transposed_times(tile, tile), (rows.columns, rows.columns), least_rows=tall
-    )
+
+    def product(tile: torch.Tensor) -> torch.Tensor:
+        totals = scatter.shifted_sums(tile, tile.new_zeros(rows.columns))
+        return blocks.transposed_times(tile, tile) if totals is None else totals[:-1]
+
+    return rows.total(product, (rows.columns, rows.columns), least_rows=tall)
 
 
 def cross(left: Rows, right: Rows) -> torch.Tensor:
@@ -73,6 +77,8 @@ def moments(rows: Rows) -> Moments:
     shift = (sample[:-1] / sample[-1].clamp(min=1)).to(rows.dtype)
 
     def shifted_sums(tile: torch.Tensor) -> torch.Tensor:
+        if (totals := scatter.shifted_sums(tile, shift)) is not None:
+            return totals
         tile = tile - shift
         return torch.cat(
             [blocks.transposed_times(left, tile) for left in (tile, tile.new_ones((len(tile), 1)))]

@@ -1,11 +1,13 @@
-"""Writing a preprocessed graph from sorted rows, with at most two partitions in memory."""
+"""Writing a preprocessed graph. Every rank of a gang takes a share of each step, in bounded memory."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,144 +20,162 @@ from flink_gpu.compute.embeddings import folder, keys
 from flink_gpu.compute.embeddings.edges import as_names, name_part
 from flink_gpu.compute.embeddings.partitioned import rows
 from flink_gpu.compute.embeddings.partitioned.graph import EDGES_PER_FILE, SPLITS, PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.spill import LEAST_KEY, SortedSpill, Spill, by_key
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.batches import IrregularVectorError, dense_view
+from flink_gpu.runtime.collectives import Group
 
-Batches = Iterable[pa.RecordBatch]
+Read = Callable[[], Iterable[pa.Table]]
+"""Gives this rank's rows, in batches, and the same each time."""
+Partitions = int | Callable[[int], int]
+"""A number, or a function of the number of entities."""
+
+_ENDS = ("head", "relation", "tail")
 
 
-class KeyCollisionError(Exception):
-    """Two names have one key. Another salt separates them."""
+@dataclass(frozen=True)
+class Source:
+    edges: Read
+    held_out: Sequence[tuple[str, Read]] = ()
+    """Each with its split."""
+    nodes: Read = tuple
+    is_weighted: bool = False
+    has_features: bool = False
 
 
-def write_graph(
-    path: Path, partitions: int, salt: int, names: Batches, edges: Batches, features: Batches | None = None
-) -> None:
-    """Write a graph from rows that are sorted: `names` and `features` by key, and `edges` by place."""
-    folder.prepare(path, folder.GRAPH)
-    with folder.writer(path, folder.GRAPH):
-        writer = _Writer(path, partitions, salt)
-        try:
-            writer.write_names(names)
-            writer.write_features(features)
-            writer.write_edges(edges)
-        except BaseException:
-            writer.abandon()
-            raise
-        writer.commit()
+def write_graph(group: Group, path: Path, source: Source, partitions: Partitions) -> None:
+    """Replace the graph in `path`, a folder that all ranks see."""
+    with ExitStack() as stack:
+        stack.enter_context(folder.writing(path, folder.GRAPH))
+        if group.rank == 0:
+            folder.prepare(path, folder.GRAPH)
+            stack.enter_context(folder.writer(path, folder.GRAPH))
+            stack.enter_context(_tidied_on_failure(path))
+        group.barrier()
+        writer = next(
+            writer
+            for writer in (_Writer(group, path, source, salt) for salt in itertools.count())
+            if writer.write_names(partitions)
+        )
+        writer.write_features()
+        writer.write_edges()
+        if group.rank == 0:
+            writer.commit()
+    group.barrier()
 
 
 def preprocess_arrow(
     edges: pa.Table,
     path: Path,
-    partitions: int,
+    partitions: Partitions,
     *,
     validation: pa.Table | None = None,
     test: pa.Table | None = None,
     nodes: pa.Table | None = None,
-    salt: int = 0,
 ) -> PartitionedGraph:
-    """The same graph as the Flink job writes, from tables that fit in this process."""
-    named = [rows.name_rows(edges, salt), *([] if nodes is None else [rows.node_rows(nodes, salt)])]
-    names = pa.concat_tables(named).group_by(["key", "name"]).aggregate([("degree", "sum")])
-    names = pa.table({"key": names["key"], "name": names["name"], "degree": names["degree_sum"]})
-    placed = [
-        rows.edge_rows(table, split, partitions, salt, "weight" in edges.column_names)
-        for split, table in zip(SPLITS, (edges, validation, test), strict=True)
-        if table is not None
-    ]
-    features = None
-    if nodes is not None and "vector" in nodes.column_names:
-        features = rows.feature_rows(nodes, salt).sort_by("key").to_batches()
-    sorted_edges = pa.concat_tables(placed).sort_by("place").to_batches()
-    write_graph(path, partitions, salt, names.sort_by("key").to_batches(), sorted_edges, features)
+    """The graph of tables that this process holds."""
+
+    def read(table: pa.Table | None) -> Read:
+        return lambda: () if table is None else rows.in_batches([table])
+
+    held_out = [("validation", read(validation)), ("test", read(test))]
+    has_features = nodes is not None and "vector" in nodes.column_names
+    source = Source(read(edges), held_out, read(nodes), "weight" in edges.column_names, has_features)
+    write_graph(Group(), path, source, partitions)
     return PartitionedGraph(path)
 
 
+@contextmanager
+def _tidied_on_failure(path: Path) -> Iterator[None]:
+    before = [{"name": file.name} for file in path.iterdir()]
+    try:
+        yield
+    except BaseException:
+        folder.sweep(path, before)
+        raise
+
+
 class _Writer:
-    def __init__(self, path: Path, partitions: int, salt: int) -> None:
-        self._path, self._partitions, self._salt = path, partitions, salt
+    """Its `write_` methods are collectives, after which every rank knows all that was written."""
+
+    def __init__(self, group: Group, path: Path, source: Source, salt: int) -> None:
+        self._group, self._path, self._source, self._salt = group, path, source, salt
         self._files: dict[str, folder.Entry] = {}
-        self._before = {file.name for file in path.iterdir()}
-        self._sizes = np.zeros(partitions, np.int64)
-        self._bucket_sizes = np.zeros((len(SPLITS), partitions, partitions), np.int64)
-        self._unseen = dict.fromkeys(SPLITS, 0)
-        self._relation_keys = self._relation_ids = np.zeros(0, np.int64)
+        self._unshared: dict[str, folder.Entry] = {}
         self._feature_dim = self._edge_hashes = 0
         self._weight_sums: list[float] = []
+        self._unseen = np.zeros(len(SPLITS), np.int64)
 
-    def write_names(self, names: Batches) -> None:
-        def home(batch: pa.RecordBatch) -> np.ndarray:
-            found = batch["key"].to_numpy()
-            return np.where(found < 0, 0, 1 + keys.partition_of(found, self._partitions))
+    def write_names(self, partitions: Partitions) -> bool:
+        """False means that two names have one key. Another salt separates them."""
+        named = itertools.chain(
+            (rows.name_rows(edges, self._salt) for edges in self._source.edges()),
+            (rows.node_rows(nodes, self._salt) for nodes in self._source.nodes()),
+        )
+        collisions = []
 
-        for at, table in enumerate(_groups(names, home, 1 + self._partitions, rows.NAMES)):
-            found, texts = table["key"].to_numpy().copy(), as_names(table["name"])
-            if (found[1:] == found[:-1]).any():
-                raise KeyCollisionError
-            if at == 0:
-                self._write_relations(~found[::-1], texts[::-1])
-                continue
-            self._sizes[at - 1] = len(found)
-            numbers = {"keys": found, "degrees": table["degree"].to_numpy().copy()}
-            self._write(f"entities-{at - 1:05}", numbers | name_part(texts))
-        if not len(self._relation_keys):
-            raise DataError("There are no edges to train on. Check the file or the query's filter.")
-        if self._sizes.sum() < 2:
-            raise DataError("The edges name only one entity, so there is nothing to rank it against.")
-        if self._sizes.max() >= 2**31:
-            raise DataError(f"A partition would hold {self._sizes.max():,} entities. Use more partitions.")
+        def distinct(repeated: SortedSpill) -> Iterator[pa.Table]:
+            for _, table in repeated.own_ranges():
+                summed = table.group_by(["key", "name"], use_threads=False).aggregate([("degree", "sum")])
+                collisions.append(pc.count_distinct(summed["key"]).as_py() < len(summed))
+                yield summed.select(["key", "name", "degree_sum"]).rename_columns(rows.NAMES.names)
 
-    def write_features(self, features: Batches | None) -> None:
-        if features is None:
+        with ExitStack() as stack:
+            with SortedSpill(self._group, self._path, named) as repeated:
+                names = stack.enter_context(SortedSpill(self._group, self._path, distinct(repeated)))
+            if any(self._group.all_gather_objects(any(collisions))):
+                return False
+            if (relations := names.between(LEAST_KEY, -1)) is None:
+                raise DataError("There are no edges to train on. Check the file or the query's filter.")
+            if (entities := names.rows - len(relations)) < 2:
+                raise DataError("The edges name only one entity, so there is nothing to rank it against.")
+            self._partitions = partitions(entities) if callable(partitions) else partitions
+            self._write_relations(by_key(relations)[::-1])
+            self._write_entities(names)
+        return True
+
+    def write_features(self) -> None:
+        if not self._source.has_features:
             return
+        given = (rows.feature_rows(nodes, self._salt) for nodes in self._source.nodes())
+        with SortedSpill(self._group, self._path, given) as features:
+            for first in features.read(features.pieces[:1]):
+                self._feature_dim = len(first["vector"][0])
+            for partition, table in self._own_partitions(features, rows.FEATURES):
+                vectors = np.zeros((self._sizes[partition], self._feature_dim), np.float32)
+                places = keys.find(self._keys(partition), table["key"].to_numpy())
+                if len(np.unique(places)) < len(places):
+                    raise DataError("An id is in nodes more than once. Keep one row for each.")
+                done = 0
+                for chunk in filter(len, table["vector"].chunks):
+                    vectors[places[done : done + len(chunk)]] = self._dense(chunk)
+                    done += len(chunk)
+                self._write(f"features-{partition:05}", {"vectors": vectors})
+        self._share_files()
 
-        def home(batch: pa.RecordBatch) -> np.ndarray:
-            self._feature_dim = self._feature_dim or len(batch["vector"][0])
-            return keys.partition_of(batch["key"].to_numpy(), self._partitions)
-
-        for partition, table in enumerate(_groups(features, home, self._partitions, rows.FEATURES)):
-            vectors = np.zeros((self._sizes[partition], self._feature_dim), np.float32)
-            places = keys.find(self._keys(partition), table["key"].to_numpy())
-            if (places[1:] == places[:-1]).any():
-                raise DataError("An id is in nodes more than once. Keep one row for each.")
-            done = 0
-            for chunk in filter(len, table["vector"].chunks):
-                vectors[places[done : done + len(chunk)]] = self._dense(chunk)
-                done += len(chunk)
-            self._write(f"features-{partition:05}", {"vectors": vectors})
-
-    def write_edges(self, edges: Batches) -> None:
-        writers = {split: _EdgeFiles(split, self._write) for split in SPLITS}
-        held: dict[int, np.ndarray] = {}
-        for code, batch in _runs(edges, lambda batch: batch["place"].to_numpy() >> rows.SHUFFLE_BITS):
-            at, i, j = map(int, np.unravel_index(code, self._bucket_sizes.shape))
-            held = {p: held[p] if p in held else self._keys(p) for p in {i, j}}
-            relations = keys.find(self._relation_keys, batch["relation"].to_numpy())
-            triples = np.empty((len(batch), 3), np.int32)
-            triples[:, 0] = keys.find(held[i], batch["head"].to_numpy())
-            triples[:, 1] = np.where(relations < 0, -1, self._relation_ids[relations])
-            triples[:, 2] = keys.find(held[j], batch["tail"].to_numpy())
-            columns = {"triples": triples}
-            if triples.min() < 0:
-                if at == 0:
-                    raise DataError("The edges changed while they were read. Persist them first.")
-                columns["triples"] = triples[(triples >= 0).all(1)]
-            if at == 0 and "weight" in batch.schema.names:
-                columns["weights"] = batch["weight"].to_numpy()
-                # Scaled down, so that huge weights have a sum.
-                self._weight_sums.append(float((columns["weights"] / 2**64).sum()))
-            self._unseen[SPLITS[at]] += len(batch) - len(columns["triples"])
-            self._bucket_sizes[at, i, j] += len(columns["triples"])
-            self._edge_hashes += int(keys.combine(batch["place"].to_numpy()).view(np.uint64).sum())
-            writers[SPLITS[at]].add(columns)
-        for writer in writers.values():
-            writer.flush()
-        if self._weight_sums and not any(self._weight_sums):
+    def write_edges(self) -> None:
+        source, partitions = self._source, self._partitions
+        self._bucket_sizes = np.zeros((len(SPLITS), partitions, partitions), np.int64)
+        placed = (
+            rows.edge_rows(edges, split, partitions, self._salt, source.is_weighted)
+            for split, read in [("train", source.edges), *source.held_out]
+            for edges in read()
+        )
+        with ExitStack() as stack:
+            # Where a file begins is only known once the edges with unseen names have been left out.
+            with SortedSpill(self._group, self._path, placed) as by_place:
+                numbered = stack.enter_context(Spill(self._group, self._path, self._numbered(by_place)))
+            self._cut_files(numbered)
+        self._bucket_sizes, self._unseen = map(self._sum, (self._bucket_sizes, self._unseen))
+        self._edge_hashes = sum(self._group.all_gather_objects(self._edge_hashes))
+        self._weight_sums = [*itertools.chain(*self._group.all_gather_objects(self._weight_sums))]
+        if source.is_weighted and not any(self._weight_sums):
             raise DataError("Column 'weight' is 0 in every edge. Drop the column to weigh all edges alike.")
-        self._write("counts", {"entities": self._sizes, **dict(zip(SPLITS, self._bucket_sizes, strict=True))})
+        self._share_files()
 
     def commit(self) -> None:
+        self._write("counts", {"entities": self._sizes, **dict(zip(SPLITS, self._bucket_sizes, strict=True))})
+        self._files |= self._unshared
         counts = dict(zip(SPLITS, self._bucket_sizes.sum((1, 2)).tolist(), strict=True))
         # Edges of one place may come in either order, so their files' checksums would not do.
         checksums = [entry["sha256"] for name, entry in self._files.items() if not name.startswith(SPLITS)]
@@ -165,7 +185,7 @@ class _Writer:
             "entities": int(self._sizes.sum()),
             "relations": len(self._relation_keys),
             "edges": counts,
-            "unseen": self._unseen,
+            "unseen": dict(zip(SPLITS, self._unseen.tolist(), strict=True)),
             "salt": self._salt,
             "feature_dim": self._feature_dim,
             "mean_weight": float(f"{mean_weight:.6g}") if self._weight_sums else None,
@@ -174,13 +194,88 @@ class _Writer:
         }
         folder.commit(self._path, description, self._files, folder.GRAPH)
 
-    def abandon(self) -> None:
-        folder.sweep(self._path, [{"name": name} for name in self._before])
-
-    def _write_relations(self, relation_keys: np.ndarray, names: pa.Array) -> None:
+    def _write_relations(self, relations: pa.Table) -> None:
+        names = as_names(relations["name"])
         order = pc.sort_indices(names).to_numpy()
-        self._relation_keys, self._relation_ids = relation_keys, np.argsort(order)
-        self._write("relations", name_part(names.take(order)))
+        self._relation_keys, self._relation_ids = ~relations["key"].to_numpy(), np.argsort(order)
+        if self._group.rank == 0:
+            self._write("relations", name_part(names.take(order)))
+        self._share_files()
+
+    def _write_entities(self, names: SortedSpill) -> None:
+        sizes = np.zeros(self._partitions, np.int64)
+        for partition, unsorted in self._own_partitions(names, rows.NAMES):
+            if (size := len(unsorted)) >= 2**31:
+                raise DataError(f"A partition would hold {size:,} entities. Use more partitions.")
+            order = np.argsort(unsorted["key"].to_numpy())
+            numbers = {f"{name}s": unsorted[name].to_numpy()[order] for name in ("key", "degree")}
+            self._write(
+                f"entities-{partition:05}", numbers | name_part(as_names(unsorted["name"]).take(order))
+            )
+            sizes[partition] = size
+        self._sizes = self._sum(sizes)
+        self._share_files()
+
+    def _own_partitions(self, spill: SortedSpill, schema: pa.Schema) -> Iterator[tuple[int, pa.Table]]:
+        for partition in range(self._group.rank, self._partitions, self._group.size):
+            found = spill.between(*keys.range_of(partition, self._partitions))
+            yield partition, schema.empty_table() if found is None else found
+
+    def _numbered(self, by_place: SortedSpill) -> Iterator[tuple[tuple[int, int], pa.Table]]:
+        """This rank's ranges of edges in order, with rows for keys, and tagged with split and number."""
+        for number, unsorted in by_place.own_ranges():
+            table = by_key(unsorted)
+            edges = {name: table[name].to_numpy() for name in table.column_names}
+            self._edge_hashes += int(keys.combine(edges["place"]).view(np.uint64).sum())
+            buckets = edges["place"] >> rows.SHUFFLE_BITS
+            columns = dict(zip(_ENDS, self._rows_of(buckets, edges), strict=True))
+            is_seen = np.minimum.reduce(list(columns.values())) >= 0
+            splits = buckets // self._partitions**2
+            self._unseen += np.bincount(splits[~is_seen], minlength=len(SPLITS))
+            if self._unseen[0]:
+                raise DataError("The edges changed while they were read. Persist them first.")
+            self._bucket_sizes.reshape(-1)[:] += np.bincount(
+                buckets[is_seen], minlength=self._bucket_sizes.size
+            )
+            if "weight" in edges:
+                columns["weight"] = edges["weight"]
+                # Scaled down, so that huge weights have a sum.
+                self._weight_sums.append(float((edges["weight"][splits == 0] / 2**64).sum()))
+            for split in range(splits[0], splits[-1] + 1):
+                if (is_kept := is_seen & (splits == split)).any():
+                    yield (split, number), pa.table(columns).filter(is_kept)
+
+    def _rows_of(self, buckets: np.ndarray, edges: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The heads, relations and tails as numbers, or -1. A bucket needs only its two partitions."""
+        found = np.empty((3, len(buckets)), np.int32)
+        relations = keys.find(self._relation_keys, edges["relation"])
+        found[1] = np.where(relations < 0, -1, self._relation_ids[relations])
+        held: dict[int, np.ndarray] = {}
+        for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(buckets)) + 1), len(buckets)]):
+            _, i, j = map(int, np.unravel_index(buckets[start], self._bucket_sizes.shape))
+            held = {p: held[p] if p in held else self._keys(p) for p in {i, j}}
+            found[0, start:stop] = keys.find(held[i], edges["head"][start:stop])
+            found[2, start:stop] = keys.find(held[j], edges["tail"][start:stop])
+        return found
+
+    def _cut_files(self, numbered: Spill) -> None:
+        for at, split in enumerate(SPLITS):
+            pieces = sorted(
+                (piece for piece in numbered.pieces if piece.tag[0] == at), key=lambda piece: piece.tag
+            )
+            starts = np.cumsum([0, *(piece.rows for piece in pieces)])
+            for file in range(self._group.rank, -(-starts[-1] // EDGES_PER_FILE), self._group.size):
+                start = file * EDGES_PER_FILE
+                first, last = (
+                    starts.searchsorted(start, "right") - 1,
+                    starts.searchsorted(start + EDGES_PER_FILE),
+                )
+                table = pa.Table.from_batches(list(numbered.read(pieces[first:last])))
+                table = table.slice(start - starts[first], EDGES_PER_FILE)
+                arrays = {"triples": np.stack([table[end].to_numpy() for end in _ENDS], axis=1)}
+                if self._source.is_weighted and split == "train":
+                    arrays["weights"] = table["weight"].to_numpy().copy()
+                self._write(f"{split}-{file:06}", arrays)
 
     def _dense(self, vectors: pa.Array) -> np.ndarray:
         try:
@@ -189,7 +284,7 @@ class _Writer:
             values = None
         if values is None or values.shape[1] != self._feature_dim or not np.isfinite(values).all():
             raise DataError(
-                f"Every vector of nodes must hold {self._feature_dim} finite numbers, as the first one does. "
+                f"Every vector of nodes must hold {self._feature_dim} finite numbers, as one of them does. "
                 "Filter the others out."
             )
         return values
@@ -200,52 +295,13 @@ class _Writer:
 
     def _write(self, name: str, arrays: Mapping[str, Any]) -> None:
         tensors = {key: torch.as_tensor(value) for key, value in arrays.items()}
-        self._files[name] = folder.write_part(self._path, name, tensors, folder.GRAPH)
+        self._unshared[name] = folder.write_part(self._path, name, tensors, folder.GRAPH)
 
+    def _share_files(self) -> None:
+        """The fingerprint depends on the order of the files: by step, and then by name."""
+        written = self._group.all_gather_objects(self._unshared)
+        self._files |= sorted(entry for own in written for entry in own.items())
+        self._unshared = {}
 
-class _EdgeFiles:
-    """Cuts a split's edges into files of `EDGES_PER_FILE`."""
-
-    def __init__(self, split: str, write: Any) -> None:
-        self._split, self._write = split, write
-        self._gathered: list[dict[str, np.ndarray]] = []
-        self._edges = self._files = 0
-
-    def add(self, columns: dict[str, np.ndarray]) -> None:
-        while len(columns["triples"]):
-            room = EDGES_PER_FILE - self._edges
-            self._gathered.append({name: column[:room].copy() for name, column in columns.items()})
-            self._edges += len(self._gathered[-1]["triples"])
-            columns = {name: column[room:] for name, column in columns.items()}
-            if self._edges == EDGES_PER_FILE:
-                self.flush()
-
-    def flush(self) -> None:
-        if self._gathered:
-            joined = {name: np.concatenate([g[name] for g in self._gathered]) for name in self._gathered[0]}
-            self._write(f"{self._split}-{self._files:06}", joined)
-            self._gathered, self._edges, self._files = [], 0, self._files + 1
-
-
-def _runs(batches: Batches, code_of: Any) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Cut batches wherever the ascending `code_of(batch)` changes."""
-    last = -1
-    for batch in filter(len, batches):
-        codes = code_of(batch)
-        bounds = [0, *(np.flatnonzero(np.diff(codes)) + 1).tolist(), len(codes)]
-        for start, stop in itertools.pairwise(bounds):
-            assert codes[start] >= last, "Flink's sorted rows arrived out of order"
-            last = int(codes[start])
-            yield last, batch.slice(start, stop - start)
-
-
-def _groups(batches: Batches, code_of: Any, count: int, schema: pa.Schema) -> Iterator[pa.Table]:
-    """A table for each code below `count`, with or without rows."""
-    runs = _runs(batches, code_of)
-    run = next(runs, None)
-    for code in range(count):
-        gathered = []
-        while run is not None and run[0] == code:
-            gathered.append(run[1])
-            run = next(runs, None)
-        yield pa.Table.from_batches(gathered) if gathered else schema.empty_table()
+    def _sum(self, counts: np.ndarray) -> np.ndarray:
+        return self._group.all_reduce(torch.from_numpy(counts)).numpy()

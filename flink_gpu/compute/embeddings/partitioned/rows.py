@@ -1,8 +1,8 @@
-"""The rows that Flink groups and sorts in preprocessing, each made from a batch of the user's rows."""
+"""The rows that preprocessing groups and sorts, each made from a batch of the user's rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from flink_gpu.errors import DataError
 NAMES = pa.schema({"key": pa.int64(), "name": pa.string(), "degree": pa.int64()})
 FEATURES = pa.schema({"key": pa.int64(), "vector": pa.list_(pa.float32())})
 SHUFFLE_BITS = 41
-# Flink's sorter needs room for several rows.
+_BATCH_ROWS = 1 << 18
+# A longer name comes from a file that was cut at the wrong places.
 LONGEST_NAME = 1 << 20
 
 
@@ -32,6 +33,11 @@ def as_stage(
 
     stage.__name__ = make.__name__
     return stage
+
+
+def in_batches(tables: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[pa.Table]:
+    for table in map(pa.table, tables):
+        yield from (table.slice(start, _BATCH_ROWS) for start in range(0, len(table), _BATCH_ROWS))
 
 
 def name_rows(edges: pa.Table, salt: int) -> pa.Table:

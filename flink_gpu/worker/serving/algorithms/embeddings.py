@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import pyarrow as pa
 
 from flink_gpu.compute.embeddings import export, folder, ranks, requests, storage, trainer
 from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.edges import Vocabulary, name_columns
 from flink_gpu.compute.embeddings.evaluation import check_candidates, nothing_to_rank
-from flink_gpu.compute.embeddings.partitioned import preprocessing
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.paths import locate
-from flink_gpu.storage.stored import StoredRows
 from flink_gpu.worker.serving.algorithms.declaring import algorithm
 from flink_gpu.worker.serving.calls import Call, Outcome
 
@@ -99,7 +93,7 @@ def _check_inputs(call: Call, role: str) -> None:
 
 
 def _partitioned(call: Call, config: TrainingConfig) -> Path:
-    """The graph that Python's Flink jobs would write. Here the first rank sorts the edges in its memory."""
+    """The graph that `embeddings.preprocess` would write."""
     gang = call.gang
     choose = requests.choose_partitions(
         config, row_bytes(config), gang.size, gang.options["gpu.memory.limit"]
@@ -112,24 +106,10 @@ def _partitioned(call: Call, config: TrainingConfig) -> Path:
     path = scratch / "graph"
     if gang.rank == 0:
         folder.prepare(call.folder)
-        tables = {name: _edges(call, name) for name in call.inputs}
-        edges, validation = tables.pop("input"), tables.pop("validation", None)
-        known = [pa.table(name_columns(table), names=_EDGE_COLUMNS[:3]) for table in tables.values()]
-        test = pa.concat_tables(known) if known else None
-        partitions = choose(len(Vocabulary.of(*name_columns(edges)[::2])))
-        for salt in itertools.count():
-            with suppress(preprocessing.KeyCollisionError):
-                graph = preprocessing.preprocess_arrow(
-                    edges, path, partitions, validation=validation, test=test, salt=salt
-                )
-                break
-        if validation is not None and not (graph.edge_counts["validation"] or graph.unseen["validation"]):
-            raise nothing_to_rank(0)
+        path.mkdir(parents=True, exist_ok=True)
     gang.group.barrier()
+    ranks.write_graph(gang, path=path, partitions=choose)
+    graph = PartitionedGraph(path)
+    if "validation" in gang.inputs and not (graph.edge_counts["validation"] or graph.unseen["validation"]):
+        raise nothing_to_rank(0)
     return path
-
-
-def _edges(call: Call, name: str) -> pa.Table:
-    return StoredRows(call.inputs[name]).to_arrow(
-        [column for column in _EDGE_COLUMNS if column in call.schema(name)]
-    )

@@ -1,5 +1,7 @@
 package org.flinkgpu.jobs;
 
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.FutureTask;
@@ -33,6 +35,11 @@ public final class Background<T> {
     } catch (ExecutionException failure) {
       throw failure.getCause();
     }
+  }
+
+  /** Over py4j, a reply of more than 8 KB waits 40 ms for an acknowledgement. */
+  public void writeResult(String file) throws Throwable {
+    Files.writeString(Path.of(file), result().toString());
   }
 
   /** Interrupts the work unless it has ended, and waits until it has cancelled its job. */

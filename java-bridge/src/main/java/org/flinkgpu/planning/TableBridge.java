@@ -4,12 +4,14 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.stream.Stream;
 import org.apache.flink.api.common.RuntimeExecutionMode;
 import org.apache.flink.api.connector.source.Boundedness;
 import org.apache.flink.api.dag.Transformation;
 import org.apache.flink.configuration.CheckpointingOptions;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.configuration.ExecutionOptions;
+import org.apache.flink.configuration.PipelineOptions;
 import org.apache.flink.runtime.jobgraph.SavepointRestoreSettings;
 import org.apache.flink.streaming.api.datastream.DataStream;
 import org.apache.flink.streaming.api.environment.StreamExecutionEnvironment;
@@ -113,6 +115,17 @@ public final class TableBridge {
     Map<String, String> options = configuration().toMap();
     options.keySet().removeIf(key -> !key.startsWith("gpu."));
     return Json.of(options).toString();
+  }
+
+  /**
+   * Changes with the jars and class paths of the table environment or its execution environment.
+   */
+  public String jarSettings() {
+    return Stream.of(tables.getConfig().getConfiguration(), original.getConfiguration())
+        .flatMap(
+            own -> Stream.of(own.get(PipelineOptions.JARS), own.get(PipelineOptions.CLASSPATHS)))
+        .toList()
+        .toString();
   }
 
   /** Whether jobs run inside this JVM. */
