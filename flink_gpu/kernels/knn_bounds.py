@@ -1,6 +1,6 @@
 """For each query and each group of neighbouring corpus rows, a score that no row of the group exceeds.
 
-A pair's score is `dot * scale + bias`. Both versions add a bound on the dot product's rounding error, so a
+A pair's score is `dot * scale + bias`. All versions add a bound on the dot product's rounding error, so a
 group's bound may be a little too high and never too low.
 
 Shapes: Q queries, N rows, G groups, D values in a vector.
@@ -14,12 +14,15 @@ from dataclasses import dataclass
 
 import torch
 
-from flink_gpu.kernels import fused
+from flink_gpu.kernels import fused, host
 from flink_gpu.kernels.matmul import matmul
 
 GROUP = 16
 """The rows in a group on a GPU, and the most on the CPU."""
 _TILE_SCORES = {"cpu": 1 << 19, "cuda": 1 << 26}
+_FEWEST_HOST_QUERIES, _WIDEST_ON_HOST = 24, 256
+# Less is not worth a compiler's run.
+_FEWEST_HOST_PRODUCTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,34 @@ def write_bounds(
         from flink_gpu.kernels import knn_triton
 
         knn_triton.write_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG, group)
-    else:
+    elif queries_QD.is_cuda or not (
+        is_single and _written_on_host(queries_QD, slacks_Q, rows_ND, terms, out_QG, group)
+    ):
         write_reference_bounds(queries_QD, slacks_Q, rows_ND, terms, out_QG, group)
+
+
+def _written_on_host(
+    queries_QD: torch.Tensor,
+    slacks_Q: torch.Tensor,
+    rows_ND: torch.Tensor,
+    terms: Terms,
+    out_QG: torch.Tensor,
+    group: int,
+) -> bool:
+    """Through native/knn_bounds.c, where that beats BLAS and there is a C compiler."""
+    (queries, width), rows = queries_QD.shape, len(rows_ND)
+    suits = queries >= _FEWEST_HOST_QUERIES and width <= _WIDEST_ON_HOST and out_QG.stride(1) == 1
+    if not (
+        suits and queries * rows * width >= _FEWEST_HOST_PRODUCTS and (module := host.load("knn_bounds.c")[0])
+    ):
+        return False
+    inputs = queries_QD, slacks_Q, rows_ND, terms.center_D, terms.scales_N, terms.biases_N, terms.norms_N
+    arguments = [0 if part is None else part.float().contiguous() for part in inputs]
+    if module.call(
+        "write_bounds", *arguments, out_QG.data_ptr(), out_QG.stride(0), queries, rows, width, group
+    ):
+        raise MemoryError
+    return True
 
 
 def write_reference_bounds(

@@ -151,7 +151,9 @@ class Bridge:
         with tempfile.NamedTemporaryFile(prefix="flink-gpu-report.") as file:
             self.wait(job, name, is_done, lambda ended: ended.writeResult(file.name))
             text = file.read()
-        report = json.loads(text) if text else {"millis": round(1e3 * (time.monotonic() - started))}
+        report: dict[str, Any] = (
+            json.loads(text) if text else {"millis": round(1e3 * (time.monotonic() - started))}
+        )
         receipts, self.last_report = report.pop("receipts", []), report
         return receipts
 
