@@ -135,6 +135,7 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 	$(BIN)/pip install --quiet --no-deps --target $@/newer-arrow "pyarrow>=18"
+	$(BIN)/pip install --quiet --no-deps --target $@/older-torch "torch==2.14.*"
 
 check-tools:
 	@test -n "$(PYTHON)" || { echo "flink-gpu needs Python 3.11 or 3.12. Install one, or pass PYTHON=path."; exit 1; }

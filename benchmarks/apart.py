@@ -1,4 +1,4 @@
-"""Running a baseline as its own program, since Spark and Ray need a newer PyArrow than PyFlink allows."""
+"""Running a baseline as its own program, where it needs another version of a library than we use."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+_OWN_VERSIONS = {"pyspark": "newer-arrow", "ray": "newer-arrow", "torchrec": "older-torch"}
 # Ray listens on the machine's own address and asks cloud services about it, so it gets only a loopback.
 _WITHOUT_NETWORK = ("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
 
@@ -17,9 +18,9 @@ def figures_of(library: str, program: str, *arguments: object) -> list[float]:
     if (found := importlib.util.find_spec(library)) is None:
         print(f"  {library}: skipped, it is not installed. `make bench` installs it.")
         return []
-    newer_arrow = Path(str(found.origin)).parents[1] / "newer-arrow"
+    own_versions = Path(str(found.origin)).parents[1] / _OWN_VERSIONS[library]
     variables = {
-        "PYTHONPATH": f"{newer_arrow}:{os.environ.get('PYTHONPATH', '')}",
+        "PYTHONPATH": f"{own_versions}:{os.environ.get('PYTHONPATH', '')}",
         "PYSPARK_PYTHON": sys.executable,
     }
     command = [sys.executable, "-m", f"benchmarks.{program}", *map(str, arguments)]

@@ -21,10 +21,7 @@ def run(t_env: TableEnvironment, name: str, device: str, **settings: Any) -> tup
     edges, valid, test = (gpu.read_edges(t_env, path) for path in split_files(name))
     edges = gpu.persist(edges)
     model = gpu.embeddings.train(edges, device=device, **settings)
-    metrics = model.evaluate(test, known=[edges, valid], device=device)
-    seconds = sum(epoch.seconds for epoch in model.history)
-    rate = gpu.to_arrow(edges).num_rows * len(model.history) / seconds
-    return metrics.mrr, f"{len(model.history)} epochs, {seconds:.1f} s, {rate:,.0f} edges/s"
+    return model.evaluate(test, known=[edges, valid], device=device).mrr, f"{len(model.history)} epochs"
 
 
 def main() -> None:

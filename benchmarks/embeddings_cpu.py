@@ -2,8 +2,9 @@
 
     python -m benchmarks.embeddings_cpu
 
-Only training is timed, for all three: not imports, data preparation or evaluation. One evaluator judges
-every model. PyTorch-BigGraph runs one Hogwild worker a core, in both of its ways to get 1,000 negatives
+Ours is the whole call through Flink, on a persisted table of names. PyTorch-BigGraph's is its `train`, on
+edges that it has converted before. PyKEEN's is its training steps. One evaluator judges every model.
+PyTorch-BigGraph runs one Hogwild worker a core, in both of its ways to get 1,000 negatives
 with large chunks, and the faster is the baseline. PyKEEN runs its 1-N loop with our recipe: inverse
 relations, cross-entropy, Adagrad 0.1 and a small start.
 """
@@ -11,25 +12,25 @@ relations, cross-entropy, Adagrad 0.1 and a small start.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import io
 import json
-import logging
 import math
 import os
-import re
+import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.embeddings_support import Splits, read_splits, training_seconds
+import flink_gpu as gpu
+from benchmarks.clock import medians
+from benchmarks.embeddings_support import Splits, read_splits
 from benchmarks.figures import Report, parser
-from flink_gpu.compute.embeddings import trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Vocabulary
 from flink_gpu.compute.embeddings.model import Embeddings
@@ -38,6 +39,7 @@ CPU = torch.device("cpu")
 CORES = len(os.sched_getaffinity(0))
 TARGET_MRR = 0.25
 PYKEEN_CHECKS = 8
+RUNS = 3
 
 
 def as_embeddings(entities: list[str], relations: list[str], *tables: torch.Tensor) -> Embeddings:
@@ -52,41 +54,23 @@ def as_embeddings(entities: list[str], relations: list[str], *tables: torch.Tens
     )
 
 
-class EpochTimes(logging.Handler):
-    """Collects the compute times that PyTorch-BigGraph logs, which leave out its file IO."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seconds: list[float] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.seconds += map(float, re.findall(r"Processed \d+ edges in ([\d.]+) s", record.getMessage()))
-
-
 def biggraph_runs(splits: Splits, dim: int, negatives: int) -> Iterator[tuple[str, float, Embeddings]]:
-    """Yield a label, the seconds of one epoch, and the model after it."""
+    """Yield a label, the median seconds of a run of one epoch, and the model after it."""
     from torchbiggraph.checkpoint_manager import CheckpointManager
     from torchbiggraph.config import parse_config
     from torchbiggraph.converters.import_from_tsv import convert_input_data
     from torchbiggraph.train import train
 
-    times, logger = EpochTimes(), logging.getLogger("torchbiggraph")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(times)
-    logger.propagate = False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows = zip(*splits.train.to_pydict().values(), strict=True)
         lines = ["\t".join(row) + "\n" for row in rows]
-        # Its workers start during the first set of edges, so a small one goes ahead of the timed one.
-        files = {folder / "warm-up.tsv": lines[:2000], folder / "train.tsv": lines}
-        for path, part in files.items():
-            path.write_text("".join(part))
+        (edges := folder / "train.tsv").write_text("".join(lines))
         for in_batch in (0, negatives // 2):
             config = parse_config(
                 {
                     "entity_path": name,
-                    "edge_paths": [f"{name}/warm-up", f"{name}/train"],
+                    "edge_paths": [f"{name}/train"],
                     "checkpoint_path": f"{name}/model-{in_batch}",
                     "entities": {"all": {"num_partitions": 1}},
                     "relations": [
@@ -106,9 +90,14 @@ def biggraph_runs(splits: Splits, dim: int, negatives: int) -> Iterator[tuple[st
                 }
             )
             with contextlib.redirect_stdout(io.StringIO()):
-                places = config.entities, config.relations, name, config.edge_paths, list(files)
+                places = config.entities, config.relations, name, config.edge_paths, [edges]
                 convert_input_data(*places, lhs_col=0, rel_col=1, rhs_col=2, dynamic_relations=True)
-            train(config)
+
+            def from_the_start(config: Any = config) -> None:
+                shutil.rmtree(config.checkpoint_path, ignore_errors=True)
+                train(config)
+
+            [(seconds, _)] = medians(from_the_start, runs=RUNS)
             stored = CheckpointManager(config.checkpoint_path)
             operators = stored.read_model()[0]
             relations = [
@@ -121,7 +110,7 @@ def biggraph_runs(splits: Splits, dim: int, negatives: int) -> Iterator[tuple[st
                 torch.complex(*stored.read("all", 0)[0].chunk(2, dim=1)),
                 torch.cat(relations),
             )
-            yield f"{in_batch} in-batch negatives", times.seconds[-1], model
+            yield f"{in_batch} in-batch negatives", seconds, model
 
 
 class Stop(Exception):
@@ -178,12 +167,12 @@ def pykeen_curve(splits: Splits, dim: int, limit: float) -> list[tuple[float, fl
     return curve
 
 
-def seconds_to_target(splits: Splits, config: TrainingConfig, device: torch.device) -> float | None:
-    """The training time of the shortest run, in whole epochs, that reaches the target."""
+def seconds_to_target(splits: Splits, train: Callable[..., Any]) -> float | None:
+    """The time of the shortest call, in whole epochs, that reaches the target."""
     for epochs in range(1, 5):
-        model = trainer.train(splits.train, dataclasses.replace(config, epochs=epochs), device)
-        if splits.validation_mrr(model) >= TARGET_MRR:
-            return training_seconds(model)
+        [(seconds, model)] = medians(partial(train, preset="fast", epochs=epochs), runs=RUNS)
+        if splits.validation_mrr(model._embeddings) >= TARGET_MRR:
+            return seconds
     return None
 
 
@@ -195,12 +184,13 @@ def main() -> None:
     splits = read_splits("umls" if options.quick else "fb15k-237")
     device, dim, negatives = torch.device(options.device), 200, 100 if options.quick else 1000
 
-    speed = TrainingConfig(dim=dim, negatives=negatives, batch_size=1000, epochs=1)
-    trainer.train(splits.train.slice(0, 3000), speed, device)
-    model = trainer.train(splits.train, speed, device)
-    seconds, mrr = training_seconds(model), splits.test_mrr(model, device)
-    fast = TrainingConfig.create("fast")
-    soon = seconds_to_target(splits, fast, device)
+    table = gpu.from_arrow(gpu.environment(1), splits.train)
+    train = partial(gpu.embeddings.train, table, device=options.device, progress=False)
+    [(seconds, model)] = medians(
+        partial(train, dim=dim, negatives=negatives, batch_size=1000, epochs=1), runs=RUNS
+    )
+    mrr = splits.test_mrr(model._embeddings, device)
+    fast, soon = TrainingConfig.create("fast"), seconds_to_target(splits, train)
 
     curve = pykeen_curve(splits, fast.dim, 1 if options.quick else options.pykeen_seconds)
     print("PyKEEN:", ", ".join(f"{value:.3f} at {at:.1f} s" for at, value in curve))

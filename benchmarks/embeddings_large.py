@@ -11,7 +11,6 @@ import multiprocessing
 import re
 import resource
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -77,7 +76,7 @@ def under_budget(report: figures.Report, t_env: Any, home: Path, quick: bool) ->
         partitions=partitions_for(entities, row_bytes(config), budget),
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        idle, peak, seconds = fresh.submit(_train_within_limit, graph.folder, config, home).result()
+        idle, peak = fresh.submit(_train_within_limit, graph.folder, config, home).result()
     (epoch,) = storage.read_history(folder.read_manifest(home / "model"))
     state, waiting = graph.entities * row_bytes(config), epoch.waited_seconds / epoch.seconds
     report.add(
@@ -100,8 +99,6 @@ def under_budget(report: figures.Report, t_env: Any, home: Path, quick: bool) ->
         target="under 15%",
         met=waiting < 0.15,
     )
-    report.add("Their epoch", f"{edges / epoch.seconds:,.0f} edges/s")
-    report.add("Their set-up and checkpoint", f"{seconds - epoch.seconds:.1f} s")
 
 
 def capped_device(report: figures.Report, home: Path, quick: bool) -> None:
@@ -140,16 +137,15 @@ def capped_device(report: figures.Report, home: Path, quick: bool) -> None:
     )
 
 
-def _train_within_limit(graph: Path, config: TrainingConfig, home: Path) -> tuple[int, int, float]:
-    """The resident bytes before training and at their peak, and its seconds."""
+def _train_within_limit(graph: Path, config: TrainingConfig, home: Path) -> tuple[int, int]:
+    """The resident bytes before training and at their peak."""
     cpu = torch.device("cpu")
     tiny = preprocess_arrow(pa.table({"head": [1, 2], "tail": [2, 3]}), home / "tiny", 2)
     trainer.train(tiny, TrainingConfig(dim=2, epochs=1), cpu, home / "warm-up")
     idle, limit = _status("VmRSS"), _status("VmData") + (config.memory_budget or 0) + _RESERVED
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    started = time.perf_counter()
     trainer.train(PartitionedGraph(graph), config, cpu, home / "model")
-    return idle, _status("VmHWM"), time.perf_counter() - started
+    return idle, _status("VmHWM")
 
 
 def _status(field: str) -> int:

@@ -140,8 +140,6 @@ def links(report: Report, options: argparse.Namespace, device: torch.device) -> 
             model = storage.load(folder / "model").to(device)
         mrr = model.evaluate(test, [edges, validation]).mrr
         report.add(f"{name} MRR, GraphSAGE, {place}", f"{mrr:.3f}", target="0.28", met=mrr >= 0.28)
-        rate = len(edges) * len(model.history) / sum(epoch.seconds for epoch in model.history)
-        report.add(f"{name} training, GraphSAGE, {place}", f"{rate:,.0f} edges/s")
 
 
 def main() -> None:

@@ -79,7 +79,10 @@ def main() -> None:
         raise SystemExit("Preprocessing uses no GPU. Leave out --device.")
     edges = options.edges or (200_000 if options.quick else 50_000_000)
     with figures.Report("preprocessing", options) as report:
-        (small_peak, small_seconds), (peak, seconds) = measure(edges // 10), measure(edges)
+        (small_peak, small_seconds), (peak, seconds) = (
+            np.median([measure(size) for _ in range(1 if options.quick else 3)], axis=0)
+            for size in (edges // 10, edges)
+        )
         report.add(
             f"Peak memory at {edges:,} edges",
             f"{peak / 2**20:,.0f} MiB ({peak / small_peak:.2f} times)",

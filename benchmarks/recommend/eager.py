@@ -33,9 +33,9 @@ class Bags(nn.Module):
 class WideDeep(nn.Module):
     """A feature's wide weight is a last column of its vector, which saves a second bag."""
 
-    def __init__(self, counts: Sequence[int]) -> None:
+    def __init__(self, counts: Sequence[int], bags: type[nn.Module]) -> None:
         super().__init__()
-        self.tables = Bags(counts, DIM + 1)
+        self.tables = bags(counts, DIM + 1)
         self.deep, self.linear = mlp(len(DENSE) + DIM * len(counts), 256, 128, 1), nn.Linear(len(DENSE), 1)
 
     def forward(self, dense: Tensor, ids_FB: Tensor) -> Tensor:
@@ -45,9 +45,9 @@ class WideDeep(nn.Module):
 
 
 class DLRM(nn.Module):
-    def __init__(self, counts: Sequence[int]) -> None:
+    def __init__(self, counts: Sequence[int], bags: type[nn.Module]) -> None:
         super().__init__()
-        self.tables = Bags(counts, DIM)
+        self.tables = bags(counts, DIM)
         self.register_buffer("pairs", torch.tril_indices(len(counts) + 1, len(counts) + 1, -1))
         self.bottom, self.top = mlp(len(DENSE), 64, DIM), mlp(DIM + self.pairs.shape[1] + 1, 256, 128, 1)
 
@@ -64,11 +64,14 @@ def sparse_optimizer(tables: Bags) -> torch.optim.Optimizer:
     return torch.optim.Adagrad(tables.parameters(), 0.05)
 
 
-def trainer(name: str, counts: Sequence[int], device: str) -> Callable[[tuple[Tensor, Tensor, Tensor]], None]:
+def trainer(
+    name: str, counts: Sequence[int], device: str, bags: type[nn.Module] = Bags
+) -> Callable[[tuple[Tensor, Tensor, Tensor]], None]:
     """A step on (dense, ids by feature, labels), with the same optimizers and precision as ours."""
-    model = {"wide_deep": WideDeep, "dlrm": DLRM}[name](counts).to(device)
+    model = {"wide_deep": WideDeep, "dlrm": DLRM}[name](counts, bags).to(device)
     others = [each for key, each in model.named_parameters() if not key.startswith("tables")]
-    optimizers = sparse_optimizer(model.tables), torch.optim.Adam(others, fused=True)
+    optimizers = [torch.optim.Adam(others, fused=True)]
+    optimizers += [sparse_optimizer(model.tables)] if bags is Bags else []
 
     def step(batch: tuple[Tensor, Tensor, Tensor]) -> None:
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):

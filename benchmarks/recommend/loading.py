@@ -106,8 +106,12 @@ def _tuned(paths: list[Path], device: str) -> Iterable[torch.Tensor]:
 
 
 def _apart(loader: Loader, paths: list[Path], device: str) -> tuple[float, int, int]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, loader, paths, device).result()
+    """The run with the median time."""
+    results = []
+    for _ in range(3):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            results.append(pool.submit(_measure, loader, paths, device).result())
+    return sorted(results)[1]
 
 
 def _measure(loader: Loader, paths: list[Path], device: str) -> tuple[float, int, int]:

@@ -13,6 +13,7 @@ import torch
 
 BATCH = 8192
 DIM = 16
+MODELS = {"wide_deep": "Wide & Deep", "dlrm": "DLRM"}
 DENSE = [f"I{number}" for number in range(13)]
 
 
@@ -40,6 +41,18 @@ def criteo(counts: Sequence[int], rows: int) -> pa.Table:
     columns |= {f"C{number}": zipf(random, size, rows) for number, size in enumerate(counts)}
     chance = 0.1 + 0.2 * (columns["C3"] % 2) + 0.2 * (columns["I0"] > 1)
     return pa.table(columns | {"clicked": random.random(rows) < chance})
+
+
+def encoded(rows: pa.Table, features: int, device: str) -> list[tuple[torch.Tensor, ...]]:
+    """Batches of dense values, ids by feature, and labels."""
+
+    def encode(batch: pa.RecordBatch) -> tuple[torch.Tensor, ...]:
+        dense = np.stack([batch[name].to_numpy() for name in DENSE], axis=1)
+        ids = np.stack([batch[f"C{at}"].to_numpy() for at in range(features)])
+        labels = batch["clicked"].to_numpy(zero_copy_only=False).astype(np.float32)
+        return tuple(torch.from_numpy(part).to(device) for part in (np.log(dense), ids, labels))
+
+    return list(map(encode, rows.to_batches(BATCH)))
 
 
 def seconds_a_step(

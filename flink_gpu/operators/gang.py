@@ -108,7 +108,6 @@ def run_gang(
         }
         if rows is not None:
             bridge.jvm.planning.TableBridge.requireBounded(rows, name)
-        session["sink"]["may_return_early"] = rows is not None
         watcher = Watcher(store.folder(run.generation), ranks, on_event)
         job = bridge.jvm.jobs.GangJob(bridge.jobs(), name, rows, bridge.spec(session, blobs), ranks, restarts)
         is_watched = on_event is not None or rows is not None

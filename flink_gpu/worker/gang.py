@@ -180,7 +180,7 @@ class Gang:
             name: (schema_to_json(schema), writer.flush()) for name, (schema, writer) in self._outputs.items()
         }
 
-    def _leave_result(self, value: Any, link: Link) -> None:
+    def _leave_result(self, value: Any, link: Link, is_fed_by_flink: bool) -> None:
         outputs = self.written()
         try:
             pickled = pickling.dumps((_on_host(value), outputs))
@@ -192,8 +192,8 @@ class Gang:
         name = f"result-{self.attempt}-{self.rank}"
         signed = pickling.signed(pickled, self._spec["key"], name)
         receipt = {"generation": self._spec["generation"], "rank": self.rank, "name": name}
-        # A job that is cancelled for its ranks' early return has no result to carry theirs.
-        if len(signed) * self.size <= _INLINE_RESULT_BYTES and not self._spec["may_return_early"]:
+        # A job that feeds its ranks is cancelled if they return early, and then carries no receipts.
+        if len(signed) * self.size <= _INLINE_RESULT_BYTES and not is_fed_by_flink:
             receipt["contents"] = base64.b64encode(signed).decode()
         else:
             patiently(lambda: self.files.write(name, signed))
@@ -284,7 +284,7 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
             raise _out_of_memory(context, failure) from None
         raise function_error(f"Rank {rank} of {plan['name']}", failure) from failure
     if not call:
-        gang._leave_result(value, link)
+        gang._leave_result(value, link, plan["source"]["kind"] == "ring")
 
 
 @contextmanager

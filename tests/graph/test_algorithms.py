@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from flink_gpu.compute.graph import dijkstra
 from flink_gpu.compute.graph import edges as edges_module
 from flink_gpu.compute.graph.components import connected_components
 from flink_gpu.compute.graph.edges import Graph
@@ -147,6 +148,40 @@ def test_a_long_shuffled_chain_is_one_component(device):
     order = np.random.default_rng(0).permutation(50_000)
     edges = np.column_stack([order[:-1], order[1:]])
     assert not on_graph(2, device, len(order), edges, connected_components).any()
+
+
+@RANKS
+@pytest.mark.parametrize("weights", [None, [0.0, 1, 2], [0.1, 0.25, 7]])
+def test_a_long_search_that_one_rank_finishes_gives_the_answer_of_the_rounds(
+    device, ranks, weights, monkeypatch
+):
+    random, nodes = np.random.default_rng(ranks), 150
+    heads = random.integers(nodes - 3, size=700)
+    edges = np.column_stack([heads, heads + random.integers(3, size=700), random.choice(weights or [1], 700)])
+
+    def search(graph):
+        sources = torch.tensor([0, 0, 5], device=device)
+        return [shortest_paths(graph, sources, limit) for limit in (np.inf, 30)]
+
+    def answers(fits):
+        asked = []
+        monkeypatch.setattr(dijkstra, "fits", lambda *sizes: asked.append(sizes) or fits)
+        found = on_graph(ranks, device, nodes, edges, search, weighted=bool(weights), directed=False)
+        assert asked
+        return found
+
+    torch.testing.assert_close(answers(fits=True), answers(fits=False), rtol=0, atol=0)
+
+
+def test_a_very_long_chain_takes_no_round_for_each_node(device):
+    chain = np.column_stack([np.arange(99_999), np.arange(1, 100_000)])
+
+    def search(graph):
+        return *from_node(0)(graph), graph.group.count_collectives()
+
+    distances, predecessors, collectives = on_graph(2, device, 100_000, chain, search)
+    assert distances.tolist() == list(range(100_000)) and predecessors.tolist() == list(range(-1, 99_999))
+    assert collectives < 200
 
 
 def test_several_sources_and_a_limit(device):

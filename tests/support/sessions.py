@@ -1,5 +1,7 @@
 """Sessions on real device workers, without a JVM."""
 
+import base64
+import json
 import subprocess
 import time
 import uuid
@@ -59,8 +61,8 @@ def run_alone(body, folder, inputs=None, options=None, *, keywords=None, **needs
     store = Store(str(folder))
     with store.begin() as run:
         sink = {
+            **plan.ring(plan.RECEIPT),
             "kind": "gang",
-            "columns": [],
             "body": 0,
             "key": "k",
             "root": store.root,
@@ -71,10 +73,8 @@ def run_alone(body, folder, inputs=None, options=None, *, keywords=None, **needs
         worker = {"device": "cpu", "exclusive": True, "gang": True, **needs}
         session = {"name": "gang", "source": {"kind": "none", "columns": []}, "sink": sink, "worker": worker}
         with ClientSession(session, [cloudpickle.dumps(body)], options, **(keywords or {})) as rank:
-            rank.request({"type": "end"})
-            return load_signed(store.folder(run.generation).read("result-0-0"), "k", "result-0-0")[
-                0
-            ], rank.metrics
+            receipt = json.loads(rank.request({"type": "end"})["receipt"][0].as_py())
+            return load_signed(base64.b64decode(receipt["contents"]), "k", receipt["name"])[0], rank.metrics
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def test_loopback_addresses_map_to_the_loopback_interface():
 
 
 @both_kinds
-def test_a_gang_listens_on_loopback_only_and_leaves_nothing_behind(processes, default_group):
+def test_a_gang_listens_on_loopback_only_and_leaves_at_most_its_private_group(processes, default_group):
     def body(group):
         total = group.all_reduce(torch.tensor([group.rank + 1])).item()
         return total, group.all_gather_objects(group.rank), dist.is_initialized(), listening(), os.getpid()
@@ -53,7 +53,30 @@ def test_a_gang_listens_on_loopback_only_and_leaves_nothing_behind(processes, de
         for total, ranks, initialized, addresses, pid in outcomes:
             assert (total, ranks, initialized) == (6, [0, 1, 2], default_group)
             assert set(addresses) == {"127.0.0.1"}
-            assert [each for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"] == []
+            left = [each for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]
+            assert len(left) <= (0 if default_group else 2)
+
+
+def test_a_private_group_serves_the_next_gang_only_if_all_is_as_it_was(processes):
+    def body(group):
+        made = group.count_collectives()
+        assert group.all_gather_objects(group.rank) == list(range(group.size))
+        return made
+
+    def is_kept(size=2, **options):
+        return all(made > 1 for made in processes.run(size, body, default_group=False, **options))
+
+    def is_kept_at_last():
+        """A rank that is slow to end makes the others give their group up."""
+        return any(is_kept() for _ in range(5))
+
+    assert is_kept_at_last() and not is_kept(timeout=29)
+    assert is_kept_at_last() and not is_kept(3)
+    assert is_kept_at_last()
+    processes.swap(0, 1)
+    assert not is_kept() and is_kept_at_last()
+    processes.outcomes(2, lambda group: 1 / group.rank, default_group=False)
+    assert not is_kept()
 
 
 @pytest.mark.real_card
@@ -124,8 +147,11 @@ def test_a_rank_that_raises_keeps_its_error_and_is_named(processes):
     assert str(other) == "Rank 1 on 127.0.0.1 failed: KeyError: 'label'."
 
 
-def test_a_rank_that_skips_a_collective_is_named(processes):
-    error, _ = processes.outcomes(2, lambda group: group.rank or group.barrier(), timeout=5)
+@both_kinds
+def test_a_rank_that_skips_a_collective_is_named(processes, default_group):
+    options = {"timeout": 600, "default_group": default_group}
+    processes.run(2, lambda group: group.barrier(), **options)
+    error, _ = processes.outcomes(2, lambda group: group.rank or group.barrier(), **options)
     assert str(error).startswith("Rank 1 on 127.0.0.1 returned while the others were in a collective")
 
 

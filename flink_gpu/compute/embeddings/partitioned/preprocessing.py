@@ -43,7 +43,9 @@ class Source:
     has_features: bool = False
 
 
-def write_graph(group: Group, path: Path, source: Source, partitions: Partitions) -> None:
+def write_graph(
+    group: Group, path: Path, source: Source, partitions: Partitions, first_salt: int = 0
+) -> None:
     """Replace the graph in `path`, a folder that all ranks see."""
     with ExitStack() as stack:
         stack.enter_context(folder.writing(path, folder.GRAPH))
@@ -54,7 +56,7 @@ def write_graph(group: Group, path: Path, source: Source, partitions: Partitions
         group.barrier()
         writer = next(
             writer
-            for writer in (_Writer(group, path, source, salt) for salt in itertools.count())
+            for writer in (_Writer(group, path, source, salt) for salt in itertools.count(first_salt))
             if writer.write_names(partitions)
         )
         writer.write_features()
@@ -72,6 +74,7 @@ def preprocess_arrow(
     validation: pa.Table | None = None,
     test: pa.Table | None = None,
     nodes: pa.Table | None = None,
+    salt: int = 0,
 ) -> PartitionedGraph:
     """The graph of tables that this process holds."""
 
@@ -81,7 +84,7 @@ def preprocess_arrow(
     held_out = [("validation", read(validation)), ("test", read(test))]
     has_features = nodes is not None and "vector" in nodes.column_names
     source = Source(read(edges), held_out, read(nodes), "weight" in edges.column_names, has_features)
-    write_graph(Group(), path, source, partitions)
+    write_graph(Group(), path, source, partitions, salt)
     return PartitionedGraph(path)
 
 
