@@ -20,6 +20,7 @@ def main() -> None:
     import ray
 
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
+        os.environ["HOME"] = folder  # It would leave a token there.
         ray.init(
             include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, logging_level="ERROR"
         )

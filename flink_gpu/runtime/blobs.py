@@ -15,6 +15,7 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime import pickling
@@ -31,6 +32,10 @@ class LargeBlob:
     def __init__(self, digest: str, descriptor: int) -> None:
         self.digest, self._descriptor = digest, descriptor
         weakref.finalize(self, os.close, descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The descriptor would mean another file in another process, or once this blob is gone."""
+        return _file_of, ([bytes(part) for part in self.parts()],)
 
     @property
     def path(self) -> str:
@@ -59,7 +64,7 @@ def pack(value: object) -> Blob:
 
     pickled = pickling.dumps(value, stays_inside)
     if len(pickled) + sum(part.nbytes for part in apart) >= LARGE_BYTES:
-        return _file_of([memoryview(pickled), *apart])
+        return _file_of([pickled, *apart])
     return pickling.dumps(value) if apart else pickled
 
 
@@ -68,6 +73,11 @@ def unpack(blob: Blob) -> object:
         return pickle.loads(blob)
     pickled, *apart = blob.parts()
     return pickle.loads(pickled, buffers=apart)
+
+
+def contents_of(blob: Blob) -> bytes:
+    """The bytes of a blob that was made of bytes, and not packed."""
+    return blob if isinstance(blob, bytes) else bytes(blob.parts()[0])
 
 
 def digest_of(blob: Blob) -> str:
@@ -79,8 +89,8 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return list(accumulate(-(-span // _ALIGNMENT) * _ALIGNMENT for span in spans))
 
 
-def _file_of(parts: Sequence[memoryview]) -> LargeBlob:
-    sizes = [part.nbytes for part in parts]
+def _file_of(parts: Sequence[memoryview | bytes]) -> LargeBlob:
+    sizes = [len(part) for part in parts]
     header = b"".join(map(_NUMBER.pack, [len(sizes), *sizes]))
     hashing = hashlib.sha256(header)
     for part in parts:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flink_gpu.runtime.peers import Peers
 
 # A rank that makes one collective too many only finds out when the others hang up.
 _FAREWELL_SECONDS = 0.25
+# Routers drop a quiet connection after some minutes, and tell neither end.
+_FRESH_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class KeptGroup:
     """The same in all of its processes, and new for each gang."""
     backend: Any
     timeout: float
+    since: float = field(default_factory=time.monotonic)
 
 
 _kept: list[KeptGroup] = []
@@ -27,7 +30,8 @@ _kept: list[KeptGroup] = []
 
 def take() -> KeptGroup | None:
     """This process's group, which closes unless it is kept again."""
-    return _kept.pop() if _kept else None
+    group = _kept.pop() if _kept else None
+    return group if group and time.monotonic() - group.since < _FRESH_SECONDS else None
 
 
 def describe(group: KeptGroup | None, rank: int, size: int, timeout: float) -> list[Any] | None:

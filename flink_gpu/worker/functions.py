@@ -168,7 +168,8 @@ def _build(stage: Stage, key: _Key, tables: Mapping[str, Any]) -> tuple[Function
     if stage.function is not None:
         target = _resolve(stage.function)
     constants = {name: _place(value, stage, device) for name, value in pickled_constants.items()}
-    constants |= {**stage.constants, **stage.blobs, **tables}
+    given = {name: blobs.contents_of(blob) for name, blob in stage.blobs.items()}
+    constants |= {**stage.constants, **given, **tables}
 
     is_class = inspect.isclass(target)
     if is_class:

@@ -50,7 +50,7 @@ class Stage:
     """`blobs.pack` of `(function or None, constants)`."""
     constants: Mapping[str, Any] = field(default_factory=dict)
     """More constants, as JSON values."""
-    blobs: Mapping[str, bytes] = field(default_factory=dict)
+    blobs: Mapping[str, Blob] = field(default_factory=dict)
     """More constants, as bytes."""
     tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """More constants: persisted tables by reference, which arrive as `StoredRows`. See `Follower`."""

@@ -1,5 +1,6 @@
 """Large constants travel by content, outside the job's graph."""
 
+import copy
 import gc
 from contextlib import suppress
 from pathlib import Path
@@ -45,6 +46,7 @@ def test_a_packed_value_comes_back_as_it_was_and_each_copy_is_its_own():
 def test_equal_values_share_a_file_and_a_small_one_needs_none():
     first = blobs.pack(TABLE)
     assert blobs.pack(TABLE.copy()) is first and blobs.pack(TABLE + 1).digest != first.digest
+    np.testing.assert_array_equal(blobs.unpack(copy.deepcopy(blobs.pack(-TABLE))), -TABLE)
     small = blobs.pack(TABLE[:50_000])
     assert isinstance(small, bytes)
     np.testing.assert_array_equal(blobs.unpack(small), TABLE[:50_000])

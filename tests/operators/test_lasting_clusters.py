@@ -1,10 +1,12 @@
 """Embedded Flink stays up between jobs, and each job still gets the cluster that it asks for."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -86,6 +88,15 @@ def test_a_job_does_not_get_the_slots_of_an_earlier_one(make_env):
     assert ranks() == [0, 1]
     with pytest.raises(gpu.GangError, match="needs 2 slots at once, but the cluster has 1"):
         ranks(**{"taskmanager.numberOfTaskSlots": 1})
+
+
+def test_a_job_runs_after_the_temporary_folder_was_emptied(make_env, tmp_path):
+    t_env = make_env(config={"io.tmp.dirs": tmp_path})
+    rows = gpu.from_numpy(t_env, np.ones((3, 1)))
+    for _ in range(2):
+        assert gpu.to_numpy(rows.order_by(rows.id.desc), "id").tolist() == [2, 1, 0]
+        for folder in filter(Path.is_dir, tmp_path.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def test_a_client_knows_how_its_job_ended_long_after_the_cluster_forgot(make_env):

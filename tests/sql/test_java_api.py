@@ -68,6 +68,14 @@ def test_map_batches_replaces_columns_and_keeps_row_time(streaming):
     assert result.to_pylist() == [{"total": [40, 60], "loud": "B", "id": 3}]
 
 
+def test_weights_that_are_too_large_for_the_jobs_graph(either):
+    java, items = Java(either), random_rows(5, 400)
+    rows = get_gateway().new_array(java.jvm.double, 400, 400)
+    rows[399][0] = 2.0
+    product = java.gpu.matmul(java.table(v=vectors(items)), "v", java.api.Weights.of(rows), "y")
+    assert java.result(product)["y"].to_pylist() == np.pad(2 * items[:, 399:], ((0, 0), (0, 399))).tolist()
+
+
 def test_matmul_persist_and_knn(either):
     java = Java(either)
     items, weights, queries = random_rows(200, 3), random_rows(3, 4, seed=1), random_rows(20, 4, seed=2)

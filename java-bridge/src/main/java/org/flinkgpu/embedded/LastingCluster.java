@@ -61,11 +61,15 @@ final class LastingCluster extends MiniCluster {
     return settings;
   }
 
-  /** A task that would not stop takes its TaskManager with it. */
+  /**
+   * A task that would not stop takes its TaskManager with it, and temporary folders get removed.
+   */
   boolean isSound() throws InterruptedException {
     try {
-      return getResourceOverview().get().getNumberTaskManagers()
-          == getConfiguration().get(TaskManagerOptions.MINI_CLUSTER_NUM_TASK_MANAGERS);
+      return isRunning()
+          && folder().getTmpDirectory().isDirectory()
+          && getResourceOverview().get().getNumberTaskManagers()
+              == getConfiguration().get(TaskManagerOptions.MINI_CLUSTER_NUM_TASK_MANAGERS);
     } catch (ExecutionException | IllegalStateException stopped) {
       return false;
     }
@@ -124,6 +128,10 @@ final class LastingCluster extends MiniCluster {
         : super.createHighAvailabilityServices(configuration, executor);
   }
 
+  private WorkingDirectory folder() {
+    return FlinkInternals.CLUSTER_FOLDER.of(this);
+  }
+
   private static JobStatus statusOf(JobResult ended) {
     if (ended.isSuccess()) {
       return JobStatus.FINISHED;
@@ -143,7 +151,7 @@ final class LastingCluster extends MiniCluster {
   /** Closing a cluster now would start Flink's logging anew, which empties the log. */
   private static void atExit() {
     for (LastingCluster idle : IdleClusters.takeAll()) {
-      IOUtils.closeQuietly(FlinkInternals.CLUSTER_FOLDER.<WorkingDirectory>of(idle)::delete);
+      IOUtils.closeQuietly(() -> idle.folder().delete());
     }
     ClassArchive.saveIfWanted();
     rpcSystem.close(); // It deletes the unpacked jar.

@@ -1,14 +1,18 @@
 package org.flinkgpu.session;
 
 import java.io.IOException;
+import java.io.OutputStream;
 import java.io.Serializable;
 import java.lang.ref.WeakReference;
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
 import java.nio.channels.FileChannel;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.stream.Stream;
+import org.flinkgpu.GpuException;
 
 /**
  * A function or its constants. A small one is its bytes. A large one is a file without a name, of
@@ -16,6 +20,8 @@ import java.util.stream.Stream;
  */
 public final class Blob implements Serializable {
   private static final long serialVersionUID = 1L;
+  private static final int LARGE_BYTES = 1 << 20;
+  private static final int HEADER_BYTES = 64;
   // Only the collector closes a file, and a heap with room to spare would not run it for hours.
   private static final long BYTES_WORTH_A_COLLECTION = 256L << 20;
   private static final Map<String, WeakReference<Blob>> OPEN = new HashMap<>();
@@ -33,13 +39,38 @@ public final class Blob implements Serializable {
     this.path = path;
   }
 
+  /**
+   * Bytes that a function takes as they are. Many become a file of one part, as in {@code
+   * runtime/blobs.py}.
+   */
   public static Blob of(byte[] bytes) {
-    return new Blob(bytes, null, null, null);
+    if (bytes.length < LARGE_BYTES) {
+      return new Blob(bytes, null, null, null);
+    }
+    try {
+      Path file = Files.createTempFile("flink-gpu-blob.", "");
+      try {
+        ByteBuffer header = ByteBuffer.allocate(HEADER_BYTES).order(ByteOrder.LITTLE_ENDIAN);
+        try (OutputStream contents = Files.newOutputStream(file)) {
+          contents.write(header.putLong(1).putLong(bytes.length).array());
+          contents.write(bytes);
+        }
+        return open(UserCode.digest(bytes), file.toString());
+      } finally {
+        Files.delete(file);
+      }
+    } catch (IOException failure) {
+      throw GpuException.setup(
+          String.format(
+              "A function's %,d bytes cannot be written to the temporary folder (%s). Free some space"
+                  + " there, or set java.io.tmpdir to another.",
+              bytes.length, failure.getMessage()));
+    }
   }
 
   /** A small blob. A file is far faster than py4j. */
   public static Blob read(String path) throws IOException {
-    return of(Files.readAllBytes(Path.of(path)));
+    return new Blob(Files.readAllBytes(Path.of(path)), null, null, null);
   }
 
   /** A large blob, which keeps the file open for as long as a plan or a job refers to it. */

@@ -53,7 +53,11 @@ public record UserCode(byte[] archive) implements Serializable {
 
   /** The text's SHA-256. */
   public static String digest(String text) {
-    return HexFormat.of().formatHex(sha256().digest(text.getBytes(StandardCharsets.UTF_8)));
+    return digest(text.getBytes(StandardCharsets.UTF_8));
+  }
+
+  static String digest(byte[] bytes) {
+    return HexFormat.of().formatHex(sha256().digest(bytes));
   }
 
   static String shortDigest(String text) {
