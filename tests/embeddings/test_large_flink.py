@@ -55,6 +55,22 @@ def test_a_graph_over_its_budget_is_partitioned_and_swapped(t_env, tmp_path):
     assert sorted(map(int, gpu.embeddings.load(tmp_path).to_numpy()[0])) == ids.tolist()
 
 
+def test_two_ranks_write_the_same_graph_and_leave_it_whole_when_one_fails(
+    t_env, graph, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("flink_gpu.embeddings.preprocessing._ROWS_PER_RANK", 1)
+    edges, valid, test, nodes = (gpu.from_arrow(t_env, table) for table in (*PARTS, NODES))
+    shared = gpu.embeddings.preprocess(
+        edges, tmp_path, validation=valid, test=test, nodes=nodes, partitions=4
+    )
+    files = set(tmp_path.iterdir())
+    assert shared.stored.fingerprint == graph.stored.fingerprint
+    twice = gpu.from_arrow(t_env, pa.table({"id": ["a", "a"], "vector": [[1.0], [2.0]]}))
+    with pytest.raises(gpu.DataError, match="more than once"):
+        gpu.embeddings.preprocess(edges, tmp_path, nodes=twice, partitions=4)
+    assert set(tmp_path.iterdir()) == files
+
+
 def test_an_enormous_name_is_a_clear_error(t_env, tmp_path):
     edges = gpu.from_arrow(t_env, edge_table([("a", "r", "b" * 1_100_000)]))
     with pytest.raises(gpu.DataError, match=r"begins 'bbb.* has 1,100,000 bytes"):

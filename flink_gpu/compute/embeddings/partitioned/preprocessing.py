@@ -52,6 +52,8 @@ def write_graph(
         if group.rank == 0:
             folder.prepare(path, folder.GRAPH)
             stack.enter_context(folder.writer(path, folder.GRAPH))
+        # Other ranks may still be writing when one fails, so a gang's client tidies up after it.
+        if group.size == 1:
             stack.enter_context(_tidied_on_failure(path))
         group.barrier()
         writer = next(

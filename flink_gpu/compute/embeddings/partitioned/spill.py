@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.errors import GangError
 from flink_gpu.runtime.collectives import Group
 from flink_gpu.storage.replacing import partial_for
 
@@ -48,7 +49,14 @@ class Spill:
     def read(self, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
         """They are mapped, and only take memory where they are looked at and while they are held."""
         for file, own in itertools.groupby(pieces, lambda piece: piece.file):
-            reader = pa.ipc.open_file(pa.memory_map(str(self._folder / file)))
+            try:
+                reader = pa.ipc.open_file(pa.memory_map(str(self._folder / file)))
+            except FileNotFoundError:
+                # A GangError lets the failed rank's own error go first.
+                raise GangError(
+                    f"A rank's file in {self._folder} is gone. Either that rank has failed, or the "
+                    "TaskManagers do not share the folder."
+                ) from None
             yield from (reader.get_batch(piece.number) for piece in own)
 
 
