@@ -7,6 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -61,7 +62,8 @@ class Spark:
                 "spark.sql.shuffle.partitions": self.cores,
                 "spark.serializer": "org.apache.spark.serializer.KryoSerializer",
             }
-            self._session = (
-                SparkSession.builder.master(f"local[{self.cores}]").config(map=settings).getOrCreate()
-            )
+            builder = SparkSession.builder.master(f"local[{self.cores}]").config(map=settings)
+            # Each of its tasks has a core already.
+            with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
+                self._session = builder.getOrCreate()
         return self._session
