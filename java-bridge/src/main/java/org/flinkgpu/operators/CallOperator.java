@@ -211,6 +211,7 @@ public final class CallOperator extends AbstractStreamOperator<RowData>
     if (links != null) {
       links.forEach(link -> IOUtils.closeQuietly(link.session));
     }
+    copies = null; // Flink holds on to a finished task for some seconds.
     super.close();
   }
 
