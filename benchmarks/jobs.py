@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ from benchmarks.plane_support import VECTOR
 Call = Callable[[], Any]
 FIRST_JOBS = 50
 MEGABYTE = 10**6
+# Flink's timers hold on to the tasks of the last seconds.
+_FORGETTING_SECONDS = 15
 
 
 def small_calls(t_env: TableEnvironment, device: str) -> dict[str, Call]:
@@ -124,6 +127,7 @@ def after_many_jobs(device: str, jobs: int) -> list[dict[str, int]]:
     for job in range(1, jobs + 1):
         calls[job % len(calls)]()
         if job in (FIRST_JOBS, jobs):
+            time.sleep(_FORGETTING_SECONDS)
             found.append(jvm_memory())
     return found
 

@@ -6,6 +6,7 @@ Each side has a process of its own, is given the vocabularies, and reads the row
 from __future__ import annotations
 
 import multiprocessing
+import shutil
 import tempfile
 import threading
 import time
@@ -44,10 +45,11 @@ def run(report: Report, device: str, quick: bool) -> None:
             {name: words.take(zipf(random, len(words), rows)) for name, words in _words().items()}
         )
         pq.write_table(table, path := Path(folder) / "part.parquet")
-        ours, ours_bytes, total = _apart(_in_place, [path] * copies, device)
-        _, larger_bytes, _ = _apart(_in_place, [path] * copies * 4, device)
+        paths = [shutil.copyfile(path, path.with_stem(f"copy-{at}")) for at in range(4 * copies)]
+        ours, ours_bytes, total = _apart(_in_place, paths[:copies], device)
+        _, larger_bytes, _ = _apart(_in_place, paths, device)
         for loader, name in ((_usual, "pandas and a DataLoader"), (_tuned, "the same, tuned by hand")):
-            theirs, their_bytes, their_total = _apart(loader, [path] * copies, device)
+            theirs, their_bytes, their_total = _apart(loader, paths[:copies], device)
             assert their_total == total
             report.add(
                 f"Loading 200 columns, {rows * copies:,} rows",
