@@ -41,12 +41,12 @@ def run(bench: Bench) -> None:
     from pyspark.ml.evaluation import RegressionEvaluator
     from pyspark.ml.recommendation import ALS
 
+    frame, held_out = bench.spark.frame("ratings", train), bench.spark.frame("held-out", test)
     # On one machine, more blocks than cores only add shuffling.
     blocks = {"numUserBlocks": bench.spark.cores, "numItemBlocks": bench.spark.cores}
     estimator = ALS(
         rank=RANK, maxIter=ROUNDS, regParam=REGULARIZATION, seed=0, coldStartStrategy="drop", **blocks
     )
-    frame, held_out = bench.spark.frame("ratings", train), bench.spark.frame("held-out", test)
     model, fitted = bench.beside(what, ours, {"Spark MLlib": lambda: estimator.fit(frame)}, 3, runs=3)
     theirs = RegressionEvaluator(labelCol="rating").evaluate(fitted.transform(held_out))
     bench.report.add("Its held-out RMSE", f"{error(model):.4f}", f"{theirs:.4f}, Spark MLlib")
