@@ -7,14 +7,8 @@
 #include <string.h>
 #include <tgmath.h>
 
-#define real float
-#define NAMED(name) name##_float32
-#include "kmeans.c"
-#undef real
-#undef NAMED
-#define real double
-#define NAMED(name) name##_float64
-#include "kmeans.c"
+#define SOURCE "kmeans.c"
+#include "both_types.h"
 
 #else
 #include "tile.h"

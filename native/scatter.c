@@ -9,14 +9,8 @@
 // This many rows are added up in their own type, and the rest in float64.
 #define CHUNK_ROWS 128
 
-#define real float
-#define NAMED(name) name##_float32
-#include "scatter.c"
-#undef real
-#undef NAMED
-#define real double
-#define NAMED(name) name##_float64
-#include "scatter.c"
+#define SOURCE "scatter.c"
+#include "both_types.h"
 
 #else
 #include "tile.h"

@@ -20,14 +20,8 @@
     default: function(__VA_ARGS__, 4);          \
   }
 
-#define real float
-#define NAMED(name) name##_float32
-#include "thin_products.c"
-#undef real
-#undef NAMED
-#define real double
-#define NAMED(name) name##_float64
-#include "thin_products.c"
+#define SOURCE "thin_products.c"
+#include "both_types.h"
 
 #else
 #define lanes NAMED(lanes)
