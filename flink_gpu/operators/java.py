@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from flink_gpu.errors import SetupError
 from flink_gpu.operators import class_archive
@@ -53,21 +55,20 @@ def check_java() -> tuple[str, int]:
 
 def java_flags() -> str:
     """The flags of a JVM that may run embedded jobs."""
-    # Flink opens Java's modules to itself with these.
-    opening = read_options(flink_home() / "conf")["env.java.opts.all"]
-    return " ".join([opening, os.environ.get("JVM_ARGS", _tuning_flags(_chosen_flags()))])
+    return _flags_beside(_chosen_flags(read_options(_settings_folder())))
 
 
 def launch_variables() -> dict[str, str]:
     """What PyFlink's JVM needs beside the user's settings, whose FLINK_CONF_DIR replaces all of Flink's."""
     java, stock, folder = Path(check_java()[0]), flink_home() / "conf", _settings_folder()
-    flags, class_path = java_flags(), _class_path()
-    if not re.search(r"Xshare|SharedArchive|ArchiveClasses|AOTCache", flags + _chosen_flags()):
+    chosen = _chosen_flags(own := read_options(folder))
+    flags, class_path = _flags_beside(chosen), _class_path()
+    if not re.search(r"Xshare|SharedArchive|ArchiveClasses|AOTCache", flags + chosen):
         home = Path(os.environ.get("FLINK_HOME") or flink_home())
         files = [java.resolve(), jar_path(), *sorted(home.glob("lib/*.jar"))]
         flags += " " + class_archive.flags_for(files, flags + class_path)
     found = {"JVM_ARGS": flags, "HADOOP_CLASSPATH": class_path}
-    if not read_options(folder):  # PyFlink cannot read a file without settings.
+    if not own:  # PyFlink cannot read a file without settings.
         found["FLINK_CONF_DIR"] = str(stock)
     if "LOG4J_PROPERTIES" not in os.environ and not (folder / _LOGGING).exists():
         found["LOG4J_PROPERTIES"] = str(stock / _LOGGING)
@@ -87,13 +88,15 @@ def _settings_folder() -> Path:
     return Path(os.environ.get("FLINK_CONF_DIR") or flink_home() / "conf")
 
 
-def _chosen_flags() -> str:
+def _chosen_flags(options: Mapping[str, Any]) -> str:
     """Those that the user gives Java in other ways than JVM_ARGS."""
-    options = read_options(_settings_folder())
     chosen = [str(value) for key, value in options.items() if key in _OPTIONS_FOR_JAVA]
     return " ".join([*chosen, *(os.environ.get(name, "") for name in _VARIABLES_FOR_JAVA)])
 
 
-def _tuning_flags(chosen: str) -> str:
+def _flags_beside(chosen: str) -> str:
     """Flags for a JVM that moves rows, except where the user has chosen otherwise."""
-    return " ".join(flags for pattern, flags in _TUNING.items() if not re.search(pattern, chosen))
+    # Flink opens Java's modules to itself with these.
+    opening = read_options(flink_home() / "conf")["env.java.opts.all"]
+    tuning = " ".join(flags for pattern, flags in _TUNING.items() if not re.search(pattern, chosen))
+    return " ".join([opening, os.environ.get("JVM_ARGS", tuning)])
