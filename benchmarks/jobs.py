@@ -111,7 +111,9 @@ def jvm_memory() -> dict[str, int]:
     jvm = get_gateway().jvm
     process = psutil.Process(jvm.java.lang.ProcessHandle.current().pid())
     resident = process.memory_info().rss
-    # An ordinary collection leaves some garbage where it lies.
+    # What an object with a finalizer refers to outlives the first collection. The histogram runs a second.
+    jvm.System.gc()
+    jvm.System.runFinalization()
     histogram = subprocess.check_output(["jcmd", str(process.pid), "GC.class_histogram"])
     pools = jvm.java.lang.management.ManagementFactory.getMemoryPoolMXBeans()
     return {

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from flink_gpu.runtime import builds
 
 PROBE_SECONDS = 120
@@ -53,6 +55,11 @@ def host_memory() -> int:
         if limit.exists() and (text := limit.read_text().strip()).isdecimal():
             total = min(total, int(text))
     return total
+
+
+def free_host_memory() -> int:
+    """What the machine has available, up to the container's limit."""
+    return min(int(psutil.virtual_memory().available), host_memory())
 
 
 def has_driver() -> bool:

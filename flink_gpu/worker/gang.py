@@ -9,23 +9,21 @@ import base64
 import json
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from threadpoolctl import ThreadpoolController
 
 from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, StorageError, UsageError
 from flink_gpu.runtime import memory, pickling
 from flink_gpu.runtime.batches import Batch
 from flink_gpu.runtime.casting import to_arrow_batch
+from flink_gpu.runtime.thread_pools import thread_pools
 from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.folders import Folder, patiently
@@ -336,16 +334,10 @@ def _sharing_cores(ranks: int) -> Iterator[None]:
     threads = max(1, min(before, len(os.sched_getaffinity(0)) // ranks))
     torch.set_num_threads(threads)
     try:
-        with _thread_pools(len(sys.modules)).limit(limits=threads, user_api="blas"):
+        with thread_pools("blas").limit(limits=threads):
             yield
     finally:
         torch.set_num_threads(before)
-
-
-@lru_cache(maxsize=1)
-def _thread_pools(_modules: int) -> ThreadpoolController:
-    """Finding them takes milliseconds, and only an import adds one."""
-    return ThreadpoolController()
 
 
 def _on_host(value: Any) -> Any:

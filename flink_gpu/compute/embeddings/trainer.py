@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -37,6 +36,7 @@ from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
+from flink_gpu.runtime.discovery import free_host_memory
 from flink_gpu.storage.paths import AnyPath
 
 _EDGE_BYTES = 96
@@ -103,7 +103,7 @@ class _Run:
         sizes = len(graph.entities), len(graph.relations)
         triples_T3 = graph.triples_T3.to(device)
         self._sampler = Sampler(config, triples_T3, graph.weights_T.to(device), *sizes)
-        if device.type == "cpu" and _bytes_needed(config, graph) > psutil.virtual_memory().available:
+        if device.type == "cpu" and _bytes_needed(config, graph) > free_host_memory():
             raise _too_large(config, graph, device)
 
         self._held_out_T3, unseen = triples_T3[:0].cpu(), 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import psutil
 import scipy.sparse
 import torch
 from scipy.sparse.csgraph import dijkstra
@@ -14,15 +13,14 @@ from flink_gpu.compute.graph.edges import Graph
 from flink_gpu.compute.linalg.blocks import HOST
 from flink_gpu.compute.linalg.exchange import in_step
 from flink_gpu.compute.linalg.sparse import Csr
-from flink_gpu.runtime.discovery import host_memory
+from flink_gpu.runtime.discovery import free_host_memory
 
 # Each is held in several forms on its way.
 _EDGE_BYTES, _NODE_BYTES = 80, 64
 
 
 def fits(nodes: int, edges: int) -> bool:
-    free = min(psutil.virtual_memory().available, host_memory())
-    return max(nodes, edges) < 2**31 and _NODE_BYTES * nodes + _EDGE_BYTES * edges < free // 2
+    return max(nodes, edges) < 2**31 and _NODE_BYTES * nodes + _EDGE_BYTES * edges < free_host_memory() // 2
 
 
 def on_first_rank(

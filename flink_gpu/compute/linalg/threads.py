@@ -16,7 +16,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from threadpoolctl import ThreadpoolController
+
+from flink_gpu.runtime.thread_pools import thread_pools
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -48,16 +49,11 @@ def map_tiles(function: Callable[[T], R], tiles: Iterable[T], device: torch.devi
 
 
 @functools.cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-@functools.cache
 def _pool(threads: int) -> ThreadPoolExecutor:
     def prepare() -> None:
         _this_thread.pooled = True
         torch.get_num_threads()  # torch sets a thread's OpenMP limit on first use; get in after it.
-        _libraries().select(user_api="openmp").limit(limits=1)
+        thread_pools("openmp").limit(limits=1)
 
     return ThreadPoolExecutor(threads, "flink-gpu-tile", prepare)
 
@@ -74,7 +70,7 @@ class _BlasLimit:
     def single_threaded(self) -> Iterator[None]:
         with self._lock:
             if self._callers == 0:
-                self._limit = _libraries().select(user_api="blas").limit(limits=1)
+                self._limit = thread_pools("blas").limit(limits=1)
             self._callers += 1
         try:
             yield

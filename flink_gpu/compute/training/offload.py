@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -19,6 +18,7 @@ from flink_gpu.compute.training.parallel import is_sharded, unwrap
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.collectives import Group
+from flink_gpu.runtime.discovery import free_host_memory
 
 # A trained parameter comes with a gradient and, as in Adam, two moments.
 _COPIES_IN_TRAINING = 4
@@ -204,7 +204,7 @@ def _bytes(tensors: Iterable[torch.Tensor]) -> int:
 def default_budget(device: torch.device, own: Iterable[torch.Tensor] = ()) -> int:
     """Half of what is left beside tensors other than `own`. The rest is for the layer being computed."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available) // 2
+        return free_host_memory() // 2
     held = _bytes(tensor for tensor in own if tensor.device == device)
     return max(memory.capacity(device) - torch.cuda.memory_allocated(device) + held, 0) // 2
 

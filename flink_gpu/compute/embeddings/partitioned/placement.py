@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 
 from flink_gpu.compute.embeddings.config import TrainingConfig
@@ -17,7 +16,7 @@ from flink_gpu.compute.embeddings.partitioned.graph import MOST_PARTITIONS
 from flink_gpu.compute.embeddings.partitioned.stores import DiskStore, MemoryStore, PartitionStore
 from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import OutOfMemoryError, UsageError
-from flink_gpu.runtime.discovery import host_memory
+from flink_gpu.runtime.discovery import free_host_memory, host_memory
 from flink_gpu.storage.paths import AnyPath
 
 _TABLE_COPIES = {"adagrad": 2, "rowwise_adagrad": 1, "adam": 3, "sgd": 1}
@@ -75,7 +74,7 @@ class Budget:
         ranks_on_device: int = 1,
     ) -> Budget:
         """The configured budgets, or else this rank's share of most of what is free."""
-        free = min(psutil.virtual_memory().available, host_memory())
+        free = free_host_memory()
         if device.type == "cuda":
             unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             share = torch.cuda.mem_get_info(device)[0] // ranks_on_device + unused

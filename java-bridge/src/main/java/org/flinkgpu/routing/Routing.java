@@ -1,7 +1,9 @@
 package org.flinkgpu.routing;
 
 import java.util.ServiceLoader;
+import java.util.Set;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ConcurrentHashMap;
 import java.util.function.Consumer;
 import java.util.stream.Stream;
 import org.apache.flink.api.dag.Pipeline;
@@ -34,6 +36,7 @@ public final class Routing implements PipelineExecutorServiceLoader {
 
   static final String PREFIX = "gpu-";
   private static final String INSTALLED = "$internal.flink-gpu.routed";
+  private static final Set<Object> HELD = ConcurrentHashMap.newKeySet();
 
   private final PipelineExecutorServiceLoader executors;
 
@@ -84,7 +87,15 @@ public final class Routing implements PipelineExecutorServiceLoader {
     LargeBlobs blobs = LargeBlobs.ship(graph, settings);
     return executor
         .execute(graph, settings, loader)
-        .thenApply(job -> blobs.holdWhileRunning(TableUses.holdWhileRunning(graph, job)));
+        .thenApply(job -> TableUses.isAnyUsed() ? holdWhileRunning(graph, job) : job)
+        .thenApply(job -> blobs.areReadFromHere() ? holdWhileRunning(blobs, job) : job);
+  }
+
+  /** A task opens its tables and files whenever it starts, which may be long after submission. */
+  private static JobClient holdWhileRunning(Object needed, JobClient job) {
+    HELD.add(needed);
+    job.getJobExecutionResult().whenComplete((result, failure) -> HELD.remove(needed));
+    return job;
   }
 
   /** Whether jobs with these settings are rewritten. */

@@ -5,10 +5,8 @@ import java.io.ObjectOutputStream;
 import java.io.OutputStream;
 import java.util.HashSet;
 import java.util.Set;
-import java.util.concurrent.ConcurrentHashMap;
 import org.apache.flink.api.common.cache.DistributedCache.DistributedCacheEntry;
 import org.apache.flink.configuration.Configuration;
-import org.apache.flink.core.execution.JobClient;
 import org.apache.flink.streaming.api.graph.StreamGraph;
 import org.apache.flink.streaming.api.graph.StreamNode;
 
@@ -19,7 +17,6 @@ import org.apache.flink.streaming.api.graph.StreamNode;
  */
 public final class LargeBlobs {
   private static final String KEY = "$internal.flink-gpu.blob.";
-  private static final Set<LargeBlobs> IN_USE = ConcurrentHashMap.newKeySet();
 
   private final Set<Blob> blobs;
   private final boolean isEmbedded;
@@ -45,13 +42,9 @@ public final class LargeBlobs {
     return found;
   }
 
-  /** A task opens the files whenever it starts again. */
-  public JobClient holdWhileRunning(JobClient job) {
-    if (isEmbedded && !blobs.isEmpty()) {
-      IN_USE.add(this);
-      job.getJobExecutionResult().whenComplete((result, failure) -> IN_USE.remove(this));
-    }
-    return job;
+  /** Whether the job's tasks open this JVM's files. */
+  public boolean areReadFromHere() {
+    return isEmbedded && !blobs.isEmpty();
   }
 
   /** Where the task's worker finds the blob. */

@@ -3,11 +3,8 @@ package org.flinkgpu.session;
 import java.lang.ref.WeakReference;
 import java.util.List;
 import java.util.Map;
-import java.util.Set;
 import java.util.WeakHashMap;
-import java.util.concurrent.ConcurrentHashMap;
 import java.util.regex.Pattern;
-import org.apache.flink.core.execution.JobClient;
 
 /**
  * Tells a Python client which of its persisted tables a plan or a running job still refers to.
@@ -17,7 +14,6 @@ import org.apache.flink.core.execution.JobClient;
 public final class TableUses {
   private static final Pattern GENERATION = Pattern.compile("\"generation\": ?\"([0-9a-f-]+)\"");
   private static final Map<String, WeakReference<String>> TOKENS = new WeakHashMap<>();
-  private static final Set<Object> RUNNING = ConcurrentHashMap.newKeySet();
 
   private TableUses() {}
 
@@ -30,16 +26,8 @@ public final class TableUses {
     return String.join(" ", TOKENS.keySet());
   }
 
-  /** A task opens its tables when it starts, which may be long after its job was submitted. */
-  public static JobClient holdWhileRunning(Object graph, JobClient job) {
-    synchronized (TableUses.class) {
-      if (TOKENS.isEmpty()) {
-        return job;
-      }
-    }
-    RUNNING.add(graph);
-    job.getJobExecutionResult().whenComplete((result, failure) -> RUNNING.remove(graph));
-    return job;
+  public static synchronized boolean isAnyUsed() {
+    return !TOKENS.isEmpty();
   }
 
   private static String token(String generation) {
