@@ -12,6 +12,7 @@ import re
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import torch
 
 import flink_gpu as gpu
 from benchmarks import figures
+from benchmarks.clock import less_start_up
 from benchmarks.preprocessing import power_law_edges
 from flink_gpu.compute.embeddings import folder, storage
 from flink_gpu.compute.embeddings.config import TrainingConfig
@@ -101,7 +103,7 @@ def under_budget(report: figures.Report, t_env: Any, home: Path, quick: bool) ->
     )
 
 
-def capped_device(report: figures.Report, home: Path, quick: bool) -> None:
+def capped_device(report: figures.Report, t_env: Any, home: Path, device: str, quick: bool) -> None:
     entities, edges = (1_000_000, 5_000_000) if quick else (10_000_000, 100_000_000)
     settings = {
         "model": "distmult",
@@ -109,23 +111,22 @@ def capped_device(report: figures.Report, home: Path, quick: bool) -> None:
         "batch_size": 10_000,
         "chunks": 16,
         "negatives": 512,
-        "epochs": 3,
     }
     row = row_bytes(TrainingConfig(**settings))
     cap = entities * row // 4 if not quick else 400 * MIB
-    graph = preprocess_arrow(
-        power_law_edges(entities, edges), home / "large", partitions_for(entities, row, cap)
+    graph = gpu.embeddings.preprocess(
+        gpu.from_arrow(t_env, power_law_edges(entities, edges)),
+        home / "large",
+        partitions=partitions_for(entities, row, cap),
     )
 
     def speed(**more: Any) -> float:
-        config = TrainingConfig(**settings, **more)
-        trainer.train(graph, config, torch.device("cuda", 0), home / "on-gpu", checkpoints=False)
-        history = storage.read_history(folder.read_manifest(home / "on-gpu"))
-        return edges / min(epoch.seconds for epoch in history[1:])
+        """Less the time of a call with one epoch."""
+        train = partial(gpu.embeddings.train, graph, device=device, progress=False, **settings, **more)
+        return 2 * edges / less_start_up(partial(train, epochs=1), partial(train, epochs=3), runs=3)
 
     resident = speed(placement="device")
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.get_device_properties(0).total_memory, 0)
+    t_env.get_config().set("gpu.memory.limit", str(cap))
     capped = speed(placement="host", device_budget=cap)
     report.add(
         f"{graph.entities:,} entities on {cap / MIB:,.0f} MiB of device memory",
@@ -163,7 +164,7 @@ def main() -> None:
         if options.only != "quality" and options.device == "cpu":
             under_budget(report, t_env, home, options.quick)
         elif options.only != "quality":
-            capped_device(report, home, options.quick)
+            capped_device(report, t_env, home, options.device, options.quick)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,3 @@ def split_files(name: str) -> list[Path]:
 
 def read_splits(name: str) -> Splits:
     return Splits(*(scan_edges(path).to_arrow() for path in split_files(name)))
-
-
-def training_seconds(model: Embeddings) -> float:
-    return sum(epoch.seconds for epoch in model.history)

@@ -2,8 +2,8 @@
 
     python -m benchmarks.training [--device cuda] [--quick]
 
-Every loop is timed from the end of its warm-up, which leaves out start-up on both sides. With --quick the
-runs are too short to drain what the generators made during start-up, so their figures mean nothing.
+Each side is a whole call, less the same call on a few batches. With --quick the runs are too short to
+mean anything.
 """
 
 from __future__ import annotations
@@ -21,10 +21,13 @@ import psutil
 import pyarrow as pa
 
 import flink_gpu as gpu
+from benchmarks.clock import less_start_up
 from benchmarks.figures import Report, parser
 
 BATCH = 256
 WIDTH = 256
+FEW = 4
+RUNS = 3
 OUTPUTS = {"x": "ARRAY<FLOAT>", "y": "BIGINT"}
 
 Maker = Callable[[int], dict[str, np.ndarray]]
@@ -53,27 +56,25 @@ def generated(t_env: Any, make: Maker, batches: int, generators: int) -> Any:
     return gpu.flat_map_batches(seeds, generate, inputs=["seed"], outputs=OUTPUTS)
 
 
-def seconds_per_item(items: Iterable[Any], step: Callable[[Any], object], warm_up: int) -> float:
+def seconds_per_batch(run: Callable[[int], object], batches: int) -> float:
+    """`run` takes a number of batches."""
+    return less_start_up(partial(run, FEW), partial(run, batches), RUNS) / (batches - FEW)
+
+
+def consume(batches: Iterable[Any], step: Callable[[Any], object]) -> None:
     import torch
 
-    def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    count, start = 0, now()
-    for count, item in enumerate(items, 1):
-        step(item)
-        if count == warm_up:
-            start = now()
-    return (now() - start) / (count - warm_up)
+    torch.set_num_threads(1)
+    for batch in batches:
+        step(batch)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def training_step(device: Any) -> Callable[[dict], None]:
     import torch
     from torch import nn
 
-    torch.set_num_threads(1)
     hidden = 768 if device.type == "cpu" else 16384
     layers = [
         nn.Linear(WIDTH, hidden),
@@ -96,20 +97,26 @@ def training_step(device: Any) -> Callable[[dict], None]:
 def overlap(report: Report, t_env: Any, device: str, quick: bool) -> None:
     import torch
 
-    batches, warm_up = (60, 10) if quick else (700, 150)
+    batches = 60 if quick else 700
     step = training_step(torch.device(device))
     batch = {name: torch.as_tensor(values, device=device) for name, values in python_batch(0).items()}
-    training = seconds_per_item([batch] * (batches // 5), step, 5)
+    training = seconds_per_batch(lambda count: consume([batch] * count, step), batches // 5)
+
+    def generating(draws: int, batches: int) -> float:
+        return seconds_per_batch(
+            lambda count: consume(range(count), partial(python_batch, draws=draws)), batches
+        )
+
     draws = 50_000
     for _ in range(2):
-        draws = int(draws * training / seconds_per_item(range(30), partial(python_batch, draws=draws), 5))
-    make = partial(python_batch, draws=draws)
-    generation = seconds_per_item(range(batches // 5), make, 5)
+        draws = int(draws * training / generating(draws, 30))
+    make, generation = partial(python_batch, draws=draws), generating(draws, batches // 5)
 
-    def loop(ctx: Any) -> float:
-        return seconds_per_item(ctx.batches(BATCH), training_step(ctx.device), warm_up)
+    def loop(ctx: Any) -> None:
+        consume(ctx.batches(BATCH), training_step(ctx.device))
 
-    [both] = gpu.train(generated(t_env, make, batches, 1), loop, workers=1, device=device, progress=False)
+    train = partial(gpu.train, workers=1, device=device, progress=False)
+    both = seconds_per_batch(lambda count: train(generated(t_env, make, count, 1), loop), batches)
     alone = f"{generation * 1e3:.1f} ms generating, {training * 1e3:.1f} ms training"
     report.add(
         "A step, generating and training",
@@ -137,29 +144,27 @@ def data_loader(make: Maker, batches: int, workers: int, device: str) -> Iterato
         yield {name: values.to(device, non_blocking=True) for name, values in batch.items()}
 
 
-def seconds_per_batch(batches: Iterable[dict], warm_up: int) -> float:
-    import torch
-
-    torch.set_num_threads(1)
-    return seconds_per_item(batches, lambda batch: batch["x"].sum(), warm_up)
+def read(batch: dict) -> None:
+    batch["x"].sum()
 
 
 def data_loader_seconds(make: Maker, batches: int, device: str) -> float:
-    return seconds_per_batch(data_loader(make, batches, 2, device), batches // 4)
+    return seconds_per_batch(lambda count: consume(data_loader(make, count, 2, device), read), batches)
 
 
 def feeding(report: Report, t_env: Any, device: str, quick: bool) -> None:
-    def loop(ctx: Any, warm_up: int) -> float:
-        return seconds_per_batch(ctx.batches(BATCH), warm_up)
+    def train(make: Maker, count: int) -> None:
+        table = generated(t_env, make, count, 2)
+        gpu.train(
+            table, lambda ctx: consume(ctx.batches(BATCH), read), workers=1, device=device, progress=False
+        )
 
-    for name, make, batches in (("NumPy", numpy_batch, 6000), ("pure Python", python_batch, 2400)):
+    for name, make, batches in (("NumPy", numpy_batch, 3000), ("pure Python", python_batch, 1200)):
         batches //= 20 if quick else 1
-        warm_up = batches // 3
-        table = generated(t_env, make, batches, 2)
-        [ours] = gpu.train(table, partial(loop, warm_up=warm_up), workers=1, device=device, progress=False)
+        ours = seconds_per_batch(partial(train, make), batches)
         # A DataLoader forks, which is only safe in a process without PyFlink's threads.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            theirs = process.submit(data_loader_seconds, make, batches // 2, device).result()
+            theirs = process.submit(data_loader_seconds, make, batches, device).result()
         report.rate(
             f"Feeding from 2 {name} generators", BATCH / ours, "rows/s", "DataLoader", BATCH / theirs, 1
         )
@@ -174,6 +179,8 @@ def memory(report: Report, t_env: Any, device: str, quick: bool) -> None:
     def measure(record: Any) -> None:
         # The JVM's resident size follows its collector's mood, so its live heap is counted instead.
         jvm = get_gateway().jvm
+        jvm.System.gc()
+        jvm.System.runFinalization()
         jvm.System.gc()
         heap = jvm.java.lang.management.ManagementFactory.getMemoryMXBean().getHeapMemoryUsage().getUsed()
         used.append(heap + sum(psutil.Process(int(pid)).memory_info().rss for pid in record.values.values()))

@@ -22,6 +22,7 @@ from torch import nn
 
 import flink_gpu as gpu
 from benchmarks import figures
+from benchmarks.clock import medians
 from examples.mnist_cnn import network
 
 
@@ -109,14 +110,14 @@ def images_per_second(model: nn.Module, device: torch.device, side: int, size: i
     try:
         images = torch.rand(size, 3, side, side, device=device)
         labels = torch.randint(1000, (size,), device=device)
-        for _ in range(2):
-            synchronize(device)
-            start = time.perf_counter()
+
+        def step() -> None:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
-        synchronize(device)
-        return size / (time.perf_counter() - start)
+            synchronize(device)
+
+        return size / medians(step, runs=3)[0].seconds
     except torch.OutOfMemoryError:
         return None
 

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from benchmarks import embeddings_gpu
+from benchmarks.card import embeddings
 from benchmarks.card.checks import SPEEDS
 from benchmarks.embeddings_support import read_splits
 from benchmarks.figures import DATA, Report, parser
@@ -128,8 +128,8 @@ class Speeds:
     def embeddings(self) -> None:
         if not self.quick and (DATA / "fb15k").is_dir():
             fb15k = read_splits("fb15k")
-            embeddings_gpu.throughput(self.report, "FB15k", fb15k.train, GPU)
-            embeddings_gpu.time_to_quality(self.report, fb15k, GPU)
+            embeddings.throughput(self.report, "FB15k", fb15k.train, GPU)
+            embeddings.time_to_quality(self.report, fb15k, GPU)
             return
         random = np.random.default_rng(0)
         edges = 64 if self.quick else 483_142
@@ -137,7 +137,7 @@ class Speeds:
         graph = pa.table(
             {name: (count * random.random(edges) ** 2).astype(int) for name, count in columns.items()}
         )
-        embeddings_gpu.throughput(self.report, "Random edges of FB15k's size", graph, GPU, self.quick)
+        embeddings.throughput(self.report, "Random edges of FB15k's size", graph, GPU, self.quick)
         self.report.add("FB15k to MRR 0.80", "not run: it needs the data set", target="2.5 s")
 
     def _table(self, rows: int, width: int) -> Manifest:

@@ -1,6 +1,7 @@
 """From 200 string columns in Parquet to batches of vocabulary ids on the device.
 
-Each side has a process of its own, is given the vocabularies, and reads the rows in order.
+Each side is given the vocabularies, and reads the rows in order. Ours is timed as a whole call of
+`gpu.train`. Memory is measured in a new process for each side.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ import multiprocessing
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +25,8 @@ import pyarrow.parquet as pq
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+import flink_gpu as gpu
+from benchmarks.clock import medians
 from benchmarks.figures import Report
 from benchmarks.recommend.support import BATCH, sizes, zipf
 from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
@@ -46,11 +49,23 @@ def run(report: Report, device: str, quick: bool) -> None:
         )
         pq.write_table(table, path := Path(folder) / "part.parquet")
         paths = [shutil.copyfile(path, path.with_stem(f"copy-{at}")) for at in range(4 * copies)]
-        ours, ours_bytes, total = _apart(_in_place, paths[:copies], device)
-        _, larger_bytes, _ = _apart(_in_place, paths, device)
-        for loader, name in ((_usual, "pandas and a DataLoader"), (_tuned, "the same, tuned by hand")):
-            theirs, their_bytes, their_total = _apart(loader, paths[:copies], device)
+        unused = gpu.from_arrow(gpu.environment(1), pa.table({"unused": [0]}))
+        few = paths[:copies]
+
+        def through_flink() -> int:
+            [total] = gpu.train(
+                unused, lambda ctx: _total(_in_place, few, device), workers=1, device=device, progress=False
+            )
+            return total
+
+        loaders = {"pandas and a DataLoader": _usual, "the same, tuned by hand": _tuned}
+        (ours, total), *others = medians(
+            through_flink, *(partial(_total, loader, few, device) for loader in loaders.values()), runs=3
+        )
+        ours_bytes, larger_bytes = (_memory_of(_in_place, files, device) for files in (few, paths))
+        for (name, loader), (theirs, their_total) in zip(loaders.items(), others, strict=True):
             assert their_total == total
+            their_bytes = _memory_of(loader, few, device)
             report.add(
                 f"Loading 200 columns, {rows * copies:,} rows",
                 f"{ours:.2f} s, {ours_bytes / 1e6:,.0f} MB",
@@ -63,6 +78,7 @@ def run(report: Report, device: str, quick: bool) -> None:
     report.add("Memory for 4 times those rows", f"{larger_bytes / 1e6:,.0f} MB", target="flat", met=flat)
 
 
+@cache
 def _words() -> dict[str, pa.Array]:
     hashes = np.char.mod("%08x", np.arange(max(COUNTS)) * 2654435761 % 2**32)
     return {f"C{at}": pa.array(hashes[:size], pa.string()) for at, size in enumerate(COUNTS)}
@@ -107,17 +123,17 @@ def _tuned(paths: list[Path], device: str) -> Iterable[torch.Tensor]:
         yield batch.to(device, non_blocking=True)
 
 
-def _apart(loader: Loader, paths: list[Path], device: str) -> tuple[float, int, int]:
-    """The run with the median time."""
-    results = []
-    for _ in range(3):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results.append(pool.submit(_measure, loader, paths, device).result())
-    return sorted(results)[1]
+def _total(loader: Loader, paths: list[Path], device: str) -> int:
+    return sum(int(batch[-1:].sum()) for batch in loader(paths, device))
 
 
-def _measure(loader: Loader, paths: list[Path], device: str) -> tuple[float, int, int]:
-    """The seconds and the peak growth in memory after a loader's first, empty batch, and a sum of its ids."""
+def _memory_of(loader: Loader, paths: list[Path], device: str) -> int:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak_growth, loader, paths, device).result()
+
+
+def _peak_growth(loader: Loader, paths: list[Path], device: str) -> int:
+    """From after a loader's first, empty batch."""
     batches = iter(loader(paths, device))
     next(batches).to(device)
     process, done = psutil.Process(), threading.Event()
@@ -128,8 +144,7 @@ def _measure(loader: Loader, paths: list[Path], device: str) -> tuple[float, int
             memory.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    total = sum(int(batch[-1].sum()) for batch in batches)
-    seconds = time.perf_counter() - start
+    for _ in batches:
+        pass
     done.set()
-    return seconds, max(memory) - memory[0], total
+    return max(memory) - memory[0]
