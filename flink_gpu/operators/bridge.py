@@ -20,6 +20,7 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.failures import flink_failures, translate_everywhere
 from flink_gpu.operators.gateway import share_class_loader_of
 from flink_gpu.operators.java import jar_path
+from flink_gpu.operators.shared_blobs import supplying
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import Schema, parse_type
@@ -140,16 +141,34 @@ class Bridge:
     def client_needs_json(self) -> str:
         return json.dumps({**self.python_needs(), "client": sys.executable})
 
-    def run(self, rows: Any, name: str) -> None:
+    def run(self, rows: Any, name: str, store: Store | None = None) -> None:
         """Run a stream to its end as a job of its own."""
         self.jvm.planning.TableBridge.requireBounded(rows, name)
-        self.launch(self.jobs().job(rows, name), name)
+        self.launch(lambda jobs: jobs.job(rows, name), name, store)
 
-    def launch(self, job: Any, name: str, is_done: Callable[[], bool] = lambda: False) -> list[Any]:
-        """`wait` for a job, keep its report, and return the receipts that came with that."""
-        started = time.monotonic()
-        with tempfile.NamedTemporaryFile(prefix="flink-gpu-report.") as file:
-            self.wait(job, name, is_done, lambda ended: ended.writeResult(file.name))
+    def launch(
+        self,
+        make_job: Callable[[Any], Any],
+        name: str,
+        store: Store | None,
+        is_done: Callable[[], bool] = lambda: False,
+    ) -> list[Any]:
+        """`wait` for a job, keep its report, and return the receipts that came with that.
+
+        `make_job` is given the Java `Jobs`. `store` is the persist folder, if the job's workers must see it.
+        """
+        started, jobs = time.monotonic(), self.jobs()
+        requests = None if store is None else jobs.askForSharedBlobs()
+        with (
+            tempfile.NamedTemporaryFile(prefix="flink-gpu-report.") as file,
+            supplying(requests, store) as serve,
+        ):
+
+            def look() -> bool:
+                serve()
+                return is_done()
+
+            self.wait(make_job(jobs), name, look, lambda ended: ended.writeResult(file.name), requests)
             text = file.read()
         report: dict[str, Any] = (
             json.loads(text) if text else {"millis": round(1e3 * (time.monotonic() - started))}
@@ -163,10 +182,11 @@ class Bridge:
         name: str,
         is_done: Callable[[], bool] = lambda: False,
         take: Callable[[Any], Any] = lambda ended: ended.result(),
+        blob_requests: Any = None,
     ) -> Any:
         """The result of a Java `Callable`. Ctrl-C cancels its job, and so does `is_done`, giving None."""
         with flink_failures(name):
-            running = self.jvm.jobs.Background(work)
+            running = self.jvm.jobs.Background(work, blob_requests)
             try:
                 running.start()
                 while not running.awaitEnd(_POLL_MILLIS):

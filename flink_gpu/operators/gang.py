@@ -109,10 +109,15 @@ def run_gang(
         if rows is not None:
             bridge.jvm.planning.TableBridge.requireBounded(rows, name)
         watcher = Watcher(store.folder(run.generation), ranks, on_event)
-        job = bridge.jvm.jobs.GangJob(bridge.jobs(), name, rows, bridge.spec(session, blobs), ranks, restarts)
+        spec = bridge.spec(session, blobs)
         is_watched = on_event is not None or rows is not None
         try:
-            receipts = bridge.launch(job, name, lambda: is_watched and watcher.watch())
+            receipts = bridge.launch(
+                lambda jobs: bridge.jvm.jobs.GangJob(jobs, name, rows, spec, ranks, restarts),
+                name,
+                store,
+                lambda: is_watched and watcher.watch(),
+            )
         finally:
             if is_watched:
                 with suppress(StorageError):

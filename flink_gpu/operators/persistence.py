@@ -177,7 +177,9 @@ def write_unnamed(
     return store.commit(lease.generation, flow.schema, level, blocks)
 
 
-def commit(bridge: Bridge, receipts: object, sink: dict[str, object], action: str) -> None:
+def commit(
+    bridge: Bridge, receipts: object, sink: dict[str, object], action: str, store: Store | None = None
+) -> None:
     """Run the writers whose `receipts` these are, and then the committer `sink`."""
     committer = {
         "name": "GPU[commit]",
@@ -185,7 +187,7 @@ def commit(bridge: Bridge, receipts: object, sink: dict[str, object], action: st
         "sink": {"takes": schema_to_json(plan.RECEIPT), "columns": [], **sink},
         "worker": {"device": "cpu"},
     }
-    bridge.run(bridge.jvm.operators.Sessions.commit(receipts, bridge.spec(committer)), action)
+    bridge.run(bridge.jvm.operators.Sessions.commit(receipts, bridge.spec(committer)), action, store)
 
 
 def stopped_early(action: str) -> JobError:
@@ -206,7 +208,7 @@ def _write_blocks(
     written = flow.into(
         {"kind": "blocks", "takes": columns, "columns": receipts, **target}, list(flow.schema), action
     )
-    commit(bridge, written, {"kind": "commit-blocks", **target}, action)
+    commit(bridge, written, {"kind": "commit-blocks", **target}, action, store)
     folder = store.folder(lease.generation)
     if not folder.has(plan.WRITTEN):
         raise stopped_early(action)

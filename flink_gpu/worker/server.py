@@ -24,6 +24,7 @@ from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.store import Store
 from flink_gpu.worker import output, user_code
 from flink_gpu.worker.account import Account
+from flink_gpu.worker.blob_copies import BlobCopies
 from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.leftovers import Leftovers
 from flink_gpu.worker.link import Link
@@ -51,7 +52,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 class Worker:
     def __init__(self, folder: Path, supervisor: Channel) -> None:
         self._folder, self._supervisor = folder, supervisor
-        self._cache = BlockCache()
+        self._cache, self._blob_copies = BlockCache(), BlobCopies(folder)
         self._account = Account(supervisor, self._cache)
         self._leftovers = Leftovers(lambda changed: supervisor.send({"type": "flags", "changed": changed}))
         self._for_main_thread: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -77,7 +78,8 @@ class Worker:
     def _greet(self, channel: Channel) -> None:
         try:
             opening, archive = channel.receive()
-            blobs = [_blob(*channel.receive()) for _ in range(opening["blobs"])]
+            frames = [channel.receive() for _ in range(opening["blobs"])]
+            blobs = [self._blob(*frame) for frame in frames]
             context = Context(opening, blobs, self._cache, self._account, self._leftovers)
             exclusive, lease = (
                 opening["plan"].get("worker", {}).get("exclusive"),
@@ -97,6 +99,13 @@ class Worker:
             serve()
         context.cancelled.wait()
         channel.close()
+
+    def _blob(self, header: Header, payload: bytes) -> Blob:
+        if "shared" in header:
+            return LargeBlob(header["digest"], self._blob_copies.open(header["shared"]))
+        return (
+            LargeBlob(header["digest"], os.open(header["file"], os.O_RDONLY)) if "file" in header else payload
+        )
 
     def _serve(self, lease: int, opening: Header, archive: bytes, context: Context, link: Link) -> None:
         self._supervisor.send({"type": "began", "lease": lease})
@@ -155,10 +164,7 @@ class Worker:
                     present = {(root, generation, name) for name in Store(root).folder(generation).names()}
                     gone |= {file for file in cached if file[:2] == (root, generation)} - present
             self._account.forget(gone)
-
-
-def _blob(header: Header, payload: bytes) -> Blob:
-    return LargeBlob(header["digest"], os.open(header["file"], os.O_RDONLY)) if "file" in header else payload
+            self._blob_copies.forget_what_is_gone()
 
 
 def _explained(failure: BaseException) -> FlinkGpuError:

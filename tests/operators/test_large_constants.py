@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from pyflink.java_gateway import get_gateway
 import flink_gpu as gpu
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.runtime import blobs
+from flink_gpu.storage.store import Store
+from flink_gpu.worker.blob_copies import BLOB_FILE, BlobCopies
 from tests.support.sessions import eventually
 
 # More than one of Flink's messages holds.
@@ -83,6 +86,73 @@ def test_an_embedded_jobs_workers_open_the_clients_file(t_env):
 @pytest.mark.cluster
 def test_a_cluster_is_sent_the_file(cluster_env):
     check_every_kind_of_call(cluster_env)
+
+
+def last_of(t_env, table):
+    rows = gpu.from_numpy(t_env, np.ones((1, 1)))
+    mapped = gpu.map_batches(rows, lambda n, table: table[-1 - n], constants={"table": table}, **OUT)
+    return gpu.to_numpy(mapped, "out")[0]
+
+
+def shared_files(root):
+    return {file: file.stat().st_mtime_ns for file in root.glob("generations/*/blob")}
+
+
+@pytest.mark.cluster
+def test_a_cluster_is_sent_a_constant_once_and_the_last_four_are_kept(make_env, cluster, tmp_path):
+    t_env = make_env(cluster=cluster.address, config={"gpu.persist.dir": tmp_path})
+    assert last_of(t_env, TABLE) == TABLE[-1]
+    first = shared_files(tmp_path)
+    assert last_of(t_env, TABLE.copy()) == TABLE[-1]
+    assert len(first) == 1 and shared_files(tmp_path) == first
+
+    next(iter(first)).unlink()
+    for step in range(6):
+        assert last_of(t_env, TABLE[:200_000] + step) == 199_999 + step
+    assert len(shared_files(tmp_path)) == 4
+    assert last_of(t_env, TABLE) == TABLE[-1]
+
+
+@pytest.mark.cluster
+def test_a_constant_that_cannot_be_shared_fails_the_call_and_starts_no_job(make_env, cluster, small_disk):
+    t_env = make_env(cluster=cluster.address, config={"gpu.persist.dir": (root := small_disk("4m"))})
+    with pytest.raises(gpu.StorageError, match="No space left on device"):
+        last_of(t_env, TABLE)
+    assert not shared_files(root) and last_of(t_env, TABLE[:200_000]) == 199_999
+
+
+def shared(root, contents):
+    store = Store(str(root))
+    store.folder(generation := store.begin().generation).write(BLOB_FILE, contents)
+    checksum = hashlib.sha256(contents).hexdigest()
+    blob = {"root": store.root, "generation": generation, "bytes": len(contents), "sha256": checksum}
+    return blob, root / "generations" / generation / BLOB_FILE
+
+
+def test_a_task_managers_workers_share_one_checked_copy_until_the_client_drops_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("flink_gpu.worker.blob_copies._PIECE_BYTES", 7)
+    blob, source = shared(tmp_path / "tables", contents := bytes(range(100)))
+    workers = []
+    for name in "ab":
+        (folder := tmp_path / "pool" / name).mkdir(parents=True)
+        workers.append(BlobCopies(folder))
+
+    source.write_bytes(contents[::-1])
+    with pytest.raises(gpu.StorageError, match="has been changed"):
+        workers[0].open(blob)
+    assert not list(tmp_path.glob("pool/*/*"))
+
+    source.write_bytes(contents)
+    for worker in (*workers, *workers):
+        with open(worker.open(blob), "rb") as copied:
+            assert copied.read() == contents
+        source.write_bytes(b"no longer read")
+
+    for is_dropped in (False, True):
+        for worker in workers:
+            worker.forget_what_is_gone()
+        assert len(list(tmp_path.glob("pool/*/*"))) == (0 if is_dropped else 2)
+        source.unlink(missing_ok=True)
 
 
 @pytest.mark.flink

@@ -5,6 +5,7 @@ import java.nio.file.Path;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.FutureTask;
+import org.flinkgpu.session.BlobRequests;
 
 /**
  * Work that a Python client waits for in short steps, and so can interrupt. The client holds it
@@ -13,8 +14,11 @@ import java.util.concurrent.FutureTask;
 public final class Background<T> {
   private final FutureTask<T> work;
   private final Thread thread;
+  private final BlobRequests requests;
 
-  public Background(Callable<T> work) {
+  /** {@code requests} is null, or what the client answers between its steps. */
+  public Background(Callable<T> work, BlobRequests requests) {
+    this.requests = requests;
     this.work = new FutureTask<>(work);
     thread = new Thread(this.work, "gpu-job");
   }
@@ -45,6 +49,9 @@ public final class Background<T> {
   /** Interrupts the work unless it has ended, and waits until it has cancelled its job. */
   public void stop() throws InterruptedException {
     work.cancel(true);
+    if (requests != null) {
+      requests.close();
+    }
     thread.join();
   }
 }

@@ -27,6 +27,7 @@ import org.flinkgpu.GpuException;
 import org.flinkgpu.embedded.EmbeddedExecutors;
 import org.flinkgpu.operators.Sessions;
 import org.flinkgpu.routing.Routing;
+import org.flinkgpu.session.BlobRequests;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.Targets;
 
@@ -42,6 +43,7 @@ public final class Jobs {
   private final Configuration settings;
   private final ClassLoader loader;
   private final boolean isBorrowed;
+  private BlobRequests blobRequests;
 
   /** The {@code number}th change that a program, known as {@code writer}, makes to a table. */
   public record Change(String writer, long number) {}
@@ -74,6 +76,15 @@ public final class Jobs {
   /** A copy of the jobs' settings. */
   public Configuration settings() {
     return new Configuration(settings);
+  }
+
+  /**
+   * Has these jobs ask the client to put their large blobs in the persist folder. Null where they
+   * are embedded, or part of an application, whose jobs may be recovered without this client.
+   */
+  public BlobRequests askForSharedBlobs() {
+    blobRequests = isEmbedded() || application().isPresent() ? null : new BlobRequests();
+    return blobRequests;
   }
 
   /** Runs {@code rows} to their end, and gives the {@link #report}. */
@@ -171,7 +182,8 @@ public final class Jobs {
               application.isPresent()
                   ? application.get().adopt(graph, configuration)
                   : Routing.executor(executors, embedded, configuration);
-          return Routing.submit(executor, graph, configuration, loader, lastEdit).get();
+          return Routing.submit(executor, graph, configuration, loader, lastEdit, blobRequests)
+              .get();
         },
         configuration);
   }

@@ -4,6 +4,7 @@ import java.time.Duration;
 import java.time.Instant;
 import java.util.Collections;
 import java.util.List;
+import java.util.Objects;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutionException;
 import org.apache.flink.api.common.JobExecutionResult;
@@ -32,10 +33,12 @@ final class SlotWait {
 
   /** Runs the job, whose last vertex needs {@code tasks} slots at once. */
   JobExecutionResult run(Callable<SubmittedJob> submission, int tasks) throws Exception {
-    Instant deadline = Instant.now().plus(timeout);
+    Instant deadline = null;
     for (Duration pause = FIRST_PAUSE; ; pause = pause.multipliedBy(2)) {
       try (SubmittedJob job = submission.call()) {
         if (cluster != null) {
+          job.id(); // Sending large constants is no wait for slots.
+          deadline = Objects.requireNonNullElse(deadline, Instant.now().plus(timeout));
           awaitSlots(job, tasks, deadline);
         }
         return job.result();
@@ -44,8 +47,11 @@ final class SlotWait {
           throw failure;
         }
       }
+      if (deadline == null) {
+        throw new TooFewSlots();
+      }
       Duration left = Duration.between(Instant.now(), deadline).minus(FIRST_PAUSE);
-      if (cluster == null || left.isNegative()) {
+      if (left.isNegative()) {
         throw new TooFewSlots();
       }
       Thread.sleep(Collections.min(List.of(pause, left)).toMillis());

@@ -40,7 +40,8 @@ public final class RoutedTarget implements PipelineExecutorFactory {
           pipeline,
           real,
           loader,
-          graph -> {});
+          graph -> {},
+          null);
     };
   }
 }

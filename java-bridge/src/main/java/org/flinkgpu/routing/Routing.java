@@ -20,6 +20,7 @@ import org.apache.flink.table.api.TableConfig;
 import org.flinkgpu.FlinkInternals;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.embedded.EmbeddedExecutors;
+import org.flinkgpu.session.BlobRequests;
 import org.flinkgpu.session.LargeBlobs;
 import org.flinkgpu.session.TableUses;
 
@@ -73,18 +74,22 @@ public final class Routing implements PipelineExecutorServiceLoader {
     return (EmbeddedExecutors.replaces(chosen) ? embedded : chosen).getExecutor(settings);
   }
 
-  /** Rewrites the graph, gives it to {@code lastEdit}, and submits it. */
+  /**
+   * Rewrites the graph, gives it to {@code lastEdit}, and submits it. {@link LargeBlobs#ship} takes
+   * the {@code client}.
+   */
   public static CompletableFuture<JobClient> submit(
       PipelineExecutor executor,
       Pipeline pipeline,
       Configuration settings,
       ClassLoader loader,
-      Consumer<StreamGraph> lastEdit)
+      Consumer<StreamGraph> lastEdit,
+      BlobRequests client)
       throws Exception {
     StreamGraph graph = (StreamGraph) pipeline;
     JobRewriter.prepareToSubmit(graph, settings, loader);
     lastEdit.accept(graph);
-    LargeBlobs blobs = LargeBlobs.ship(graph, settings);
+    LargeBlobs blobs = LargeBlobs.ship(graph, settings, client);
     return executor
         .execute(graph, settings, loader)
         .thenApply(job -> TableUses.isAnyUsed() ? holdWhileRunning(graph, job) : job)

@@ -275,7 +275,7 @@ public final class Session implements AutoCloseable {
     for (Blob blob : spec.blobs()) {
       ObjectNode header = Json.message("blob");
       if (blob.digest() != null) {
-        header.put("digest", blob.digest()).put("file", LargeBlobs.fileOf(blob, task));
+        LargeBlobs.locate(blob, task, header);
       }
       send(header, blob.bytes());
     }
