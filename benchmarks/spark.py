@@ -60,6 +60,8 @@ class Spark:
                 "spark.log.level": "ERROR",
                 "spark.local.dir": self._folder.name,
                 "spark.sql.shuffle.partitions": self.cores,
+                # Over TCP, Spark and its Python process sometimes wait for each other for ever.
+                "spark.python.unix.domain.socket.enabled": "true",
                 "spark.serializer": "org.apache.spark.serializer.KryoSerializer",
             }
             builder = SparkSession.builder.master(f"local[{self.cores}]").config(map=settings)

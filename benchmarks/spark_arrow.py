@@ -23,7 +23,7 @@ def rows_per_second(spark: Spark, rows: int, width: int) -> float:
             yield pa.record_batch(columns, names=batch.schema.names)
 
     session = spark.session()
-    # As large as ours. With 10,000 wide rows, Spark and its Python process can wait for each other for ever.
+    # As large as ours.
     session.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", min(10_000, 1_200_000 // width))
     values = np.random.default_rng(0).random((DISTINCT_VECTORS, width), np.float32)
     vectors = session.createDataFrame(pa.table({"id": np.arange(len(values)), "vector": list(values)}))

@@ -21,7 +21,7 @@ import psutil
 import pyarrow as pa
 
 import flink_gpu as gpu
-from benchmarks.clock import less_start_up
+from benchmarks.clock import medians
 from benchmarks.figures import Report, parser
 
 BATCH = 256
@@ -56,9 +56,11 @@ def generated(t_env: Any, make: Maker, batches: int, generators: int) -> Any:
     return gpu.flat_map_batches(seeds, generate, inputs=["seed"], outputs=OUTPUTS)
 
 
-def seconds_per_batch(run: Callable[[int], object], batches: int) -> float:
-    """`run` takes a number of batches."""
-    return less_start_up(partial(run, FEW), partial(run, batches), RUNS) / (batches - FEW)
+def seconds_per_batch(batches: int, *sides: Callable[[int], object]) -> list[float]:
+    """Each side takes a number of batches. They run in turns."""
+    calls = [partial(side, count) for side in sides for count in (FEW, batches)]
+    seconds = [run.seconds for run in medians(*calls, runs=RUNS)]
+    return [(many - few) / (batches - FEW) for few, many in zip(seconds[::2], seconds[1::2], strict=True)]
 
 
 def consume(batches: Iterable[Any], step: Callable[[Any], object]) -> None:
@@ -100,23 +102,25 @@ def overlap(report: Report, t_env: Any, device: str, quick: bool) -> None:
     batches = 60 if quick else 700
     step = training_step(torch.device(device))
     batch = {name: torch.as_tensor(values, device=device) for name, values in python_batch(0).items()}
-    training = seconds_per_batch(lambda count: consume([batch] * count, step), batches // 5)
+    train = partial(gpu.train, workers=1, device=device, progress=False)
 
-    def generating(draws: int, batches: int) -> float:
-        return seconds_per_batch(
-            lambda count: consume(range(count), partial(python_batch, draws=draws)), batches
-        )
+    def only_training(count: int) -> None:
+        consume([batch] * count, step)
 
-    draws = 50_000
-    for _ in range(2):
-        draws = int(draws * training / generating(draws, 30))
-    make, generation = partial(python_batch, draws=draws), generating(draws, batches // 5)
+    def only_generating(count: int) -> None:
+        consume(range(count), partial(python_batch, draws=draws))
 
     def loop(ctx: Any) -> None:
         consume(ctx.batches(BATCH), training_step(ctx.device))
 
-    train = partial(gpu.train, workers=1, device=device, progress=False)
-    both = seconds_per_batch(lambda count: train(generated(t_env, make, count, 1), loop), batches)
+    def together(count: int) -> None:
+        train(generated(t_env, partial(python_batch, draws=draws), count, 1), loop)
+
+    draws = 50_000
+    for _ in range(2):
+        training, generation = seconds_per_batch(60, only_training, only_generating)
+        draws = int(draws * training / generation)
+    training, generation, both = seconds_per_batch(batches, only_training, only_generating, together)
     alone = f"{generation * 1e3:.1f} ms generating, {training * 1e3:.1f} ms training"
     report.add(
         "A step, generating and training",
@@ -149,7 +153,7 @@ def read(batch: dict) -> None:
 
 
 def data_loader_seconds(make: Maker, batches: int, device: str) -> float:
-    return seconds_per_batch(lambda count: consume(data_loader(make, count, 2, device), read), batches)
+    return seconds_per_batch(batches, lambda count: consume(data_loader(make, count, 2, device), read))[0]
 
 
 def feeding(report: Report, t_env: Any, device: str, quick: bool) -> None:
@@ -161,7 +165,7 @@ def feeding(report: Report, t_env: Any, device: str, quick: bool) -> None:
 
     for name, make, batches in (("NumPy", numpy_batch, 3000), ("pure Python", python_batch, 1200)):
         batches //= 20 if quick else 1
-        ours = seconds_per_batch(partial(train, make), batches)
+        [ours] = seconds_per_batch(batches, partial(train, make))
         # A DataLoader forks, which is only safe in a process without PyFlink's threads.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             theirs = process.submit(data_loader_seconds, make, batches, device).result()
