@@ -134,6 +134,20 @@ def after_many_jobs(device: str, jobs: int) -> list[dict[str, int]]:
     return found
 
 
+def on_many_clusters(device: str, jobs: int) -> list[int]:
+    """The JVM's resident size after the first jobs and after all, where each has other settings."""
+    t_env, found = gpu.environment(2), []
+    call = small_calls(t_env, device)["map_batches and to_numpy"]
+    jvm = psutil.Process(get_gateway().jvm.java.lang.ProcessHandle.current().pid())
+    for job in range(1, jobs + 1):
+        t_env.get_config().set("gpu.batch.max-rows", str(1000 + job))
+        call()
+        if job in (FIRST_JOBS, jobs):
+            time.sleep(_FORGETTING_SECONDS)
+            found.append(jvm.memory_info().rss)
+    return found
+
+
 def growth_from_a_constant(device: str, size: int) -> int:
     """How much higher the peak of all processes is in three jobs with a constant than in three without."""
     points = gpu.from_numpy(gpu.environment(2), np.ones((100, 8), np.float32))
@@ -171,14 +185,13 @@ def in_a_new_program(measure: Callable[[str, int], Any], device: str, size: int)
 
 def memory(report: Report, device: str, jobs: int, size: int) -> None:
     early, late = in_a_new_program(after_many_jobs, device, jobs)
-    for part in early:
-        report.add(
-            f"The JVM's {part} after {jobs:,} jobs",
-            f"{late[part] / MEGABYTE:,.0f} MB",
-            f"{early[part] / MEGABYTE:,.0f} MB, after {FIRST_JOBS}",
-            target="within 20%",
-            met=late[part] <= 1.2 * early[part],
-        )
+    sizes = {f"The JVM's {part} after {jobs:,} jobs": (early[part], late[part]) for part in early}
+    sizes["Its resident size, where each job needs a new cluster"] = in_a_new_program(
+        on_many_clusters, device, jobs
+    )
+    for name, (first, last) in sizes.items():
+        baseline = f"{first / MEGABYTE:,.0f} MB, after {FIRST_JOBS}"
+        report.add(name, f"{last / MEGABYTE:,.0f} MB", baseline, target="within 20%", met=last <= 1.2 * first)
     growth = in_a_new_program(growth_from_a_constant, device, size)
     name = f"Memory that a constant of {size // MEGABYTE} MB adds"
     report.add(name, f"{growth / MEGABYTE:,.0f} MB", target="twice its size", met=growth <= 2 * size)

@@ -13,13 +13,13 @@ from typing import Any
 
 from pyflink.common import Configuration
 from pyflink.datastream import StreamExecutionEnvironment
-from pyflink.find_flink_home import _find_flink_home
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
 
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge, client_needs
 from flink_gpu.operators.cluster_config import read_options
-from flink_gpu.operators.gateway import is_launched_here, start_jvm, variables
+from flink_gpu.operators.gateway import drop_spare_class_loader, is_launched_here, start_jvm, variables
+from flink_gpu.operators.java import python_jars
 from flink_gpu.operators.rest import rest_client
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.checks import check_count
@@ -84,6 +84,7 @@ def environment(
         jvm.org.flinkgpu.embedded.EmbeddedExecutors.prepare(configuration)
     java = environments(configuration) if remote else environments.getExecutionEnvironment(configuration)
 
+    drop_spare_class_loader()
     builder = EnvironmentSettings.new_instance().with_configuration(
         Configuration(j_configuration=configuration)
     )
@@ -92,7 +93,7 @@ def environment(
         t_env = StreamTableEnvironment.create(StreamExecutionEnvironment(java), settings)
     if remote:
         # As `flink run -py` does: a cluster has the operators of Python UDFs only if the job brings them.
-        for jar in Path(_find_flink_home(), "opt").glob("flink-python*.jar"):
+        for jar in python_jars():
             Bridge.of(t_env).add_jar(jar)
     attach(t_env)
     return t_env

@@ -9,13 +9,15 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pyflink.java_gateway import get_gateway
 from pyflink.table import TableEnvironment
 from pyflink.util.java_utils import create_url_class_loader, get_field, get_field_value, is_instance_of
 
-from flink_gpu.operators.java import jar_path, launch_variables
+from flink_gpu.operators.java import jar_path, launch_variables, python_jars
 from flink_gpu.runtime.interrupts import uninterrupted
 
 _setting_variables = threading.RLock()
@@ -42,6 +44,19 @@ def share_class_loader_of(t_env: TableEnvironment) -> None:
         ancestor = ancestor.getParent()
     is_extensible = needed is not None and is_instance_of(needed, "java.net.URLClassLoader")
     _share(needed if ancestor is None and is_extensible else loader)
+
+
+def drop_spare_class_loader() -> None:
+    """PyFlink puts each environment's class loader under the last one's, which slows every look-up."""
+    thread = get_gateway().jvm.Thread.currentThread()
+    loader = thread.getContextClassLoader()
+    if (
+        loader.getClass().getName() == "java.net.URLClassLoader"
+        and (parent := loader.getParent()) is not None
+    ):
+        is_spare = {Path(unquote(url.getPath())) for url in loader.getURLs()} <= {jar_path(), *python_jars()}
+        if is_spare and parent.getResource("org/flinkgpu/GpuException.class") is not None:
+            thread.setContextClassLoader(parent)
 
 
 @contextmanager

@@ -37,6 +37,11 @@ def jar_path() -> Path:
     return jar
 
 
+def python_jars() -> list[Path]:
+    """Flink's operators for Python UDFs, which are not among a cluster's own classes."""
+    return list(_home().glob("opt/flink-python*.jar"))
+
+
 @cache
 def check_java() -> tuple[str, int]:
     """The Java that Flink will start, and its version."""
@@ -64,8 +69,7 @@ def launch_variables() -> dict[str, str]:
     chosen = _chosen_flags(own := read_options(folder))
     flags, class_path = _flags_beside(chosen), _class_path()
     if not re.search(r"Xshare|SharedArchive|ArchiveClasses|AOTCache", flags + chosen):
-        home = Path(os.environ.get("FLINK_HOME") or flink_home())
-        files = [java.resolve(), jar_path(), *sorted(home.glob("lib/*.jar"))]
+        files = [java.resolve(), jar_path(), *sorted(_home().glob("lib/*.jar"))]
         flags += " " + class_archive.flags_for(files, flags + class_path)
     found = {"JVM_ARGS": flags, "HADOOP_CLASSPATH": class_path}
     if not own:  # PyFlink cannot read a file without settings.
@@ -82,6 +86,10 @@ def _class_path() -> str:
     if hadoop is None and "HADOOP_CONF_DIR" not in os.environ and os.path.isdir(_HADOOP_SETTINGS):
         hadoop = _HADOOP_SETTINGS
     return os.pathsep.join(filter(None, [str(jar_path()), hadoop]))
+
+
+def _home() -> Path:
+    return Path(os.environ.get("FLINK_HOME") or flink_home())
 
 
 def _settings_folder() -> Path:

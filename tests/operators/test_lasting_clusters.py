@@ -1,6 +1,7 @@
 """Embedded Flink stays up between jobs, and each job still gets the cluster that it asks for."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -67,7 +68,8 @@ def test_a_repeated_query_loads_and_compiles_nothing_again(t_env):
         .getResource("org/flinkgpu/GpuException.class")
     ):
         pytest.skip("PyFlink started this JVM by itself, without the jar on its class path")
-    assert min(loaded_by_a_query() for _ in range(8)) == 0
+    # Java generates a class for each method that has been called 16 times by reflection.
+    assert any(loaded_by_a_query() == 0 for _ in range(24))
 
 
 def test_jobs_that_overlap_do_not_wait_for_one_anothers_slots(make_env):
@@ -109,6 +111,46 @@ def test_a_client_knows_how_its_job_ended_long_after_the_cluster_forgot(make_env
         result.wait()
     assert {result.get_job_client().get_job_status().result() for result in results} == {JobStatus.FINISHED}
     assert cancelled.get_job_status().result() == JobStatus.CANCELED
+
+
+def test_a_cluster_keeps_no_record_of_each_job(make_env):
+    t_env, pid = with_tables(make_env(1)), get_gateway().jvm.ProcessHandle.current().pid()
+
+    def records_after(jobs):
+        for _ in range(jobs):
+            t_env.execute_sql("INSERT INTO nowhere VALUES (1)").wait()
+        histogram = subprocess.check_output(["jcmd", str(pid), "GC.class_histogram"], text=True)
+        kinds = r"EmbeddedLeaderService|ApplicationResultEntry|JobResultEntry|ArchivedExecutionGraph"
+        return sum(map(int, re.findall(rf"(\d+) +\d+ +\S+\.(?:{kinds})$", histogram, re.MULTILINE)))
+
+    assert (early := records_after(2)) > 0 and records_after(20) < early + 10
+
+
+def test_closed_clusters_give_their_buffers_back(make_env):
+    t_env, jvm = with_tables(make_env(1)), get_gateway().jvm
+    process = psutil.Process(jvm.ProcessHandle.current().pid())
+
+    def run_on_new_clusters(numbers):
+        for number in numbers:
+            t_env.get_config().set("gpu.batch.max-rows", str(number))
+            t_env.execute_sql("INSERT INTO nowhere VALUES (1)").wait()
+
+    run_on_new_clusters(range(100, 106))
+    before = process.memory_info().rss
+    run_on_new_clusters(range(106, 118))
+    eventually(lambda: process.memory_info().rss < before + (300 << 20))
+
+
+def test_a_new_environment_does_not_pile_its_class_loader_on_the_last():
+    def depth():
+        gpu.environment(1)
+        loader, count = get_gateway().jvm.Thread.currentThread().getContextClassLoader(), 0
+        while (loader := loader.getParent()) is not None:
+            count += 1
+        return count
+
+    first, *later = (depth() for _ in range(4))
+    assert max(later) <= first
 
 
 def test_a_port_that_the_user_chose_is_free_again_after_the_job(make_env):

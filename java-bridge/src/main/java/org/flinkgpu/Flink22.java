@@ -10,7 +10,7 @@ import org.apache.flink.streaming.api.datastream.DataStream;
 public final class Flink22 {
   private Flink22() {}
 
-  static boolean isRunning() {
+  public static boolean isRunning() {
     return FlinkVersion.current().toString().equals("2.2");
   }
 

@@ -57,6 +57,15 @@ public enum FlinkInternals {
       Owners.RUNTIME + "execution.librarycache.BlobLibraryCacheManager", "wrapsSystemClassLoader"),
   CLEAN_RESULTS(
       Owners.RUNTIME + "highavailability.nonha.embedded.EmbeddedJobResultStore", "cleanJobResults"),
+  JOB_LEADERS(
+      Owners.RUNTIME + "highavailability.nonha.embedded.EmbeddedHaServices",
+      "jobManagerLeaderServices"),
+  APPLICATION_RESULTS(
+      Owners.RUNTIME + "highavailability.nonha.AbstractNonHaServices",
+      "applicationResultStore",
+      null),
+  CLEAN_APPLICATIONS(
+      Owners.RUNTIME + "highavailability.EmbeddedApplicationResultStore", "cleanResults", null),
   NEW_ARCHIVE(
       Owners.RUNTIME
           + (Flink22.isRunning()

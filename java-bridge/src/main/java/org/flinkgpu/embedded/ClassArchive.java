@@ -3,13 +3,11 @@ package org.flinkgpu.embedded;
 import java.io.IOException;
 import java.io.OutputStream;
 import java.io.PrintStream;
-import java.lang.management.ManagementFactory;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.nio.file.StandardCopyOption;
 import javax.management.JMException;
 import javax.management.JMRuntimeException;
-import javax.management.ObjectName;
 
 /**
  * Saves the classes that this JVM has loaded, so that the next one starts sooner. {@code
@@ -37,12 +35,7 @@ final class ClassArchive {
       // It stays, so that no other JVM tries too, now or after a failure.
       Files.createFile(Path.of(WANTED + ".tried"));
       System.setOut(new PrintStream(OutputStream.nullOutputStream()));
-      ManagementFactory.getPlatformMBeanServer()
-          .invoke(
-              new ObjectName("com.sun.management:type=DiagnosticCommand"),
-              "vmCds",
-              new Object[] {new String[] {"dynamic_dump", '"' + unfinished.toString() + '"'}},
-              new String[] {String[].class.getName()});
+      JvmCommands.run("vmCds", "dynamic_dump", '"' + unfinished.toString() + '"');
       Files.move(unfinished, Path.of(WANTED), StandardCopyOption.ATOMIC_MOVE);
     } catch (IOException | JMException | JMRuntimeException unavailable) {
       // Later programs start as this one did.

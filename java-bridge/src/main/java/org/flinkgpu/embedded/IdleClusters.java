@@ -64,7 +64,7 @@ final class IdleClusters {
   static void giveBack(LastingCluster cluster) {
     LastingCluster spare = cluster;
     synchronized (IdleClusters.class) {
-      if (!USERS.isEmpty() && cluster.mayRunAnother()) {
+      if (!USERS.isEmpty() && cluster.settings().mayStayIdle()) {
         IDLE.addFirst(cluster);
         spare = IDLE.size() > MOST ? IDLE.removeLast() : null;
       }

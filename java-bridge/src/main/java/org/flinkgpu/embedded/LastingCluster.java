@@ -7,7 +7,6 @@ import java.util.WeakHashMap;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Executor;
-import java.util.concurrent.atomic.AtomicInteger;
 import org.apache.flink.api.common.JobID;
 import org.apache.flink.api.common.JobStatus;
 import org.apache.flink.client.ClientUtils;
@@ -32,8 +31,6 @@ import org.flinkgpu.FlinkInternals;
 /** A MiniCluster for one job after another. */
 final class LastingCluster extends MiniCluster {
   private static final long LONGEST_PAUSE_MILLIS = 50;
-  // Flink keeps about 2 KB for each job, in places that cannot be emptied.
-  private static final int MOST_JOBS = 2000;
   private static RpcSystem rpcSystem;
 
   private final ClusterSettings settings;
@@ -42,7 +39,6 @@ final class LastingCluster extends MiniCluster {
   private final Map<JobID, JobStatus> endings = Collections.synchronizedMap(new WeakHashMap<>());
 
   private volatile CompletableFuture<JobResult> ending;
-  private final AtomicInteger jobs = new AtomicInteger();
 
   private LastingCluster(ClusterSettings settings) {
     super(settings.toFlink(), () -> Reference.borrowed(rpcSystem(settings)));
@@ -65,10 +61,6 @@ final class LastingCluster extends MiniCluster {
     return settings;
   }
 
-  boolean mayRunAnother() {
-    return settings.mayStayIdle() && jobs.get() < MOST_JOBS;
-  }
-
   /**
    * A task that would not stop takes its TaskManager with it, and temporary folders get removed.
    */
@@ -88,7 +80,6 @@ final class LastingCluster extends MiniCluster {
    * of its end.
    */
   JobClient run(StreamGraph graph, ClassLoader loader, Runnable atEnd) throws Exception {
-    jobs.incrementAndGet();
     JobID id = submitJob(graph).get().getJobID();
     // Flink's own wait begins with 50 ms.
     for (long pause = 1; getJobStatus(id).get() == JobStatus.INITIALIZING; pause++) {
@@ -122,6 +113,11 @@ final class LastingCluster extends MiniCluster {
   public CompletableFuture<JobStatus> getJobStatus(JobID id) {
     JobStatus last = endings.get(id);
     return last == null ? super.getJobStatus(id) : CompletableFuture.completedFuture(last);
+  }
+
+  @Override
+  public CompletableFuture<Void> closeAsync() {
+    return super.closeAsync().whenComplete((closed, failure) -> NativeMemory.noteClosedCluster());
   }
 
   @Override

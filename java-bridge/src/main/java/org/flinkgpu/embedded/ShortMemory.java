@@ -3,6 +3,7 @@ package org.flinkgpu.embedded;
 import java.time.Duration;
 import java.util.Arrays;
 import java.util.Map;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
 import org.apache.flink.api.common.JobID;
 import org.apache.flink.runtime.entrypoint.component.DispatcherResourceManagerComponentFactory;
@@ -10,6 +11,7 @@ import org.apache.flink.runtime.highavailability.HighAvailabilityServices;
 import org.apache.flink.runtime.highavailability.JobResultStore;
 import org.apache.flink.runtime.highavailability.nonha.embedded.EmbeddedHaServices;
 import org.apache.flink.runtime.highavailability.nonha.embedded.EmbeddedJobResultStore;
+import org.flinkgpu.Flink22;
 import org.flinkgpu.FlinkInternals;
 
 /** Parts for a MiniCluster that forgets its jobs. Flink's own keep each one's graph and results. */
@@ -26,7 +28,7 @@ final class ShortMemory {
         DispatcherResourceManagerComponentFactory.class);
   }
 
-  /** Services for one JVM, which drop a job's result once it has been cleaned up. */
+  /** Services for one JVM, which drop a job's records once it has been cleaned up. */
   static HighAvailabilityServices services(Executor executor) {
     JobResultStore results =
         new EmbeddedJobResultStore() {
@@ -40,6 +42,18 @@ final class ShortMemory {
       @Override
       public JobResultStore getJobResultStore() {
         return results;
+      }
+
+      @Override
+      public CompletableFuture<Void> globalCleanupAsync(JobID job, Executor unused) {
+        synchronized (lock) {
+          FlinkInternals.JOB_LEADERS.<Map<?, ?>>of(this).remove(job);
+        }
+        if (!Flink22.isRunning()) {
+          Object applications = FlinkInternals.APPLICATION_RESULTS.of(this);
+          FlinkInternals.CLEAN_APPLICATIONS.<Map<?, ?>>of(applications).clear();
+        }
+        return CompletableFuture.completedFuture(null);
       }
     };
   }
