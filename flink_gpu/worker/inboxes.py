@@ -52,8 +52,8 @@ class Inboxes:
     def has(self, inbox: str) -> bool:
         return bool(self._frames[inbox])
 
-    def has_unread(self) -> bool:
-        return bool(self._unread.poll(0))
+    def read_arrived(self) -> None:
+        self.read_until(lambda: not self._unread.poll(0))
 
     def get(self, inbox: str) -> Frame:
         frames = self._frames[inbox]

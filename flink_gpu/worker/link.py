@@ -66,9 +66,9 @@ class Link:
         self._slots_answered += kind == "consumed"
         # While more messages are sure to follow, the counts can wait for one of those.
         if kind == "consumed":
-            # Once a result has left, what is unread may be no more than the answer to that.
-            has_more = bool(self._unsent) and self._inboxes.has_unread()
-            is_last = self._slots_answered == self._inboxes.batches_received and not has_more
+            if self._unsent and self._slots_answered == self._inboxes.batches_received:
+                self._inboxes.read_arrived()
+            is_last = self._slots_answered == self._inboxes.batches_received
         else:
             is_last = kind != "batch"
         if is_last or time.monotonic() > self._metrics_due:
