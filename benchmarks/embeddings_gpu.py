@@ -20,7 +20,15 @@ import flink_gpu as gpu
 from benchmarks.clock import less_start_up, medians
 from benchmarks.embeddings_support import split_files
 from benchmarks.figures import Report, parser
-from benchmarks.marius import MARIUS_PAPER, MARIUS_README, eager_epochs, sized
+from benchmarks.marius import (
+    MARIUS_PAPER,
+    MARIUS_README,
+    eager_epochs,
+    epochs_to_quality,
+    report_quality,
+    report_rate,
+    sized,
+)
 from flink_gpu.compute.embeddings.config import TrainingConfig
 
 RUNS = 3
@@ -43,22 +51,17 @@ def throughput(report: Report, edges: Table, device: str, quick: bool) -> None:
 
     rate = rate_of(partial(train, edges, device=device))
     eager_rate = rate_of(partial(eager_epochs, rows, device=torch.device(device)))
-    report.rate("FB15k as in Marius's README", rate, "edges/s", "eager torch", eager_rate, 8)
-    report.add("The same", f"{rate / 1e6:.1f}M edges/s", target="50M", met=rate >= 50e6)
+    report_rate(report, "FB15k as in Marius's README", rate, eager_rate)
 
 
 def time_to_quality(report: Report, splits: list[Table], device: str, quick: bool) -> None:
-    """The validation split picks the number of epochs, and a run of that length is judged on test."""
     (edges, valid, test), config = splits, sized(MARIUS_PAPER, quick)
     history = train(edges, config, device, validation=valid, known=[test]).history
-    epochs = next((epoch.epoch for epoch in history if epoch.mrr >= 0.805), len(history))
+    epochs = epochs_to_quality(history)
     [(training, model)] = medians(partial(train, edges, replace(config, epochs=epochs), device), runs=RUNS)
     evaluate = partial(model.evaluate, test, known=[edges, valid], device=device)
     [(evaluation, ranks)] = medians(evaluate, runs=RUNS)
-    name = f"Test MRR as in Marius's paper, {epochs} epochs"
-    report.add(name, f"{ranks.mrr:.3f}", target="0.80", met=ranks.mrr >= 0.8)
-    report.add("That training", f"{training:.2f} s", target="2.5 s", met=training <= 2.5)
-    report.add("Its evaluation", f"{evaluation:.2f} s", target="1 s", met=evaluation < 1)
+    report_quality(report, epochs, ranks.mrr, training, evaluation)
 
 
 def best_preset(report: Report, splits: list[Table], device: str, quick: bool) -> None:

@@ -1,14 +1,17 @@
-"""Marius's two configurations, and an eager torch trainer for the first."""
+"""Marius's two configurations, their targets, and an eager torch trainer for the first."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 import torch
 from torch.nn.functional import cross_entropy
 
+from benchmarks.figures import Report
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Graph
 from flink_gpu.kernels.precision import float32_products
@@ -65,3 +68,19 @@ def _train_distmult(edges: pa.Table, config: TrainingConfig, device: torch.devic
 
 def sized(config: TrainingConfig, quick: bool) -> TrainingConfig:
     return dataclasses.replace(config, epochs=2, dim=32) if quick else config
+
+
+def report_rate(report: Report, name: str, rate: float, eager_rate: float) -> None:
+    report.rate(name, rate, "edges/s", "eager torch", eager_rate, 8)
+    report.add("The same", f"{rate / 1e6:.1f}M edges/s", target="50M", met=rate >= 50e6)
+
+
+def epochs_to_quality(history: Sequence[Any]) -> int:
+    """The validation split picks the number of epochs, and a second run of that length is judged on test."""
+    return next((epoch.epoch for epoch in history if epoch.mrr >= 0.805), len(history))
+
+
+def report_quality(report: Report, epochs: int, mrr: float, training: float, evaluation: float) -> None:
+    report.add(f"Test MRR as in Marius's paper, {epochs} epochs", f"{mrr:.3f}", target="0.80", met=mrr >= 0.8)
+    report.add("That training", f"{training:.2f} s", target="2.5 s", met=training <= 2.5)
+    report.add("Its evaluation", f"{evaluation:.2f} s", target="1 s", met=evaluation < 1)

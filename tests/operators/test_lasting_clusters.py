@@ -18,7 +18,7 @@ from pyflink.java_gateway import get_gateway
 import flink_gpu as gpu
 from flink_gpu.operators.cluster_config import flink_home
 from flink_gpu.operators.gang import run_gang
-from flink_gpu.operators.java import jar_path, java_flags
+from flink_gpu.operators.java import check_java, jar_path, java_flags
 from tests.support.sessions import eventually
 
 pytestmark = pytest.mark.flink
@@ -115,11 +115,12 @@ def test_a_client_knows_how_its_job_ended_long_after_the_cluster_forgot(make_env
 
 def test_a_cluster_keeps_no_record_of_each_job(make_env):
     t_env, pid = with_tables(make_env(1)), get_gateway().jvm.ProcessHandle.current().pid()
+    jcmd = Path(check_java()[0]).resolve().with_name("jcmd")
 
     def records_after(jobs):
         for _ in range(jobs):
             t_env.execute_sql("INSERT INTO nowhere VALUES (1)").wait()
-        histogram = subprocess.check_output(["jcmd", str(pid), "GC.class_histogram"], text=True)
+        histogram = subprocess.check_output([jcmd, str(pid), "GC.class_histogram"], text=True)
         kinds = r"EmbeddedLeaderService|ApplicationResultEntry|JobResultEntry|ArchivedExecutionGraph"
         return sum(map(int, re.findall(rf"(\d+) +\d+ +\S+\.(?:{kinds})$", histogram, re.MULTILINE)))
 
