@@ -23,12 +23,13 @@ import flink_gpu as gpu
 from benchmarks import figures
 from benchmarks.clock import less_start_up
 from benchmarks.preprocessing import power_law_edges
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.partitioned import trainer
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
+from flink_gpu.storage import part_folders
 
 MIB = 1 << 20
 OVERHEAD = 768 * MIB
@@ -79,7 +80,7 @@ def under_budget(report: figures.Report, t_env: Any, home: Path, quick: bool) ->
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         idle, peak = fresh.submit(_train_within_limit, graph.folder, config, home).result()
-    (epoch,) = storage.read_history(folder.read_manifest(home / "model"))
+    (epoch,) = model_files.read_history(part_folders.read_manifest(home / "model"))
     state, waiting = graph.entities * row_bytes(config), epoch.waited_seconds / epoch.seconds
     report.add(
         f"Vectors and optimizer state of {graph.entities:,} entities",

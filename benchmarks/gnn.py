@@ -20,12 +20,12 @@ import torch
 from torch.nn.functional import cross_entropy, dropout
 
 from benchmarks.figures import Report, data_folder, parser
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.gnn.classes import ClassTask
+from flink_gpu.compute.embeddings.gnn.classes import ClassObjective
 from flink_gpu.compute.embeddings.gnn.classifier import NodeClasses
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
-from flink_gpu.compute.embeddings.gnn.links import LinkTask
+from flink_gpu.compute.embeddings.gnn.links import LinkObjective
 from flink_gpu.compute.embeddings.gnn.trainer import train
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.formats.edges import scan_edges
@@ -56,7 +56,9 @@ class Cora:
         graph = preprocess_arrow(edges, folder / "graph", settings["partitions"], nodes=nodes)
         models = []
         for seed in seeds:
-            task = ClassTask(graph, ClassifierConfig(seed=seed, **settings), [self.table(0)], [self.table(1)])
+            task = ClassObjective(
+                graph, ClassifierConfig(seed=seed, **settings), [self.table(0)], [self.table(1)]
+            )
             train(task, device, folder / "model", checkpoints=False)
             models.append(NodeClasses(folder / "model"))
         return models
@@ -132,12 +134,12 @@ def links(report: Report, options: argparse.Namespace, device: torch.device) -> 
                 "fast", epochs=1 if options.quick else None, validation_edges=2000, **settings
             )
             train(
-                LinkTask(graph, config, EncoderConfig(encoder="graphsage")),
+                LinkObjective(graph, config, EncoderConfig(encoder="graphsage")),
                 device,
                 folder / "model",
                 checkpoints=False,
             )
-            model = storage.load(folder / "model").to(device)
+            model = model_files.load(folder / "model").to(device)
         mrr = model.evaluate(test, [edges, validation]).mrr
         report.add(f"{name} MRR, GraphSAGE, {place}", f"{mrr:.3f}", target="0.28", met=mrr >= 0.28)
 

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.figures import Report
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.edges import Graph
+from flink_gpu.compute.embeddings.edges import EncodedGraph
 from flink_gpu.kernels.precision import float32_products
 
 MARIUS_README = TrainingConfig(
@@ -38,7 +38,7 @@ def eager_epochs(edges: pa.Table, config: TrainingConfig, device: torch.device) 
 
 
 def _train_distmult(edges: pa.Table, config: TrainingConfig, device: torch.device) -> list[float]:
-    graph = Graph.from_arrow(edges)
+    graph = EncodedGraph.from_arrow(edges)
     triples, count, dim = graph.triples_T3.to(device), len(graph.relations), config.dim
     entities = torch.nn.Embedding(len(graph.entities), dim, sparse=True, device=device)
     relations = torch.nn.Embedding(2 * count, dim, sparse=True, device=device)

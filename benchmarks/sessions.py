@@ -9,7 +9,7 @@ import cloudpickle
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.runtime.batches import Batch, arrow_from_dense
+from flink_gpu.runtime.batches import ColumnBatch, arrow_from_dense
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker import codec, plan
 from flink_gpu.worker.client import ClientSession
@@ -37,7 +37,7 @@ class Flood(ClientSession):
     """Keeps every slot in flight, as a subtask does, but spends nothing on packing or reading rows."""
 
     def send_repeatedly(self, vectors: np.ndarray, batches: int) -> None:
-        rows = Batch.from_arrow(VECTORS, pa.record_batch({"vector": arrow_from_dense(vectors)}))
+        rows = ColumnBatch.from_arrow(VECTORS, pa.record_batch({"vector": arrow_from_dense(vectors)}))
         slots = min(self._ring.slots, batches)
         for slot in range(slots):
             layout = codec.Encoding.of(rows).write(self._ring.input(slot))

@@ -13,7 +13,7 @@ _SUBMODULES = ("datasets", "embeddings", "graph", "linalg", "recommend")
 _NAMES_BY_MODULE = {
     "compute.training.checkpoints": ("load_checkpoint",),
     "compute.training.context": ("Context",),
-    "compute.training.rows": ("Batch", "Ragged"),
+    "compute.training.batching": ("Batch", "Ragged"),
     "errors": (
         "ConflictError",
         "DataError",
@@ -31,7 +31,7 @@ _NAMES_BY_MODULE = {
     ),
     "operators.environment": ("attach", "environment"),
     "operators.explain": ("explain",),
-    "operators.files": (
+    "operators.readers": (
         "read_csv",
         "read_edges",
         "read_files",

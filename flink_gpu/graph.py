@@ -14,12 +14,12 @@ from __future__ import annotations
 
 from pyflink.table import Table
 
+from flink_gpu.checks import Ids
 from flink_gpu.compute.graph.tasks import GraphTasks
 from flink_gpu.compute.linalg.task import Task
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg import calls
+from flink_gpu.operators import algorithms
 from flink_gpu.operators.flow import schema_of_table
-from flink_gpu.runtime.checks import Ids
 
 __all__ = ["bfs", "connected_components", "pagerank", "shortest_paths"]
 
@@ -126,4 +126,6 @@ def _run(
     name: str, task: Task, edges: Table, nodes: Table | None, workers: int | None, device: str | None
 ) -> Table:
     inputs = {"input": edges} if nodes is None else {"input": edges, "nodes": nodes}
-    return calls.run(name, task, inputs, outputs=["result"], workers=workers, device=device).tables["result"]
+    return algorithms.run(name, task, inputs, outputs=["result"], workers=workers, device=device).tables[
+        "result"
+    ]

@@ -1,4 +1,4 @@
-// From categorical values to the rows of a table. kernels/keys.py holds the reference of each function.
+// From categorical values to the rows of a table. kernels/category_keys.py holds the reference of each function.
 // All run on the calling thread, which is a loader beside the threads that compute.
 
 #include <stdint.h>

@@ -101,7 +101,7 @@ def predicting_env(t_env, make_env):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory, tables_folder):
     """A JobManager and two TaskManager processes of two slots each. Tests leave it as they found it."""
-    from flink_gpu.operators.cluster import LocalCluster
+    from flink_gpu.cluster.local import LocalCluster
 
     config = {
         "gpu.persist.dir": str(tables_folder),

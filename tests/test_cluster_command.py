@@ -13,9 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 from flink_gpu.cli.cluster import app
+from flink_gpu.cluster.configuration import flink_home, parse_options, write_configuration
+from flink_gpu.cluster.local import LocalCluster
 from flink_gpu.errors import SetupError, StorageError, UsageError
-from flink_gpu.operators.cluster import LocalCluster
-from flink_gpu.operators.cluster_config import flink_home, parse_options, write_configuration
 
 
 def run(*arguments):

@@ -9,14 +9,15 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.compute import bundles
-from flink_gpu.compute.embeddings import folder, storage
-from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
+from flink_gpu.compute.embeddings import model_files
+from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.linalg.models import Fitted
 from flink_gpu.compute.training import checkpoints, state
 from flink_gpu.formats.delimited import scan_csv
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage import part_folders
+from flink_gpu.storage.block_store import BlockStore
+from flink_gpu.storage.table_rows import StoredRows
 from tests.support.fuzzing import check_damaged_files, flipped_bit, randoms, success_or_a_clear_error
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -27,7 +28,7 @@ def plain(tensors):
 
 
 def table(path):
-    store = Store(str(path))
+    store = BlockStore(str(path))
     with store.resolve("a/sample") as manifest:
         return manifest.schema, manifest.level, manifest.created, StoredRows(manifest).to_arrow().to_pylist()
 
@@ -39,19 +40,19 @@ def checkpoint(path):
 
 
 def embeddings(path):
-    model = storage.open_model(path)
+    model = model_files.open_model(path)
     shards = [(names.to_pylist(), vectors.tolist()) for names, vectors in model.shards()]
     return model.config, model.history, shards, model.relations_RD.tolist()
 
 
 def embeddings_left_on_disk(path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage, "LARGEST_IN_MEMORY", 0)
+        patch.setattr(model_files, "LARGEST_IN_MEMORY", 0)
         return embeddings(path)
 
 
 def every_part(path):
-    manifest, parts = folder.read(path)
+    manifest, parts = part_folders.read(path)
     return manifest, {name: plain(part) for name, part in parts.items()}
 
 

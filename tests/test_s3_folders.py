@@ -18,15 +18,15 @@ from typer.testing import CliRunner
 import flink_gpu as gpu
 from flink_gpu.cli.main import app
 from flink_gpu.compute import bundles
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn import trainer as gnn_trainer
-from flink_gpu.compute.embeddings.gnn.classes import ClassTask
+from flink_gpu.compute.embeddings.gnn.classes import ClassObjective
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
-from flink_gpu.compute.training import checkpoints, tensorboard
-from flink_gpu.operators import parquet_remote
+from flink_gpu.compute.training import checkpoints
+from flink_gpu.operators import event_files, parquet_remote
 from flink_gpu.runtime.types import schema_of, schema_to_json
 from flink_gpu.storage.folders import Folder
 from flink_gpu.storage.paths import RemotePath, as_path
@@ -245,8 +245,8 @@ def test_two_checkpoints_are_kept_and_an_unfinished_one_does_not_count(uri, monk
 
 
 def test_tensorboard_files_arrive_during_a_run(uri, monkeypatch):
-    monkeypatch.setattr(tensorboard, "_UPLOAD_SECONDS", 0)
-    events = tensorboard.EventFile(as_path(uri()))
+    monkeypatch.setattr(event_files, "_UPLOAD_SECONDS", 0)
+    events = event_files.EventFile(as_path(uri()))
     for step in (1, 2):
         events.add(step, 0.0, {"loss": 0.5})
         events.flush()
@@ -263,7 +263,7 @@ def test_a_model_trained_out_of_core_resumes_and_stays_in_its_bucket(uri, tmp_pa
         partitioned_trainer.train(graph, config, CPU, as_path(output), **keywords)
         return gpu.embeddings.load(output)
 
-    monkeypatch.setattr(storage, "LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(model_files, "LARGEST_IN_MEMORY", 0)
     for output in (tmp_path / "local", uri()):
         train(output, 1)
     local, remote = (train(output, 2, resume=True) for output in (tmp_path / "local", uri()))
@@ -279,7 +279,7 @@ def test_a_classifier_resumes_and_starts_another(uri, tmp_path):
     labels = pa.table({"id": [f"n{n}" for n in range(20)], "label": [n % 2 for n in range(20)]})
 
     def train(output, epochs, **keywords):
-        task = ClassTask(graph, ClassifierConfig.create(epochs=epochs), [labels], None)
+        task = ClassObjective(graph, ClassifierConfig.create(epochs=epochs), [labels], None)
         gnn_trainer.train(task, CPU, as_path(output), **keywords)
         return gpu.embeddings.load(output).history
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 import torch
 
 import flink_gpu as gpu
-from flink_gpu.compute.embeddings import storage, trainer
+from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.block_store import BlockStore
+from flink_gpu.storage.table_rows import StoredRows
 from tests.training.gangs import alone, samples
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -33,7 +33,7 @@ ROWS = [
 
 
 def test_a_persisted_table_of_format_1(tmp_path):
-    store = Store(str(shutil.copytree(SAMPLES / "persisted-v1", tmp_path / "tables")))
+    store = BlockStore(str(shutil.copytree(SAMPLES / "persisted-v1", tmp_path / "tables")))
     with store.resolve("a/sample") as manifest:
         assert StoredRows(manifest).to_arrow().to_pylist() == ROWS
     assert (manifest.level, len(manifest.blocks), manifest.schema["price"].text) == (
@@ -45,7 +45,7 @@ def test_a_persisted_table_of_format_1(tmp_path):
 
 def test_a_persisted_table_of_format_2(tmp_path):
     """It began as the sample of format 1, got a key, had a row changed, and had rows added and deleted."""
-    store = Store(str(shutil.copytree(SAMPLES / "persisted-v2", tmp_path / "tables")))
+    store = BlockStore(str(shutil.copytree(SAMPLES / "persisted-v2", tmp_path / "tables")))
     added = [dict.fromkeys(ROWS[0]) | {"id": id_, "name": str(id_)} for id_ in range(4, 20)]
     with store.resolve("a/sample") as manifest:
         assert StoredRows(manifest).to_arrow().to_pylist() == [ROWS[1], ROWS[0] | {"name": "new"}, *added]
@@ -63,7 +63,7 @@ def test_a_training_checkpoint_of_format_1():
 
 def test_embeddings_and_their_checkpoint_of_format_1(tmp_path):
     folder = shutil.copytree(SAMPLES / "embeddings-v1", tmp_path / "model")
-    stored = storage.load(folder)
+    stored = model_files.load(folder)
     assert stored.entity_names.names.to_pylist() == ["a", "b", "c"]
     np.testing.assert_allclose(stored.entities_ED[0], [0.00054, 0.19964], atol=1e-5)
     resumed = train_embeddings(3, output=folder, resume=True)

@@ -11,11 +11,11 @@ import pytest
 
 import flink_gpu as gpu
 from flink_gpu.compute import bundles
-from flink_gpu.compute.embeddings import report, storage
+from flink_gpu.compute.embeddings import model_files, report
 from flink_gpu.compute.embeddings.export import export
 from flink_gpu.operators import parquet_folder
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cleanup import collect
-from flink_gpu.storage.store import Store
 
 SAMPLES = Path(__file__).parent / "samples"
 SPARK_PART = "part-00000-5c1d0f3e-8a52-4a7e-9f0b-2d6c1e7b9a34-c000.snappy.parquet"
@@ -91,7 +91,7 @@ def test_a_writer_killed_at_any_point_leaves_the_old_parts_or_the_new(tmp_path, 
 
 
 def test_an_export_replaces_only_an_exports_files(tmp_path):
-    model, theirs = storage.load(SAMPLES / "embeddings-v1"), put(tmp_path / "entities.tsv")
+    model, theirs = model_files.load(SAMPLES / "embeddings-v1"), put(tmp_path / "entities.tsv")
     for format in ("parquet", "npy", "parquet"):
         export(model, tmp_path, format)
     with pytest.raises(gpu.StorageError, match=r"entities\.tsv is not from an export"):
@@ -100,7 +100,7 @@ def test_an_export_replaces_only_an_exports_files(tmp_path):
 
 
 def test_a_report_keeps_a_link_and_its_mode_and_passes_over_the_users_page(tmp_path):
-    model, [page] = storage.load(SAMPLES / "embeddings-v1"), put(tmp_path / "report.html")
+    model, [page] = model_files.load(SAMPLES / "embeddings-v1"), put(tmp_path / "report.html")
     for _ in range(2):
         report.write_report(model, report.place_in(tmp_path))
     assert are_intact([page]) and sorted(os.listdir(tmp_path)) == ["report-2.html", "report.html"]
@@ -113,7 +113,7 @@ def test_a_report_keeps_a_link_and_its_mode_and_passes_over_the_users_page(tmp_p
 @pytest.mark.parametrize(
     "save",
     [
-        lambda folder: storage.save(storage.load(SAMPLES / "embeddings-v1"), folder),
+        lambda folder: model_files.save(model_files.load(SAMPLES / "embeddings-v1"), folder),
         lambda folder: bundles.write(bundles.read(SAMPLES / "als-v1"), folder),
     ],
 )
@@ -127,5 +127,5 @@ def test_the_persist_folder_may_hold_the_users_files(tmp_path):
     root = shutil.copytree(SAMPLES / "persisted-v1", tmp_path / "tables")
     theirs = put(root / "leases" / "office.pdf", root / "generations" / ("a" * 32) / "image.png")
     os.utime(theirs[0], (0, 0))
-    collect(Store(str(root)))
+    collect(BlockStore(str(root)))
     assert are_intact(theirs)

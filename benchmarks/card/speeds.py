@@ -23,18 +23,18 @@ from benchmarks.card.checks import SPEEDS
 from benchmarks.embeddings_support import read_splits
 from benchmarks.figures import DATA, Report, parser
 from benchmarks.sessions import Flood, session_plan
-from flink_gpu.compute.linalg import kmeans, stages
-from flink_gpu.compute.linalg.rows import Layout, Rows
+from flink_gpu.compute.linalg import batch_functions, kmeans
+from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.batches import arrow_from_dense
-from flink_gpu.runtime.collectives import Group
 from flink_gpu.runtime.devices import Device
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import schema_of
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.manifests import Manifest
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 DEVICE = Device("cuda")
 GPU = DEVICE.torch
@@ -90,7 +90,9 @@ class Speeds:
         inverse_norms = [1 / torch.linalg.vector_norm(run, dim=1) for run in runs]
 
         def ours() -> pa.Array:
-            return stages.neighbors(query, corpus=corpus, vector="vector", id="id", k=10, metric="cosine")[2]
+            return batch_functions.neighbors(
+                query, corpus=corpus, vector="vector", id="id", k=10, metric="cosine"
+            )[2]
 
         def plain() -> torch.Tensor:
             unit = query[0] / query.norm()
@@ -112,7 +114,7 @@ class Speeds:
             return (run for (run,) in table.tensors(["vector"], whole_runs=True))
 
         def ours() -> object:
-            rows = Rows(Layout(Group(), GPU, table.rows), 128, torch.float32, False, blocks)
+            rows = RowMatrix(RowLayout(Group(), GPU, table.rows), 128, torch.float32, False, blocks)
             return kmeans.kmeans(rows, len(start), init=start, iterations=rounds)
 
         def plain() -> None:
@@ -146,7 +148,7 @@ class Speeds:
         rows = 2048 if self.quick else min(rows, int(0.42 * memory.total_bytes(DEVICE)) // (4 * width))
         vectors = np.random.default_rng(0).standard_normal((block_rows, width), np.float32)
         batch = pa.record_batch({"id": np.arange(block_rows), "vector": arrow_from_dense(vectors)})
-        store = Store(str(self.folder))
+        store = BlockStore(str(self.folder))
         self._lease = store.begin()
         generation = self._lease.generation
         blocks = [store.write_block(generation, batch)]

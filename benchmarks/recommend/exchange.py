@@ -10,7 +10,7 @@ import torch.distributed as dist
 import flink_gpu as gpu
 from benchmarks.figures import Report
 from benchmarks.recommend.support import DIM, id_batches, sizes
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.distributed.collectives import Group
 
 
 def run(report: Report, device: str, quick: bool) -> None:

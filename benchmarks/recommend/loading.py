@@ -30,11 +30,11 @@ from benchmarks.clock import medians
 from benchmarks.figures import Report
 from benchmarks.recommend.support import BATCH, sizes, zipf
 from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
-from flink_gpu.compute.recommend.parquet import ParquetRows
+from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.compute.recommend.specs import FeatureSpecs
 from flink_gpu.compute.training.context import INPUT, Context
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.formats.listing import find_files
-from flink_gpu.runtime.collectives import Group
 
 COUNTS = sizes(200, 10_000)
 Loader = Callable[[list[Path], str], Iterable[torch.Tensor]]

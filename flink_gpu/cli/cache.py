@@ -13,11 +13,11 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from flink_gpu.cluster.configuration import read_options
 from flink_gpu.errors import StorageError, UsageError
-from flink_gpu.operators.cluster_config import read_options
 
 if TYPE_CHECKING:
-    from flink_gpu.storage.store import Store
+    from flink_gpu.storage.block_store import BlockStore
 
 app = typer.Typer(help="List and drop persisted tables.", no_args_is_help=True)
 
@@ -84,13 +84,13 @@ def release(job: str, location: Location = None) -> None:
     print(f"Released the blocks of job {job}.")
 
 
-def _kept(store: Store) -> list[tuple[str, str, str]]:
+def _kept(store: BlockStore) -> list[tuple[str, str, str]]:
     from flink_gpu.storage import leases
 
     return [(*each, leases.job_of(store.leases, *each)) for each in leases.kept(store.leases)]
 
 
-def _store(location: str | None) -> Store:
+def _store(location: str | None) -> BlockStore:
     from flink_gpu.storage.location import open_store
 
     return open_store(location or _flink_settings().get("gpu.persist.dir"))

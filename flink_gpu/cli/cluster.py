@@ -26,7 +26,7 @@ def start(
     folder: Folder = DEFAULT_FOLDER,
 ) -> None:
     """Start a cluster on loopback, and return when it is ready."""
-    from flink_gpu.operators.cluster import LocalCluster
+    from flink_gpu.cluster.local import LocalCluster
 
     cluster = LocalCluster.start(folder, task_managers, slots, port, parse(options))
     typer.echo(f"Running at http://{cluster.address} (TaskManagers: {task_managers}, slots each: {slots})")
@@ -41,7 +41,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the cluster's TaskManagers, slots and jobs. Exits with 1 unless it answers."""
-    from flink_gpu.operators.cluster import LocalCluster
+    from flink_gpu.cluster.local import LocalCluster
 
     cluster = LocalCluster.open(folder)
     state = cluster.status()
@@ -66,7 +66,7 @@ def status(
 @app.command()
 def stop(folder: Folder = DEFAULT_FOLDER) -> None:
     """Stop the cluster and its jobs. Logs and persisted tables stay."""
-    from flink_gpu.operators.cluster import LocalCluster
+    from flink_gpu.cluster.local import LocalCluster
 
     try:
         cluster = LocalCluster.open(folder)

@@ -248,7 +248,7 @@ def describe(metrics: "Metrics") -> str:
 def _write_split(parts: "Mapping[str, Iterable[pa.RecordBatch]]", folder: "AnyPath") -> None:
     import pyarrow.csv
 
-    from flink_gpu.compute.embeddings.staging import export_files
+    from flink_gpu.storage.exports import export_files
 
     def write(scratch: Path) -> None:
         for name, batches in parts.items():

@@ -110,7 +110,7 @@ def batches(edges: "Table") -> "Iterator[pa.RecordBatch]":
 
     from flink_gpu.operators.persistence import blocks_of
     from flink_gpu.runtime.types import arrow_schema
-    from flink_gpu.storage.stored import StoredRows
+    from flink_gpu.storage.table_rows import StoredRows
 
     with blocks_of(edges, "disk") as manifest:
         yield pa.RecordBatch.from_pylist([], arrow_schema(manifest.schema))

@@ -116,9 +116,9 @@ def train(
         "crosses": [Cross(_names([members]), min_count=min_count) for members in cross or ()],
         "buckets": buckets,
     }
-    source = _Source(data, nulls, dict.fromkeys(separators, "strings"))
+    source = _DataFile(data, nulls, dict.fromkeys(separators, "strings"))
     kinds = FeatureSpecs.create(source.scan.schema, **features).kinds
-    held_out = None if validation is None else _Source(validation, nulls, _categories(kinds, columns))
+    held_out = None if validation is None else _DataFile(validation, nulls, _categories(kinds, columns))
     t_env = environment(workers, cluster, options)
     trained = gpu.recommend.train(
         source.table(t_env),
@@ -189,7 +189,7 @@ def predict(
     typer.echo(f"Scores: {target}")
 
 
-class _Source:
+class _DataFile:
     """A file, planned before a JVM starts. In a CSV, `kinds` overrules what its values look like."""
 
     def __init__(self, path: str, nulls: list[str] | None, kinds: Mapping[str, str]) -> None:
@@ -230,9 +230,9 @@ class _Source:
             raise UsageError(f"The label {column!r} holds {type_} values, and {text!r} is none.") from None
 
 
-def _source_for(model: Any, path: str, nulls: list[str] | None) -> _Source:
+def _source_for(model: Any, path: str, nulls: list[str] | None) -> _DataFile:
     is_als = isinstance(model, gpu.recommend.ALSModel)
-    return _Source(path, nulls, {} if is_als else model.features.specs.kinds)
+    return _DataFile(path, nulls, {} if is_als else model.features.specs.kinds)
 
 
 def _categories(kinds: Mapping[str, str], columns: list[str]) -> dict[str, str]:

@@ -18,8 +18,8 @@ from typing import Annotated, Any
 import typer
 
 from flink_gpu.cli.flink_options import Cluster, FlinkOptions, parse
+from flink_gpu.cluster.configuration import flink_home, read_options, write_options
 from flink_gpu.errors import SetupError
-from flink_gpu.operators.cluster_config import flink_home, read_options, write_options
 from flink_gpu.operators.java import check_java, jar_path, java_flags
 from flink_gpu.storage.user_cache import cache_folder
 

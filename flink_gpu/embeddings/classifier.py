@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from flink_gpu.compute.embeddings.gnn import ranks
+from flink_gpu.compute.embeddings.gnn import jobs
 from flink_gpu.compute.embeddings.gnn.classifier import (
     ClassifierEpoch,
     ClassifierMetrics,
@@ -18,14 +18,14 @@ from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.gnn.planning import stored_row_bytes
 from flink_gpu.compute.embeddings.gnn.predictions import export_predictions
 from flink_gpu.compute.embeddings.trainer import check_request
-from flink_gpu.embeddings.arguments import model_path
 from flink_gpu.embeddings.encoder_jobs import EncoderDisplay, Request, check_columns, graph_of, has_features
+from flink_gpu.embeddings.inputs import model_path
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import Scratch
 from flink_gpu.embeddings.training import checked_inputs
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.paths import AnyPath, Location
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
@@ -170,7 +170,7 @@ def train_classifier(
         graph_of(edges, inputs, features, request.config, row_bytes, display) as graph,
         Scratch(graph.t_env) as scratch,
     ):
-        body = partial(ranks.train_classes, config=config)
+        body = partial(jobs.train_classes, config=config)
         return load_classifier(request.train(body, graph, scratch, display, **labelled))
 
 

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flink_gpu.compute.embeddings import folder
 from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import name_columns
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.requests import choose_partitions
-from flink_gpu.embeddings.arguments import model_path
+from flink_gpu.embeddings.inputs import model_path
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
 from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.options import check_device
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath, Location
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 if TYPE_CHECKING:
     from pyflink.table import Table
@@ -56,7 +56,7 @@ class Request:
         warm_start: Location | None = None,
         workers: int = 1,
     ) -> Request:
-        from flink_gpu.runtime.checks import check_count
+        from flink_gpu.checks import check_count
 
         if check_count(workers, "workers") > 1:
             raise UsageError(
@@ -69,7 +69,7 @@ class Request:
             )
         path = None if output is None else model_path(output, "output")
         if path is not None:
-            folder.prepare(path)
+            part_folders.prepare(path)
             if resume and not config.partitions:
                 config = dataclasses.replace(config, partitions=checkpoint_partitions(path))
         return cls(

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import CUSTOM_MODEL, TrainingConfig
 from flink_gpu.compute.embeddings.decoders import make_decoder
 from flink_gpu.compute.embeddings.evaluation import nothing_to_rank
-from flink_gpu.compute.embeddings.gnn import ranks
+from flink_gpu.compute.embeddings.gnn import jobs
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig, check_names
+from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
 from flink_gpu.compute.embeddings.gnn.planning import stored_row_bytes
-from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.trainer import check_request
 from flink_gpu.embeddings.classifier import Classifier, load_classifier
@@ -72,7 +72,7 @@ def train_with_encoder(
     ):
         if validates and not graph.validates:
             raise nothing_to_rank(0)
-        body = partial(ranks.train_links, config=config, encoder=encoder, module=module)
+        body = partial(jobs.train_links, config=config, encoder=encoder, module=module)
         return _opened(request.train(body, graph, scratch, display), module, scratch)
 
 
@@ -111,7 +111,7 @@ def encode(
         with graph_of(edges, inputs, features, config, row_bytes, EncoderDisplay(False)) as graph:
             stored.check_features(graph.stored)
             path = request.output or scratch.folder()
-            body = partial(ranks.apply, source=source, graph=graph.folder, output=path, config=config)
+            body = partial(jobs.apply, source=source, graph=graph.folder, output=path, config=config)
             run_gang(
                 body,
                 name="embeddings.encode",
@@ -127,7 +127,7 @@ def encode(
 
 
 def _opened(path: AnyPath, module: torch.nn.Module | None, scratch: Scratch) -> Model:
-    trained = storage.open_model(path, module)
+    trained = model_files.open_model(path, module)
     if isinstance(trained, StoredEmbeddings):
         scratch.keep()
     return Model(trained)

@@ -13,15 +13,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.embeddings import export, ranks, report, storage
-from flink_gpu.compute.embeddings import folder as folders
+from flink_gpu.compute.embeddings import export, jobs, model_files, report
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import EdgeSource, pieces_of
 from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
 from flink_gpu.compute.embeddings.model import Epoch, Prediction, Trained
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
-from flink_gpu.embeddings.arguments import allows_cpu, check_edges, listed, model_path
+from flink_gpu.embeddings.inputs import allows_cpu, check_edges, listed, model_path
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.embeddings.scratch import snapshot
 from flink_gpu.errors import UsageError
@@ -29,9 +28,10 @@ from flink_gpu.runtime import pickling
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
+from flink_gpu.storage import part_folders as folders
 from flink_gpu.storage.paths import AnyPath, Location
 from flink_gpu.storage.replacing import read_while_replaced
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
@@ -163,7 +163,7 @@ class Model:
 
     def save(self, folder: Location) -> None:
         """Store the model for `load`, atomically replacing a model that is there."""
-        storage.save(self._embeddings, model_path(folder, "folder"))
+        model_files.save(self._embeddings, model_path(folder, "folder"))
 
     def export(self, folder: Location, format: str = "parquet") -> list[AnyPath]:
         """Write the vectors as "parquet", "npy", "tsv" or "projector" files, and return their paths."""
@@ -197,14 +197,14 @@ class Model:
         store = bridge.store()
         lease = store.begin()
         stack.callback(discard, store, lease)
-        key, name = pickling.new_key(), ranks.SHIPPED_MODEL
+        key, name = pickling.new_key(), jobs.SHIPPED_MODEL
         model, contents = self._embeddings, None
         if isinstance(model, StoredEmbeddings):
             # Its folder's URI may hold credentials, which no file may.
             model, contents = dataclasses.replace(model, contents=cast(Any, None)), model.contents
         store.folder(lease.generation).write(name, pickling.signed(pickling.dumps(model), key, name))
         body = partial(
-            ranks.evaluate,
+            jobs.evaluate,
             root=store.root,
             generation=lease.generation,
             key=key,
@@ -245,7 +245,7 @@ def _load(path: AnyPath, decoder: torch.nn.Module | None) -> Any:
         if decoder is not None:
             raise UsageError("This model classifies nodes, and takes no module. Leave out decoder=.")
         return load_classifier(path)
-    return Model(storage.open_model(path, decoder))
+    return Model(model_files.open_model(path, decoder))
 
 
 def _is_local(edges: object) -> bool:
@@ -259,7 +259,7 @@ def _source(edges: Edges, stack: ExitStack) -> EdgeSource:
     from flink_gpu.operators.persistence import blocks_of
 
     check_edges(edges, "known")
-    return partial(ranks.read_pieces, StoredRows(stack.enter_context(blocks_of(edges, "disk", "known"))))
+    return partial(jobs.read_pieces, StoredRows(stack.enter_context(blocks_of(edges, "disk", "known"))))
 
 
 def _client_device(request: Any) -> torch.device:

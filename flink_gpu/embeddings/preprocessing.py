@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flink_gpu.compute.embeddings import folder as folders
-from flink_gpu.compute.embeddings import ranks
+from flink_gpu.compute.embeddings import jobs
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
 from flink_gpu.compute.embeddings.partitioned.preprocessing import Partitions
-from flink_gpu.embeddings.arguments import (
+from flink_gpu.embeddings.inputs import (
     PathLike,
     check_edges,
     check_nodes,
@@ -25,6 +24,7 @@ from flink_gpu.embeddings.arguments import (
 from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.splitting import split_table
 from flink_gpu.errors import UsageError
+from flink_gpu.storage import part_folders as folders
 
 if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
@@ -165,7 +165,7 @@ def _write(
         workers = min(bridge.parallelism(), max(1, rows // _ROWS_PER_RANK))
         if workers > 1 and (slots := bridge.jobs().freeSlots()) is not None:
             workers = max(1, min(workers, slots))
-        body = partial(ranks.write_graph, path=path, partitions=partitions)
+        body = partial(jobs.write_graph, path=path, partitions=partitions)
         try:
             run_gang(
                 body, name="embeddings.preprocess", inputs=inputs, workers=workers, device="cpu", restarts=0
@@ -177,7 +177,7 @@ def _write(
 
 
 def _only_read_columns(table: Table, role: str) -> Table:
-    from flink_gpu.linalg.calls import narrowed
+    from flink_gpu.operators.algorithms import narrowed
     from flink_gpu.operators.flow import schema_of_table
 
     read = ("id", "vector") if role == "nodes" else ("head", "relation", "tail", "weight")

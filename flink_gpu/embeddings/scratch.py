@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from flink_gpu.compute.embeddings.partitioned.rows import as_stage
+from flink_gpu.compute.embeddings.partitioned.keyed_rows import as_stage
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.leases import Lease
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from flink_gpu.compute.embeddings import splitting
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.embeddings.arguments import check_edges, require_batch_mode
+from flink_gpu.embeddings.inputs import check_edges, require_batch_mode
 from flink_gpu.embeddings.scratch import derive, snapshot
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 if TYPE_CHECKING:
     from pyflink.table import Table

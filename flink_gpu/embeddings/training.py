@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flink_gpu.compute.embeddings import folder, ranks, storage, trainer
+from flink_gpu.checks import check_count
+from flink_gpu.compute.embeddings import jobs, model_files, trainer
 from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.evaluation import nothing_to_rank
@@ -18,15 +19,15 @@ from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.compute.embeddings.requests import choose_partitions, configuration, wants_partitions
-from flink_gpu.embeddings.arguments import allows_cpu, check_edges, listed, model_path
+from flink_gpu.embeddings.inputs import allows_cpu, check_edges, listed, model_path
 from flink_gpu.embeddings.model import Model
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
 from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.splitting import split as split
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.options import check_device
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath, Location
 
 if TYPE_CHECKING:
@@ -176,11 +177,11 @@ def _train_tables(inputs: Mapping[str, Table], request: _Request, display: Train
             if request.workers == 1 and not wants_partitions(config):
                 inputs = {name: snapshots.enter_context(snapshot(table)) for name, table in inputs.items()}
                 may_use_cpu = allows_cpu(bridge_of(inputs["edges"]).t_env, request.device)
-                body = partial(ranks.train, output=output, may_use_cpu=may_use_cpu)
+                body = partial(jobs.train, output=output, may_use_cpu=may_use_cpu)
                 if (model := request.run(body, display, inputs=inputs)) is not None:
                     return model
             if output is not None:
-                folder.prepare(output)
+                part_folders.prepare(output)
             display.note("Preprocessing the edges into partitions")
             known = [table for name, table in inputs.items() if name.startswith("known")]
             graph = stack.enter_context(
@@ -197,14 +198,14 @@ def _train_partitioned(graph: Graph, request: _Request, display: TrainingDisplay
     with Scratch(graph.t_env) as scratch:
         output = request.output or scratch.folder()
         body = partial(
-            ranks.train_partitioned,
+            jobs.train_partitioned,
             graph=graph.folder,
             output=output,
             checkpoints=request.output is not None,
             may_use_cpu=allows_cpu(graph.t_env, request.device),
         )
         request.run(body, display, t_env=graph.t_env)
-        model = storage.open_model(output, request.module)
+        model = model_files.open_model(output, request.module)
         if isinstance(model, StoredEmbeddings):
             scratch.keep()
         return model

@@ -18,7 +18,7 @@ from pyarrow import csv
 from flink_gpu.errors import DataError
 from flink_gpu.formats import lines, values
 from flink_gpu.formats.dialect import SPACES, TAKEN_OUT, Dialect
-from flink_gpu.formats.lines import BLOCK_BYTES, Block, TextSplit, count_lines, shorten, split_lines
+from flink_gpu.formats.lines import BLOCK_BYTES, LineBlock, TextSplit, count_lines, shorten, split_lines
 from flink_gpu.formats.values import convert, first_failure, matches, to_mask, trimmed
 from flink_gpu.runtime.types import sql_type_of
 
@@ -26,10 +26,10 @@ REMARK = "^ *[#%]+ "
 IN_DOUBT = "{line} could be a comment or a row. Pass comments='#%' to skip such lines, or '' to read them."
 
 
-class Rows:
+class CellRows:
     """A block's records, without its comments and rows of empty values, which `skipped` counts."""
 
-    def __init__(self, block: Block, *, as_table: bool = False) -> None:
+    def __init__(self, block: LineBlock, *, as_table: bool = False) -> None:
         self.block, self.dialect, self.skipped = block, block.split.dialect, Counter[str]()
         self._columns = self._read_as_table() if as_table else None
 
@@ -144,14 +144,14 @@ class Rows:
         return offsets[:-1]
 
 
-def read_rows(split: TextSplit, size: int = BLOCK_BYTES, *, by_row: bool = False) -> Iterator[Rows]:
+def read_rows(split: TextSplit, size: int = BLOCK_BYTES, *, by_row: bool = False) -> Iterator[CellRows]:
     """The split's rows, about `size` bytes at a time. `by_row` is for those not wanted column by column."""
     dialect, rest = split.dialect, None
     for block in split.blocks(size):
         block = replace(rest, data=rest.data + block.data) if rest else block
         is_plain = not by_row and dialect.width > 0 and dialect.suits_arrow(block.data)
         whole = block if is_plain else _whole_records(block, dialect)
-        yield Rows(whole, as_table=is_plain)
+        yield CellRows(whole, as_table=is_plain)
         rest = block.after(len(whole.data)) if len(whole.data) < len(block.data) else None
         if rest and len(rest.data) > lines.MAX_LINE_BYTES // 4:
             break
@@ -164,14 +164,14 @@ def read_rows(split: TextSplit, size: int = BLOCK_BYTES, *, by_row: bool = False
         raise rest.error(0, problem)
 
 
-def _take_out(block: Block) -> tuple[bytes, pa.StringArray]:
+def _take_out(block: LineBlock) -> tuple[bytes, pa.StringArray]:
     if (at := block.data.find(b"\0")) >= 0 and not block.split.dialect.allows_nul:
         problem = "a NUL character. This is not text, or it needs its encoding= or compression suffix."
         raise block.error(count_lines(block.data[:at]), problem)
     return block.split.dialect.take_out(block.data)
 
 
-def _whole_records(block: Block, dialect: Dialect) -> Block:
+def _whole_records(block: LineBlock, dialect: Dialect) -> LineBlock:
     """The block up to the first record in which a quote is left open."""
     rest, quoted = _take_out(block)
     if (at := dialect.left_open(rest)) is None:

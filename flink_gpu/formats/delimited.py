@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.cells import CellRows, read_rows
 from flink_gpu.formats.headers import is_table_header, unique_names
 from flink_gpu.formats.heads import TextOptions, first_heads
 from flink_gpu.formats.json_lines import refuse_json
-from flink_gpu.formats.layout import Layout, find_layout, find_marks, telling_skipped
+from flink_gpu.formats.layout import TextLayout, find_layout, find_marks, telling_skipped
 from flink_gpu.formats.lines import TextSplit
 from flink_gpu.formats.listing import Paths, find_files
 from flink_gpu.formats.scan import INFER_BYTES, Columns, Scan, Types, check_bytes, check_columns, key_types
@@ -28,7 +28,7 @@ class CsvScan(Scan):
         self.positions, self.declared = {name: index for index, name in enumerate(names)}, declared
         self.nulls, self.missing = nulls, MISSING if nulls is None else nulls
 
-    def infer_types(self, layout: Layout, budget: float, decimal: str | None) -> None:
+    def infer_types(self, layout: TextLayout, budget: float, decimal: str | None) -> None:
         """Reads `budget` bytes, and beyond that for as long as some column has shown only NULLs."""
         sample = list(layout.first_rows(min(budget, INFER_BYTES), tell=True))
         numeric = [at for name, at in self.positions.items() if self.declared.get(name) != pa.string()]
@@ -45,7 +45,7 @@ class CsvScan(Scan):
         for rows in telling_skipped(read_rows(split)):
             yield {name: self._column(rows, name) for name in columns if name in self.positions}
 
-    def _column(self, rows: Rows, name: str) -> pa.Array:
+    def _column(self, rows: CellRows, name: str) -> pa.Array:
         texts, type_ = rows.column(self.positions[name]), self.schema.field(name).type
         if type_ == pa.string():
             return texts if self.nulls is None else without_missing(texts.fill_null(""), self.nulls)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from flink_gpu.errors import DataError
 from flink_gpu.formats import headers
 from flink_gpu.formats.headers import ROLE_NAMES, Row, role_of, words_of
-from flink_gpu.formats.layout import Layout
+from flink_gpu.formats.layout import TextLayout
 from flink_gpu.formats.lines import BLOCK_BYTES
 from flink_gpu.formats.values import NUMBER, all_match, is_text, matches, without_missing
 
@@ -68,7 +68,7 @@ def is_edge_header(row: Row, below: Sequence[Row], may_be_numbered: bool) -> boo
     return None if spelled[1:] or (is_alone and len(cells) == 2) else False
 
 
-def find_roles(layout: Layout) -> Roles:
+def find_roles(layout: TextLayout) -> Roles:
     """Each column's role. What a header says is believed, and the values tell the rest."""
     names, sample = layout.names or [""] * layout.width, list(layout.first_rows(BLOCK_BYTES // 8))
     named = named_roles(names)

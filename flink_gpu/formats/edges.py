@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.cells import CellRows, read_rows
 from flink_gpu.formats.dialect import SPACES, Dialect
 from flink_gpu.formats.edge_roles import ROLES, are_roles, find_roles, is_edge_header, named_roles
 from flink_gpu.formats.files import File
 from flink_gpu.formats.headers import ROLE_NAMES
 from flink_gpu.formats.heads import Head, TextOptions, first_heads
 from flink_gpu.formats.json_lines import is_json, json_edges
-from flink_gpu.formats.layout import Layout, find_layout, find_marks, telling_skipped
+from flink_gpu.formats.layout import TextLayout, find_layout, find_marks, telling_skipped
 from flink_gpu.formats.lines import BLOCK_BYTES, TextSplit
 from flink_gpu.formats.listing import Paths, find_files
 from flink_gpu.formats.scan import INFER_BYTES, Columns, Scan, key_types
@@ -38,11 +38,11 @@ _ESCAPE = r"""\\(?:[\\'"nrt]|(?:x|u[\da-cef][\da-f]|U000[\da-f]{3})[\da-f]{2})""
 _STRING = rf"""'(?:[^'\\]|{_ESCAPE})*'|"(?:[^"\\]|{_ESCAPE})*\""""
 _ITEMS = rf"""(?:{_STRING}|[^{{}}'"]|\{{(?:{_STRING}|[^{{}}'"])*\}})*"""  # of a Python dict
 
-Texts = Callable[[Rows], Columns]  # each role's cells
+Texts = Callable[[CellRows], Columns]  # each role's cells
 
 
 class EdgeScan(Scan):
-    def __init__(self, files: list[File], layout: Layout, texts: Texts, options: TextOptions) -> None:
+    def __init__(self, files: list[File], layout: TextLayout, texts: Texts, options: TextOptions) -> None:
         self.texts, self.relation, self.splits = texts, DEFAULT_RELATION, layout.splits(options.split_bytes)
         sample = [(rows, texts(rows)) for rows in layout.first_rows(BLOCK_BYTES, tell=True)]
         self.roles, keys = list(sample[0][1] if sample else named_roles(layout.names or [])), key_types(files)
@@ -67,7 +67,7 @@ class EdgeScan(Scan):
                 found["relation"] = pa.repeat(self.relation, len(found["head"]))
             yield found
 
-    def _typed(self, rows: Rows, role: str, texts: pa.StringArray) -> pa.Array:
+    def _typed(self, rows: CellRows, role: str, texts: pa.StringArray) -> pa.Array:
         if role not in ROLES[:3]:
             type_, fix = self.schema.field(role).type, "columns= or decimal="
             return rows.converted(without_missing(texts), type_, f"the {role} {{value}}", fix, self.marks)
@@ -103,21 +103,21 @@ def scan_edges(
 
 def _find_form(
     files: list[File], options: TextOptions, columns: Sequence[str | None] | None, adjacency: bool
-) -> tuple[str, Layout, Texts]:
+) -> tuple[str, TextLayout, Texts]:
     if reader := {".mtx": "read_matrix_market", ".parquet": "read_parquet"}.get(files[0].suffix):
         raise UsageError(f"{files[0].path} is no list of edges in text. Read it with {reader}.")
     heads, given = first_heads(files, options), options.delimiter
     whole = Dialect("", backslashes=options.escape == "\\", comments=options.comments)
     lines = pa.array([text for head in heads for text in head.lines], pa.string())
 
-    def line_by_line(dialect: Dialect = whole) -> Layout:
+    def line_by_line(dialect: Dialect = whole) -> TextLayout:
         """For lines of no set width. Those that begin like comments above the rows are comments."""
 
         def text_of(file: File) -> TextSplit:
             remarks = any(map(str.strip, (head := Head(file, options)).above)) or None
             return head.from_line(len(head.above) + bool(options.header), replace(dialect, remarks=remarks))
 
-        return Layout(for_each(files, text_of))
+        return TextLayout(for_each(files, text_of))
 
     if adjacency:
         delimiter = given or ("," if matches(lines, ",").true_count else SPACES)
@@ -146,11 +146,11 @@ def _find_form(
     return f"columns={roles[:30]}", layout, partial(_by_position, roles)
 
 
-def _by_position(roles: list[str | None], rows: Rows) -> Columns:
+def _by_position(roles: list[str | None], rows: CellRows) -> Columns:
     return {role: rows.column(index) for index, role in enumerate(roles) if role}
 
 
-def _neighbours(rows: Rows) -> Columns:
+def _neighbours(rows: CellRows) -> Columns:
     heads, tails = pc.list_element(rows.cells, 0), pc.list_slice(rows.cells, 1)
     if heads.null_count:
         raise rows.error(first_null(heads), "the head is empty: {line}.")
@@ -158,13 +158,13 @@ def _neighbours(rows: Rows) -> Columns:
     return {"head": heads.take(owners), "tail": tails.flatten().drop_null()}
 
 
-def _terms(pattern: str, what: str, rows: Rows) -> dict[str, pa.Array]:
+def _terms(pattern: str, what: str, rows: CellRows) -> dict[str, pa.Array]:
     if (terms := pc.extract_regex(rows.cells.flatten(), pattern)).null_count:
         raise rows.error(first_null(terms), f"{{line}} is not {what}.")
     return {field.name: terms.field(field.name) for field in terms.type}
 
 
-def _networkx(pattern: str, names: dict[str, str], rows: Rows) -> Columns:
+def _networkx(pattern: str, names: dict[str, str], rows: CellRows) -> Columns:
     """`names` has the attribute that fills each optional role."""
     found = _terms(pattern, "two nodes and their attributes, as the first rows are", rows)
     attributes = found.pop("attributes")

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from flink_gpu.errors import UsageError
-from flink_gpu.formats.cells import IN_DOUBT, REMARK, Rows, read_rows
+from flink_gpu.formats.cells import IN_DOUBT, REMARK, CellRows, read_rows
 from flink_gpu.formats.dialect import SPACES, Dialect
 from flink_gpu.formats.files import File
-from flink_gpu.formats.lines import Block, TextSplit, whole_file
+from flink_gpu.formats.lines import LineBlock, TextSplit, whole_file
 from flink_gpu.formats.scan import SPLIT_BYTES, check_bytes
 from flink_gpu.formats.values import is_number, is_text
 
@@ -86,7 +86,7 @@ class Head:
             size += len(line)
             if len(self.lines) == _HEAD_ROWS or size > (_HEAD_BYTES if self.lines[3:] else SPLIT_BYTES):
                 break
-        self.block = Block(whole, skipped, b"".join(self._raw))
+        self.block = LineBlock(whole, skipped, b"".join(self._raw))
 
     @property
     def has_content(self) -> bool:
@@ -115,8 +115,8 @@ class Head:
         return self
 
     def cells(self, text: str) -> list[str]:
-        block = Block(self.from_line(0, replace(self.dialect, comments="")), 0, f"{text}\n".encode())
-        return Rows(block).cells.flatten().fill_null("").to_pylist()
+        block = LineBlock(self.from_line(0, replace(self.dialect, comments="")), 0, f"{text}\n".encode())
+        return CellRows(block).cells.flatten().fill_null("").to_pylist()
 
     def commented_names(self) -> list[str] | None:
         """The cells of a comment just above the rows, where NumPy and SNAP write their headers."""

@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.formats.cells import Rows
+from flink_gpu.formats.cells import CellRows
 from flink_gpu.formats.edge_roles import are_roles, named_roles
 from flink_gpu.formats.files import File
 from flink_gpu.formats.heads import Head, TextOptions
-from flink_gpu.formats.lines import BLOCK_BYTES, Block, TextSplit, split_lines, whole_file
+from flink_gpu.formats.lines import BLOCK_BYTES, LineBlock, TextSplit, split_lines, whole_file
 from flink_gpu.formats.listing import Paths, find_files
 from flink_gpu.formats.scan import (
     INFER_BYTES,
@@ -55,7 +55,7 @@ class JsonScan(Scan):
         for block in split.blocks():
             yield self.columns(block)
 
-    def columns(self, block: Block) -> Columns:
+    def columns(self, block: LineBlock) -> Columns:
         with suppress(ValueError):
             return self._parse(block.data)
         lines = block.data.splitlines(keepends=True)
@@ -175,7 +175,7 @@ def refuse_json(heads: list[Head]) -> list[Head]:
 
 def json_edges(
     files: Sequence[File], options: TextOptions, columns: Sequence[str | None] | None
-) -> tuple[list[str | None], Callable[[Rows], Columns]]:
+) -> tuple[list[str | None], Callable[[CellRows], Columns]]:
     """Each field's role, and a function that gives their texts."""
     scan = plan_json(files, None, {}, INFER_BYTES, options)
     roles = list(columns or named_roles(scan.schema.names))
@@ -193,12 +193,12 @@ def json_edges(
     return roles, partial(_role_texts, scan, {role: field.name for role, field in fields.items()})
 
 
-def _role_texts(scan: JsonScan, names: dict[str, str], rows: Rows) -> Columns:
+def _role_texts(scan: JsonScan, names: dict[str, str], rows: CellRows) -> Columns:
     found = scan.columns(rows.block)
     return {role: found[name].cast(pa.string()) for role, name in names.items()}
 
 
-def _sample(texts: list[TextSplit], budget: int | None) -> Iterator[Block]:
+def _sample(texts: list[TextSplit], budget: int | None) -> Iterator[LineBlock]:
     seen = 0
     for text in texts:
         for block in text.blocks(min(budget or BLOCK_BYTES, BLOCK_BYTES)):

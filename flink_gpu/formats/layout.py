@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.formats import headers, values
-from flink_gpu.formats.cells import IN_DOUBT, REMARK, Rows, read_rows, used_widths
+from flink_gpu.formats.cells import IN_DOUBT, REMARK, CellRows, read_rows, used_widths
 from flink_gpu.formats.dialect import SPACES
 from flink_gpu.formats.files import File
 from flink_gpu.formats.headers import HeaderTest, Row, find_header, is_pandas_index, unique_names, used
@@ -25,12 +25,12 @@ from flink_gpu.formats.values import GROUPED, TypeGuess, all_match, is_number, i
 from flink_gpu.storage.paths import for_each
 
 Found = tuple[Row | None, int]  # a header, if there is one, and the line after it
-Cells = Callable[[Rows, str], pa.StringArray]
+Cells = Callable[[CellRows, str], pa.StringArray]
 _LIST = r"^[1-9]\d\d(,[1-9]\d\d)*$"
 
 
 @dataclass
-class Layout:
+class TextLayout:
     texts: list[TextSplit]  # the files that have content, each from its first row
     width: int = 0
     names: Row | None = None
@@ -44,7 +44,7 @@ class Layout:
             splits += [text] if first and is_short and np.diff(first.spans).max() > 1 else text.cut(size)
         return splits
 
-    def first_rows(self, size: float, *, by_row: bool = False, tell: bool = False) -> Iterator[Rows]:
+    def first_rows(self, size: float, *, by_row: bool = False, tell: bool = False) -> Iterator[CellRows]:
         """About `size` bytes of rows."""
         for text in self.texts:
             blocks = read_rows(text, int(min(size, BLOCK_BYTES)), by_row=by_row)
@@ -65,7 +65,7 @@ class Layout:
         return [f"encoding={text.encoding!r}, {text.dialect}; {header}" for text in self.texts[:1]]
 
 
-def telling_skipped(blocks: Iterator[Rows]) -> Iterator[Rows]:
+def telling_skipped(blocks: Iterator[CellRows]) -> Iterator[CellRows]:
     """Passes on the blocks that have rows, and then says what else they held."""
     skipped, seen = Counter[str](), 0
     try:
@@ -81,13 +81,13 @@ def telling_skipped(blocks: Iterator[Rows]) -> Iterator[Rows]:
 
 def find_layout(
     files: Sequence[File], heads: list[Head], is_header: HeaderTest, *, prose: bool = False, named: int = 0
-) -> Layout:
+) -> TextLayout:
     """`heads` are the evidence. `named` is the number of columns, where the user has told it."""
     if not heads:
-        return Layout([])
+        return TextLayout([])
     shared = max(heads, key=lambda head: len(head.lines)).find_dialect(heads, prose)
     if not (filled := [head for head in heads if head.read(shared, prose).rows]):
-        return Layout([])
+        return TextLayout([])
     first, below = filled[0], [row for head in filled[1:] for row in head.rows[1:]]
     header, start = _first_header(first, filled[1:], below, is_header)
     below = (first.rows[1:] + below) or first.rows[bool(header) :]
@@ -107,7 +107,7 @@ def find_layout(
     found = [part for part in for_each(files, text_of) if part]
     width = named if used(top) < named <= len(top) else used(top)
     if width < len(top):  # Spreadsheets pad rows with empty cells. A column counts once any row uses it.
-        for rows in Layout([text for text, _ in found]).first_rows(INFER_BYTES, by_row=True):
+        for rows in TextLayout([text for text, _ in found]).first_rows(INFER_BYTES, by_row=True):
             width = min(len(top), max(width, int(used_widths(rows.cells).max())))
     names = (header or [""] * width)[:width]
     # pandas' index is left out unless every file has it.
@@ -119,7 +119,7 @@ def find_layout(
             raise mismatch(path, text.file.path, "the columns", names, own)
         order = tuple(map(places.__getitem__, kept))
         texts.append(replace(text, dialect=replace(text.dialect, width=len(own), order=order)))
-    return Layout(texts, len(kept), header and [names[index] for index in kept.values()])
+    return TextLayout(texts, len(kept), header and [names[index] for index in kept.values()])
 
 
 def _first_header(head: Head, others: list[Head], below: list[Row], is_header: HeaderTest) -> Found:
@@ -164,7 +164,7 @@ def _first_row(head: Head, width: int, *, is_first: bool) -> int:
     return start
 
 
-def find_marks(decimal: str | None, columns: Iterable[tuple[Rows, pa.Array]], lists: bool = False) -> str:
+def find_marks(decimal: str | None, columns: Iterable[tuple[CellRows, pa.Array]], lists: bool = False) -> str:
     """The fewest marks that explain the columns of numbers. A later value that needs others is an error."""
     possible, doubt = [".", ",", *GROUPED.values()], None
     for rows, cells in [] if decimal else columns:

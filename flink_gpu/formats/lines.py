@@ -30,14 +30,14 @@ class TextSplit(Split):
     dialect: Dialect = field(default_factory=Dialect)
     preamble: int = 0  # the bytes above the first row, once they are UTF-8
 
-    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[Block]:
+    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[LineBlock]:
         line, rest, preamble = 0, b"", self.preamble
         try:
             for text in codecs.iterdecode(self._bytes(size), self.encoding):
                 data = rest + (text if line or rest else text.removeprefix("\ufeff")).encode()
                 feed = data.rfind(b"\n")
                 end = max(feed, data.rfind(b"\r", feed + 1, -1)) + 1  # An LF may yet follow a last CR.
-                block, rest = Block(self, line, data[:end]), data[end:]
+                block, rest = LineBlock(self, line, data[:end]), data[end:]
                 if end > preamble:
                     yield block.after(preamble)
                 line, preamble = line + count_lines(block.data), max(preamble - end, 0)
@@ -48,7 +48,7 @@ class TextSplit(Split):
             problem = f"the text is not {self.encoding.removesuffix('-sig')}. Pass its encoding, such as"
             raise self.error(line, f'{problem} encoding="cp1252".') from None
         if len(rest) > preamble:
-            yield Block(self, line, rest + b"\n")
+            yield LineBlock(self, line, rest + b"\n")
 
     def cut(self, split_bytes: int) -> list[TextSplit]:
         """This whole file in splits of about `split_bytes`, the first of which holds the preamble."""
@@ -74,15 +74,15 @@ class TextSplit(Split):
 
 
 @dataclass(frozen=True)
-class Block:
+class LineBlock:
     """Whole lines in UTF-8, with their endings. Methods count them from 0."""
 
     split: TextSplit
     line: int  # of the first, from 0 in the split
     data: bytes
 
-    def after(self, offset: int) -> Block:
-        return Block(self.split, self.line + count_lines(self.data[:offset]), self.data[offset:])
+    def after(self, offset: int) -> LineBlock:
+        return LineBlock(self.split, self.line + count_lines(self.data[:offset]), self.data[offset:])
 
     def error(self, line: int, problem: str) -> DataError:
         """`{line}` in `problem` stands for the line's text."""

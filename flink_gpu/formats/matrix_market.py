@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.errors import DataError
-from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.cells import CellRows, read_rows
 from flink_gpu.formats.dialect import Dialect
 from flink_gpu.formats.files import File
 from flink_gpu.formats.heads import Head, TextOptions
@@ -26,7 +26,7 @@ _MIRROR = {"general": None, "symmetric": (1, 1), "skew-symmetric": (-1, -1), "he
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class _MatrixFile:
     dialect: Dialect
     shape: tuple[int, int]
     dense: bool
@@ -55,7 +55,7 @@ class MatrixMarketScan(Scan):
         self.schema = pa.schema(fields + [("imaginary", pa.float64())] * imaginary)
         self.shape, self.findings = shape, [f"Matrix Market, {shape[0]:,} by {shape[1]:,}"]
         self.splits: list[TextSplit] = []
-        self.sources: dict[Split, tuple[_Matrix, int]] = {}  # with the number of the split's first entry
+        self.sources: dict[Split, tuple[_MatrixFile, int]] = {}  # with the number of the split's first entry
 
     def _read(self, split: TextSplit, columns: list[str]) -> Iterator[Columns]:
         matrix, first = self.sources[split]
@@ -79,7 +79,7 @@ class MatrixMarketScan(Scan):
             yield dict(zip(self.schema.names, map(pa.array, arrays), strict=True))
 
 
-def _indices(rows: Rows, position: int, limit: int) -> np.ndarray:
+def _indices(rows: CellRows, position: int, limit: int) -> np.ndarray:
     axis = ("row", "column")[position]
     indices = rows.converted(rows.column(position), pa.int64(), f"the {axis} {{value}}").to_numpy()
     for row in np.flatnonzero((indices < 1) | (indices > limit)):
@@ -87,7 +87,7 @@ def _indices(rows: Rows, position: int, limit: int) -> np.ndarray:
     return indices - 1
 
 
-def _values(rows: Rows, position: int, field: str) -> np.ndarray:
+def _values(rows: CellRows, position: int, field: str) -> np.ndarray:
     texts = pc.ascii_ltrim(pc.replace_substring(rows.column(position), "D", "E"), "+")  # Fortran's +1D+3
     return rows.converted(texts, pa.float64(), "the entry {value}", "", ".", "integer" in field).to_numpy()
 
@@ -117,7 +117,7 @@ def scan_matrix_market(
     return scan
 
 
-def _read_header(file: File, options: TextOptions) -> tuple[Head, _Matrix, int]:
+def _read_header(file: File, options: TextOptions) -> tuple[Head, _MatrixFile, int]:
     head = Head(file, options)
     line, banner = next(((n, t) for n, t in enumerate(head.above + head.lines) if t.strip()), (0, ""))
     kinds = f"(coordinate|array(?! pattern)) ({'|'.join(_VALUES_PER_ENTRY)}) ({'|'.join(_MIRROR)})"
@@ -134,7 +134,7 @@ def _read_header(file: File, options: TextOptions) -> tuple[Head, _Matrix, int]:
     if symmetry != "general" and height != width:
         raise head.block.error(line, f"a {symmetry} matrix must be square, not {height} by {width}.")
     cells = _VALUES_PER_ENTRY[field] + (0 if dense else 2)
-    matrix = _Matrix(Dialect(comments=head.marks, width=cells), (height, width), dense, field, symmetry)
+    matrix = _MatrixFile(Dialect(comments=head.marks, width=cells), (height, width), dense, field, symmetry)
     if not dense:
         return head, matrix, int(sizes[2])
     side = height - matrix.below

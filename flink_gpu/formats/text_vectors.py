@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.errors import UsageError
-from flink_gpu.formats.cells import Rows, read_rows
+from flink_gpu.formats.cells import CellRows, read_rows
 from flink_gpu.formats.dialect import SPACES, Dialect
 from flink_gpu.formats.files import File
 from flink_gpu.formats.headers import ID_NAMES, LABEL_NAMES, Row, header_by_values, is_pandas_index, last_word
 from flink_gpu.formats.heads import Head
-from flink_gpu.formats.layout import Layout, find_layout, find_marks, telling_skipped
+from flink_gpu.formats.layout import TextLayout, find_layout, find_marks, telling_skipped
 from flink_gpu.formats.lines import BLOCK_BYTES, TextSplit
 from flink_gpu.formats.scan import Columns, check_columns, check_length
 from flink_gpu.formats.values import TypeGuess, all_match, first_null, holds_any, is_number, is_text
@@ -77,7 +77,7 @@ class TextVectors:
                 found["id"] = rows.converted(ids, id_type, "the id {value}", "id_type='STRING'", ".", True)
             yield found
 
-    def _texts(self, rows: Rows) -> pa.StringArray:
+    def _texts(self, rows: CellRows) -> pa.StringArray:
         if self.has_words:
             _join_words(rows, self.layout.width)
         if not self.is_packed:
@@ -88,7 +88,7 @@ class TextVectors:
         return lists.flatten()
 
 
-def _join_words(rows: Rows, width: int) -> None:
+def _join_words(rows: CellRows, width: int) -> None:
     """Joins the pieces of words that hold spaces, unless the last could be one value too many."""
 
     def joined(cells: Row) -> Row:
@@ -115,7 +115,7 @@ def _unpack(cells: pa.StringArray) -> pa.ListArray:
     return pa.ListArray.from_arrays(lists.offsets, pc.ascii_trim_whitespace(lists.values))
 
 
-def _word_lists(files: Sequence[File], heads: list[Head]) -> Layout | None:
+def _word_lists(files: Sequence[File], heads: list[Head]) -> TextLayout | None:
     """The layout of word2vec or GloVe files, whose words may be quotes, commas or comment marks."""
     if not heads or heads[0].delimiter not in (None, SPACES) or not (width := _word_list_shape(heads[0])[0]):
         return None
@@ -127,7 +127,7 @@ def _word_lists(files: Sequence[File], heads: list[Head]) -> Layout | None:
         start = len(head.above) + 1 if _word_list_shape(head)[1] else max(notes, default=0)
         return head.from_line(start, Dialect(comments=head.options.comments, width=width, remarks=False))
 
-    return Layout(for_each(files, text_of), width)
+    return TextLayout(for_each(files, text_of), width)
 
 
 def _word_list_shape(head: Head) -> tuple[int, bool]:
@@ -161,7 +161,7 @@ def _is_header(row: Row, below: Sequence[Row], may_be_numbered: bool) -> bool | 
     return verdict
 
 
-def _position(layout: Layout, column: Column) -> int:
+def _position(layout: TextLayout, column: Column) -> int:
     path, width = layout.texts[0].file.path, layout.width
     if isinstance(column, str):
         if layout.names is None:
@@ -173,7 +173,7 @@ def _position(layout: Layout, column: Column) -> int:
     return column % width
 
 
-def _find_id(layout: Layout, sample: list[Rows], kept: list[int]) -> int | None:
+def _find_id(layout: TextLayout, sample: list[CellRows], kept: list[int]) -> int | None:
     """The column that identifies rows: by its name, or a first or last one of text or counted numbers."""
 
     def column(index: int) -> pa.StringArray:

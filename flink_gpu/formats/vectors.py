@@ -24,11 +24,11 @@ from flink_gpu.formats.text_vectors import Column, TextVectors
 from flink_gpu.formats.values import parse_type
 from flink_gpu.storage.paths import for_each
 
-Source = BinaryVectors | TextVectors
+VectorFile = BinaryVectors | TextVectors
 
 
 class VectorScan(Scan):
-    def __init__(self, schema: pa.Schema, splits: list[Split], sources: dict[File, Source]) -> None:
+    def __init__(self, schema: pa.Schema, splits: list[Split], sources: dict[File, VectorFile]) -> None:
         self.schema, self.splits, self.sources = schema, splits, sources
         self.first_rows, row = dict[Split, int](), 0  # where rows are numbered
         for split in splits:
@@ -68,7 +68,7 @@ def scan_vectors(
     if binary and (is_for_text or options != TextOptions(split_bytes=options.split_bytes)):
         raise UsageError(f"{binary[0].path} is binary: only dtype, id_type and split_bytes apply to it.")
     matrices = [matrix for matrix in for_each(binary, open_binary) if matrix]
-    sources: dict[File, Source] = {matrix.file: matrix for matrix in matrices}
+    sources: dict[File, VectorFile] = {matrix.file: matrix for matrix in matrices}
     splits = [split for matrix in matrices for split in matrix.splits(options.split_bytes)]
     others = [file for file in files if file.suffix not in SUFFIXES]
     text = TextVectors(refuse_json(first_heads(others, options)), others, id_column, ignore_columns)

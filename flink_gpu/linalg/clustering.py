@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pyflink.table import Table
 
 from flink_gpu.compute.linalg import models, tasks
-from flink_gpu.linalg import calls
+from flink_gpu.operators import algorithms
 from flink_gpu.operators.flow import Placement, add_stage, schema_of_table
 from flink_gpu.runtime.blobs import pack
 from flink_gpu.runtime.types import parse_type
@@ -38,18 +38,18 @@ class KMeansModel:
     ) -> Table:
         """The table's columns, plus the number of each row's nearest centre. Lazy, and fit for streams."""
         vector = vector or self.vector
-        calls.column_type(table, vector, "arrays of numbers", "vector")
+        algorithms.column_type(table, vector, "arrays of numbers", "vector")
         stage = Stage(
             name="kmeans",
             inputs=[vector],
             outputs={output: parse_type("INT")},
             library="torch",
-            function="flink_gpu.compute.linalg.stages:assign",
+            function="flink_gpu.compute.linalg.batch_functions:assign",
             pickled=pack((None, {"centers": self.centers})),
             constants={"column": vector},
             trusted=True,
         )
-        return add_stage(table, stage, Placement(device, stay_on_cpu=calls.too_small_for_a_gpu([table])))
+        return add_stage(table, stage, Placement(device, stay_on_cpu=algorithms.too_small_for_a_gpu([table])))
 
 
 def kmeans(
@@ -87,5 +87,5 @@ def kmeans(
         tolerance=tolerance,
         seed=seed,
     )
-    _, found = calls.run("kmeans", task, {"input": table}, workers=workers, device=device).values[0]
+    _, found = algorithms.run("kmeans", task, {"input": table}, workers=workers, device=device).values[0]
     return KMeansModel(**found, vector=vector)

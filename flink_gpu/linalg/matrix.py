@@ -10,15 +10,16 @@ import numpy as np
 import scipy.sparse
 from pyflink.table import Table
 
+from flink_gpu.checks import check_count, check_stopping, real_array
 from flink_gpu.compute.linalg import expression, models, optimizer, tasks
-from flink_gpu.compute.linalg.expression import Node, Shape, Source
+from flink_gpu.compute.linalg.expression import MatrixSource, Node, Shape
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg import calls, operands
+from flink_gpu.linalg import operands
 from flink_gpu.linalg.operands import Operand
-from flink_gpu.operators.flow import FileSource, FlowTable, flow_of, manifest_of, schema_of_table
+from flink_gpu.operators import algorithms
+from flink_gpu.operators.flow import FileInput, FlowTable, flow_of, manifest_of, schema_of_table
 from flink_gpu.operators.gang import GangResult
 from flink_gpu.operators.persistence import unpersist
-from flink_gpu.runtime.checks import check_count, check_stopping, real_array
 from flink_gpu.storage.paths import Location, locate
 
 
@@ -85,7 +86,7 @@ class Matrix:
             size = (check_count(shape[0], "shape[0]"), check_count(shape[1], "shape[1]"))
         elif isinstance(table, FlowTable) and (row, column) == ("row_index", "column_index"):
             flow = flow_of(table)
-            if isinstance(flow.source, FileSource) and not flow.stages:
+            if isinstance(flow.source, FileInput) and not flow.stages:
                 size = getattr(flow.source.scan, "shape", size)
         return _of_table(table, "entries", (row, column, entry), None, size)
 
@@ -480,7 +481,9 @@ def _row_count(table: Table) -> int | None:
 
 def _of_table(table: Table, form: str, fields: tuple[str, ...], index: str | None, shape: Shape) -> Matrix:
     dtype = tasks.element_type(schema_of_table(table), form, fields, index)
-    return _of_operand(Operand(calls.narrowed(table, [*fields, index]), shape), form, fields, index, dtype)
+    return _of_operand(
+        Operand(algorithms.narrowed(table, [*fields, index]), shape), form, fields, index, dtype
+    )
 
 
 def _of_output(done: GangResult, shape: Shape, dtype: str, sparse: bool = False) -> Matrix:
@@ -491,5 +494,5 @@ def _of_output(done: GangResult, shape: Shape, dtype: str, sparse: bool = False)
 def _of_operand(
     operand: Operand, form: str, fields: tuple[str, ...], index: str | None, dtype: str
 ) -> Matrix:
-    node = expression.source(Source(operand.name, form, fields, index), operand.shape, dtype)
+    node = expression.source(MatrixSource(operand.name, form, fields, index), operand.shape, dtype)
     return Matrix(node, {operand.name: operand})

@@ -8,23 +8,23 @@ from typing import Any
 import pyarrow as pa
 from pyflink.table import Table
 
+from flink_gpu.checks import check_count
 from flink_gpu.compute.linalg.task import check_metric
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg.calls import column_type, narrowed, too_small_for_a_gpu
+from flink_gpu.operators.algorithms import column_type, narrowed, too_small_for_a_gpu
 from flink_gpu.operators.flow import (
-    BlockSource,
+    BlockInput,
     Placement,
-    Rows,
-    RowSource,
+    RowInput,
+    TableOrStream,
     add_stage,
     persisted_source,
     schema_of_table,
     unplanned_flow,
 )
 from flink_gpu.operators.persistence import persist
-from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import Schema, SqlType, parse_type, schema_to_json, select_columns
-from flink_gpu.storage.keys import require_comparable
+from flink_gpu.storage.key_search import require_comparable
 from flink_gpu.storage.predicates import Predicate, Tree
 from flink_gpu.worker.plan import Stage
 
@@ -32,7 +32,7 @@ Names = str | Sequence[str] | Mapping[str, str]
 
 
 def knn(
-    queries: Rows,
+    queries: TableOrStream,
     corpus: Table,
     k: int = 10,
     metric: str = "cosine",
@@ -44,7 +44,7 @@ def knn(
     where: str | None = None,
     columns: Names = (),
     device: str | None = None,
-) -> Rows:
+) -> TableOrStream:
     """Each query's `k` exact neighbours: its own columns, plus `neighbor`, `score` and `neighbor_rank`.
 
     The queries are lazy and may be a stream. The corpus is persisted now, unless it is already, and may be
@@ -106,7 +106,7 @@ def knn(
         outputs=outputs | {name: _nullable(stored[column]) for name, column in returned.items()},
         shape="expand",
         library="torch",
-        function="flink_gpu.compute.linalg.stages:neighbors",
+        function="flink_gpu.compute.linalg.batch_functions:neighbors",
         constants=constants,
         tables={"corpus": _reference(source, read)},
         trusted=True,
@@ -148,7 +148,7 @@ def _check_match(matched: Mapping[str, str], own: Schema, stored: Schema) -> Non
             )
 
 
-def _reference(source: BlockSource, read: Schema) -> dict[str, Any]:
+def _reference(source: BlockInput, read: Schema) -> dict[str, Any]:
     reference = source.readable().reference
     if source.name is not None:
         declared = {name: _nullable(type_) for name, type_ in read.items()}
@@ -160,8 +160,8 @@ def _refuse_followed(corpus: Table) -> None:
     """A copy of a table with `refresh` would never see a new version."""
     flow = unplanned_flow(corpus)
     source = flow.sessions[0].source
-    is_followed = isinstance(source, BlockSource) and source.refresh is not None
-    if isinstance(source, RowSource) and source.table is not None:
+    is_followed = isinstance(source, BlockInput) and source.refresh is not None
+    if isinstance(source, RowInput) and source.table is not None:
         is_followed = flow.bridge.jvm.sql.cache.SnapshotTable.isFollowedIn(source.table.getQueryOperation())
     if is_followed:
         raise UsageError(

@@ -10,7 +10,7 @@ from pyflink.table import Table
 
 from flink_gpu.compute.linalg import expression, tasks
 from flink_gpu.compute.linalg.expression import Node, Shape
-from flink_gpu.linalg import calls
+from flink_gpu.operators import algorithms
 from flink_gpu.operators.flow import manifest_of
 from flink_gpu.operators.gang import GangResult
 from flink_gpu.operators.persistence import persist
@@ -53,7 +53,7 @@ def run(
         bound(root, operands)
     # A product of two small tables can be large, and a user's function may expect a GPU.
     may_be_small = len(operands) == 1 and not any(node.op == "map_blocks" for node in expression.walk(*roots))
-    result = calls.run(
+    result = algorithms.run(
         name,
         tasks.action(action, roots, options),
         {name: operand.snapshot() for name, operand in operands.items()},

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from flink_gpu.checks import real_array
 from flink_gpu.compute.linalg.task import float_type
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg.calls import column_type, too_small_for_a_gpu
-from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of
+from flink_gpu.operators.algorithms import column_type, too_small_for_a_gpu
+from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, manifest_of
 from flink_gpu.runtime.blobs import pack
-from flink_gpu.runtime.checks import real_array
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker.plan import Stage
 
@@ -18,8 +18,8 @@ _FEWEST_GPU_COLUMNS = 8
 
 
 def matmul(
-    table: Rows, column: str, weights: Any, output: str = "projected", *, device: str | None = None
-) -> Rows:
+    table: TableOrStream, column: str, weights: Any, output: str = "projected", *, device: str | None = None
+) -> TableOrStream:
     """The table's columns, plus `output`: each vector of `column` times `weights`. Lazy.
 
     `ARRAY<FLOAT>` is multiplied in full float32, whatever TF32 setting other code has made, and any other
@@ -40,7 +40,7 @@ def matmul(
         inputs=[column],
         outputs={output: parse_type(f"ARRAY<{number}>" if weights.ndim == 2 else number)},
         library="torch",
-        function="flink_gpu.compute.linalg.stages:project",
+        function="flink_gpu.compute.linalg.batch_functions:project",
         pickled=pack((None, {"weights": weights})),
         constants={"column": column},
         trusted=True,

@@ -24,8 +24,8 @@ from flink_gpu.operators.shared_blobs import supplying
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import Schema, parse_type
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.location import open_store
-from flink_gpu.storage.store import Store
 from flink_gpu.worker.pool import uninstalled_package_path
 
 _POLL_MILLIS = 100
@@ -106,7 +106,7 @@ class Bridge:
     def options(self) -> Options:
         return Options(json.loads(self.java.optionsJson()))
 
-    def store(self) -> Store:
+    def store(self) -> BlockStore:
         return open_store(self.options()["gpu.persist.dir"])
 
     def parallelism(self) -> int:
@@ -141,7 +141,7 @@ class Bridge:
     def client_needs_json(self) -> str:
         return json.dumps({**self.python_needs(), "client": sys.executable})
 
-    def run(self, rows: Any, name: str, store: Store | None = None) -> None:
+    def run(self, rows: Any, name: str, store: BlockStore | None = None) -> None:
         """Run a stream to its end as a job of its own."""
         self.jvm.planning.TableBridge.requireBounded(rows, name)
         self.launch(lambda jobs: jobs.job(rows, name), name, store)
@@ -150,7 +150,7 @@ class Bridge:
         self,
         make_job: Callable[[Any], Any],
         name: str,
-        store: Store | None,
+        store: BlockStore | None,
         is_done: Callable[[], bool] = lambda: False,
     ) -> list[Any]:
         """`wait` for a job, keep its report, and return the receipts that came with that.

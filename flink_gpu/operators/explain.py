@@ -10,7 +10,7 @@ from pyflink.table import Table
 from flink_gpu.errors import DeviceError
 from flink_gpu.formats.whole_files import WholeFileScan
 from flink_gpu.operators.failures import flink_failures
-from flink_gpu.operators.flow import BlockSource, FileSource, Flow, FlowTable, RowSource, bridge_of
+from flink_gpu.operators.flow import BlockInput, FileInput, Flow, FlowTable, RowInput, bridge_of
 from flink_gpu.runtime import discovery
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.worker.plan import needed_columns
@@ -35,18 +35,18 @@ def _describe(flow: Flow, number: int) -> str:
     lines = [f"Session {number} on {_device(flow)}", f"  source  {_source(flow)}"]
     for position, stage in enumerate(flow.stages):
         outputs = ", ".join(f"{name} {type_.text}" for name, type_ in stage.outputs.items())
-        label = "fused " if position or not isinstance(flow.source, RowSource) else "stage "
+        label = "fused " if position or not isinstance(flow.source, RowInput) else "stage "
         lines.append(f"  {label}  {stage.name}({', '.join(stage.inputs)}) -> {outputs}")
     return "\n".join(lines)
 
 
 def _source(flow: Flow) -> str:
     source = flow.source
-    if isinstance(source, BlockSource):
+    if isinstance(source, BlockInput):
         manifest, named = source.manifest, "" if source.name is None else f" {source.name!r}"
         size = f"{manifest.rows:,} rows, {len(manifest.blocks)} blocks, level {manifest.level}"
         return f"persisted table{named} ({size}), read by the workers"
-    if isinstance(source, FileSource):
+    if isinstance(source, FileInput):
         scan = source.scan
         columns = ", ".join(f"{name} {type_.text}" for name, type_ in source.schema.items())
         files = scan.files if isinstance(scan, WholeFileScan) else {split.file for split in scan.splits}

@@ -14,8 +14,8 @@ from flink_gpu.errors import UsageError
 from flink_gpu.formats.scan import Scan
 from flink_gpu.operators import lifetime
 from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.data_streams import TIMESTAMP, FlowStream, StreamColumns
 from flink_gpu.operators.failures import flink_failures
-from flink_gpu.operators.streams import TIMESTAMP, FlowStream, StreamColumns
 from flink_gpu.runtime.blobs import Blob, pack
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.types import Schema, schema_to_json, select_columns
@@ -25,7 +25,7 @@ from flink_gpu.worker import plan
 from flink_gpu.worker.plan import Stage
 
 SAME_PARALLELISM = 0
-Rows = TypeVar("Rows", bound=Table | DataStream)
+TableOrStream = TypeVar("TableOrStream", bound=Table | DataStream)
 """The lazy calls take either kind, and return the same."""
 
 
@@ -63,7 +63,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class RowSource:
+class RowInput:
     """Rows that Flink feeds through the ring."""
 
     plan_rows: Callable[[], Any]
@@ -83,7 +83,7 @@ class RowSource:
 
 
 @dataclass(frozen=True)
-class BlockSource:
+class BlockInput:
     manifest: Manifest
     lease: Lease
     name: str | None = None
@@ -109,7 +109,7 @@ class BlockSource:
 
 
 @dataclass(frozen=True)
-class FileSource:
+class FileInput:
     scan: Scan
     schema: Schema
     parallelism: int = SAME_PARALLELISM
@@ -127,7 +127,7 @@ class Flow:
     """A source and the stages that have been fused onto it."""
 
     bridge: Bridge
-    source: RowSource | BlockSource | FileSource
+    source: RowInput | BlockInput | FileInput
     stages: tuple[Stage, ...] = ()
     placement: Placement = field(default_factory=Placement)
 
@@ -145,7 +145,7 @@ class Flow:
     @property
     def sessions(self) -> list[Flow]:
         """The flows whose rows lead to this one through the JVM, first to last, and this one."""
-        upstream = self.source.upstream if isinstance(self.source, RowSource) else None
+        upstream = self.source.upstream if isinstance(self.source, RowInput) else None
         return [self] if upstream is None else [*upstream.sessions, self]
 
     @property
@@ -154,13 +154,13 @@ class Flow:
 
     @property
     def rowtime(self) -> str | None:
-        name = self.source.rowtime if isinstance(self.source, RowSource) else None
+        name = self.source.rowtime if isinstance(self.source, RowInput) else None
         is_lost = any(stage.shape in ("flat", "groups") or name in stage.outputs for stage in self.stages)
         return None if is_lost else name
 
     @property
     def shares(self) -> int:
-        assert not isinstance(self.source, RowSource)
+        assert not isinstance(self.source, RowInput)
         return max(1, min(self.source.parallelism or self.bridge.parallelism(), self.source.most_shares))
 
     def then(self, stage: Stage, placement: Placement, parallelism: int = SAME_PARALLELISM) -> Flow:
@@ -176,7 +176,7 @@ class Flow:
     @property
     def _is_bare(self) -> bool:
         """Whether the rows are simply Flink's."""
-        return isinstance(self.source, RowSource) and not self.stages
+        return isinstance(self.source, RowInput) and not self.stages
 
     def _can_fuse(self, parallelism: int) -> bool:
         if not self.bridge.options()["gpu.fusion.enabled"]:
@@ -184,14 +184,14 @@ class Flow:
         if parallelism == SAME_PARALLELISM:
             return True
         # Only Flink can deal a session's output, or one long file, to other subtasks.
-        too_few = isinstance(self.source, FileSource) and self.source.most_shares < parallelism
+        too_few = isinstance(self.source, FileInput) and self.source.most_shares < parallelism
         return not self.stages and not too_few
 
     def through_flink(self) -> Flow:
         """A flow that starts from this one's rows in the JVM."""
         if self._is_bare:
             return self
-        return Flow(self.bridge, RowSource(cache(self.rows), self.schema, self.rowtime, upstream=self))
+        return Flow(self.bridge, RowInput(cache(self.rows), self.schema, self.rowtime, upstream=self))
 
     def fusable(self) -> Flow:
         """The flow that a sink may extend."""
@@ -199,13 +199,13 @@ class Flow:
 
     def rows(self) -> Any:
         """The flow's rows as a Java stream."""
-        if isinstance(self.source, RowSource) and not self.stages:
+        if isinstance(self.source, RowInput) and not self.stages:
             return self.source.rows
-        if isinstance(self.source, BlockSource) and not self.stages:
+        if isinstance(self.source, BlockInput) and not self.stages:
             return self.bridge.java.scan(self._snapshot(self.source))
         if not self._may_read_in_workers:
             return self._after_scan().rows()
-        if not (isinstance(self.source, RowSource) and self.keeps_rows):
+        if not (isinstance(self.source, RowInput) and self.keeps_rows):
             return self.into(plan.ring(self.schema), list(self.schema))
         return self.into(*self._row_by_row())
 
@@ -214,12 +214,12 @@ class Flow:
         java, flows = self.bridge.java, self.sessions
         source, fused = flows[0].source, None
         self.note_planned()
-        if isinstance(self.source, BlockSource) and not self.stages:
+        if isinstance(self.source, BlockInput) and not self.stages:
             return java.table(self._snapshot(self.source))
         is_row_wise = all(flow.stages and flow.keeps_rows for flow in flows)
-        if is_row_wise and isinstance(source, RowSource) and source.table is not None:
+        if is_row_wise and isinstance(source, RowInput) and source.table is not None:
             rows = source.table
-        elif is_row_wise and len(flows) == 1 and not isinstance(source, RowSource):
+        elif is_row_wise and len(flows) == 1 and not isinstance(source, RowInput):
             # A filter is worth taking the rows through the JVM first.
             rows, flows = Flow(self.bridge, source).table(), [self._after_scan()]
             if self._may_read_in_workers:
@@ -233,7 +233,7 @@ class Flow:
     def into(self, sink: Mapping[str, Any], columns: Sequence[str], name: str | None = None) -> Any:
         """The Java stream of a session that ends in `sink`, which takes `columns`."""
         spec = self._spec(sink, columns, name)
-        if isinstance(self.source, RowSource):
+        if isinstance(self.source, RowInput):
             return self.bridge.jvm.operators.Sessions.feed(self.source.rows, spec, self.source.parallelism)
         return self.bridge.java.read(spec)
 
@@ -241,18 +241,18 @@ class Flow:
         """Flink is about to get a plan that may outlive this flow, and needs its tables."""
         for flow in self.sessions:
             tables = [table for stage in flow.stages for table in stage.tables.values()]
-            tables += [flow.source.manifest.reference] if isinstance(flow.source, BlockSource) else []
+            tables += [flow.source.manifest.reference] if isinstance(flow.source, BlockInput) else []
             lifetime.note_planned(table["generation"] for table in tables)
 
     @property
     def _may_read_in_workers(self) -> bool:
         """A checkpoint could not say how far a session has come that reads and transforms a table."""
-        return not (isinstance(self.source, BlockSource) and self.bridge.java.takesCheckpoints())
+        return not (isinstance(self.source, BlockInput) and self.bridge.java.takesCheckpoints())
 
     def _after_scan(self) -> Flow:
         return replace(self, source=Flow(self.bridge, self.source).through_flink().source)
 
-    def _snapshot(self, source: BlockSource) -> Any:
+    def _snapshot(self, source: BlockInput) -> Any:
         refresh = None if source.refresh is None else round(1e3 * source.refresh)
         reader = self._spec(plan.ring(self.schema), list(self.schema))
         return self.bridge.jvm.sql.cache.SnapshotTable(reader, source.name, refresh)
@@ -281,7 +281,7 @@ class Flow:
         placement = placement or self.placement
         read = select_columns(self.source.schema, plan.needed_columns(self.stages, columns)[0])
         source = plan.ring(read)
-        if not isinstance(self.source, RowSource):
+        if not isinstance(self.source, RowInput):
             source = {**self.source.to_json(blobs), "columns": schema_to_json(read), "shares": self.shares}
         names = [stage.name for stage in self.stages] + ([] if name is None else [name])
         return {
@@ -329,7 +329,7 @@ def schema_of_table(table: Table | DataStream) -> Schema:
 def flow_of(table: Table) -> Flow:
     """The table's flow, for a call that takes inserts only. What Flink has to plan is planned now."""
     flow = unplanned_flow(table)
-    if isinstance(source := flow.sessions[0].source, RowSource):
+    if isinstance(source := flow.sessions[0].source, RowInput):
         _ = source.rows
     return flow
 
@@ -340,7 +340,7 @@ def unplanned_flow(table: Table) -> Flow:
         return table._flow
     java = table._j_table
     rows, rowtime = cache(lambda: bridge.java.rows(java)), bridge.jvm.planning.TableBridge.rowtime(java)
-    return Flow(bridge, RowSource(rows, bridge.schema(table), rowtime, table=java))
+    return Flow(bridge, RowInput(rows, bridge.schema(table), rowtime, table=java))
 
 
 def manifest_of(table: Table) -> Manifest | None:
@@ -349,19 +349,18 @@ def manifest_of(table: Table) -> Manifest | None:
     return None if source is None else source.readable()
 
 
-def persisted_source(table: Table) -> BlockSource | None:
-    if (
-        isinstance(table, FlowTable)
-        and isinstance(table._flow.source, BlockSource)
-        and not table._flow.stages
-    ):
+def persisted_source(table: Table) -> BlockInput | None:
+    if isinstance(table, FlowTable) and isinstance(table._flow.source, BlockInput) and not table._flow.stages:
         return table._flow.source
     return None
 
 
 def add_stage(
-    table: Rows, stage: Stage, placement: Placement | None = None, parallelism: int = SAME_PARALLELISM
-) -> Rows:
+    table: TableOrStream,
+    stage: Stage,
+    placement: Placement | None = None,
+    parallelism: int = SAME_PARALLELISM,
+) -> TableOrStream:
     """The table or stream after a stage, lazily."""
     placement = placement or Placement()
     if not isinstance(table, DataStream):
@@ -384,5 +383,5 @@ def _as_flow(stream: DataStream) -> FlowStream:
     if isinstance(stream, FlowStream) and stream.can_be_extended:
         return stream
     origin = StreamColumns.of(stream)
-    flow = Flow(origin.bridge, RowSource(cache(origin.java.rows), origin.schema))
+    flow = Flow(origin.bridge, RowInput(cache(origin.java.rows), origin.schema))
     return FlowStream(flow, origin, frozenset(origin.schema))

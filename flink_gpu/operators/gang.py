@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from pyflink.table import Table, TableEnvironment
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.flow import Flow, Placement, RowSource, bridge_of, flow_of
+from flink_gpu.operators.flow import Flow, Placement, RowInput, bridge_of, flow_of
 from flink_gpu.operators.gang_watch import Event, Watcher
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
 from flink_gpu.runtime import pickling
 from flink_gpu.runtime.blobs import Blob
-from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.discovery import has_driver
 from flink_gpu.runtime.types import schema_from_json, schema_to_json, select_columns
+from flink_gpu.storage.block_store import Snapshot
 from flink_gpu.storage.manifests import Manifest
-from flink_gpu.storage.store import Snapshot
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.worker import plan
 
 if TYPE_CHECKING:
-    from flink_gpu.worker.gang import Gang
+    from flink_gpu.worker.gang import Rank
 
 _PREFERRED_BLOCKS = 16
 
@@ -40,7 +40,7 @@ class GangResult:
 
 
 def run_gang(
-    body: Callable[[Gang], Any],
+    body: Callable[[Rank], Any],
     *,
     name: str,
     inputs: Mapping[str, Table] | None = None,
@@ -162,13 +162,13 @@ def _session(
     if not _reads_in_ranks(flow, placement, ranks):
         flow = flow.through_flink()
     session = flow.plan({**sink, "takes": schema_to_json(taken)}, list(taken), blobs, name, placement)
-    return session, flow.source.rows if isinstance(flow.source, RowSource) else None
+    return session, flow.source.rows if isinstance(flow.source, RowInput) else None
 
 
 def _reads_in_ranks(flow: Flow, placement: Placement, ranks: int) -> bool:
     """Whether each rank can read and transform a share by itself, keeping the rows out of the JVM."""
     options = flow.bridge.options()
-    if isinstance(flow.source, RowSource) or not options["gpu.fusion.enabled"]:
+    if isinstance(flow.source, RowInput) or not options["gpu.fusion.enabled"]:
         return False
     fits = not flow.stages or flow.placement.joined(Placement(placement.device), options["gpu.device"])
     return bool(fits) and flow.source.most_shares >= ranks

@@ -21,8 +21,8 @@ from flink_gpu.runtime.casting import to_arrow_array, to_arrow_batch
 from flink_gpu.runtime.containers import as_array
 from flink_gpu.runtime.devices import to_host
 from flink_gpu.runtime.types import parse_type, schema_of, select_columns
-from flink_gpu.storage.store import Snapshot
-from flink_gpu.storage.stored import StoredRows, is_dense
+from flink_gpu.storage.block_store import Snapshot
+from flink_gpu.storage.table_rows import StoredRows, is_dense
 from flink_gpu.storage.writing import BlockWriter
 
 # Keeps a batch's offsets well inside 32 bits.

@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from flink_gpu.cluster.configuration import flink_home, read_options
 from flink_gpu.errors import SetupError
 from flink_gpu.operators import class_archive
-from flink_gpu.operators.cluster_config import flink_home, read_options
 
 JAVA_VERSION = 17
 _LOGGING = "log4j-cli.properties"

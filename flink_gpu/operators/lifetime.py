@@ -10,22 +10,22 @@ from typing import NamedTuple
 
 from pyflink.java_gateway import get_gateway
 
+from flink_gpu.storage.block_store import BlockStore, Snapshot
 from flink_gpu.storage.cleanup import collect, collect_table
 from flink_gpu.storage.leases import Lease
-from flink_gpu.storage.store import Snapshot, Store
 
 # Java only finds out that no plan is left when it collects its garbage, which is slow.
 _BYTES_WORTH_A_COLLECTION = 64 << 20
 
 
-class _Held(NamedTuple):
+class _KeptTable(NamedTuple):
     root: str
     name: str | None
     bytes: int
     manifest: weakref.ref[object]
 
 
-_held: dict[Lease, _Held] = {}
+_held: dict[Lease, _KeptTable] = {}
 _planned: set[str] = set()
 _collected_for: set[Lease] = set()
 _sweeping = threading.Lock()
@@ -34,7 +34,7 @@ _sweeping = threading.Lock()
 def hold(snapshot: Snapshot, name: str | None) -> None:
     """Keep the lease as long as the manifest object lives, and then as long as Flink has a plan of it."""
     manifest = snapshot.manifest
-    _held[snapshot.lease] = _Held(manifest.root, name, manifest.bytes, weakref.ref(manifest))
+    _held[snapshot.lease] = _KeptTable(manifest.root, name, manifest.bytes, weakref.ref(manifest))
 
 
 def note_planned(generations: Iterable[str]) -> None:
@@ -68,7 +68,7 @@ def release_dropped() -> None:
         for lease in dropped:
             release(lease)
         for root, name in {(held.root, held.name) for held in dropped.values()}:
-            collect_table(Store(root), name)
+            collect_table(BlockStore(root), name)
 
 
 @atexit.register
@@ -77,4 +77,4 @@ def release_all() -> None:
     for lease in list(_held):
         release(lease)
     for root in roots:
-        collect(Store(root))
+        collect(BlockStore(root))

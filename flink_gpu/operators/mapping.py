@@ -9,17 +9,17 @@ from typing import Any
 
 from pyflink.table.types import DataType, _to_java_data_type
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.flow import (
     SAME_PARALLELISM,
     Placement,
-    Rows,
+    TableOrStream,
     add_stage,
     default_parallelism,
     schema_of_table,
 )
 from flink_gpu.runtime.blobs import Blob, pack
-from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_generator
 from flink_gpu.worker.inference import is_module
@@ -29,7 +29,7 @@ Outputs = Mapping[str, str | DataType]
 
 
 def map_batches(
-    table: Rows,
+    table: TableOrStream,
     fn: Callable[..., Any],
     *,
     inputs: Sequence[str],
@@ -44,7 +44,7 @@ def map_batches(
     on_error: str = "raise",
     error_column: str | None = None,
     uid: str | None = None,
-) -> Rows:
+) -> TableOrStream:
     """The table's columns, plus or replaced by what `fn` computes from `inputs`. Lazy.
 
     Numbers arrive as 1-D arrays, vectors as one 2-D array, nested arrays of one shape with more
@@ -78,7 +78,7 @@ def map_batches(
 
 
 def flat_map_batches(
-    table: Rows,
+    table: TableOrStream,
     fn: Callable[..., Any],
     *,
     inputs: Sequence[str],
@@ -91,7 +91,7 @@ def flat_map_batches(
     parallelism: int | None = None,
     batch_size: int | None = None,
     uid: str | None = None,
-) -> Rows:
+) -> TableOrStream:
     """A table of the `outputs` only, with as many rows as `fn` returns or yields. Lazy.
 
     The arguments are those of `map_batches`. A generator's defaults differ: it runs on the CPU, in a
@@ -196,7 +196,7 @@ def _dealt_to(parallelism: int | None) -> int:
 
 
 def checked_stage(
-    table: Rows,
+    table: TableOrStream,
     fn: Callable[..., Any],
     shape: Shape,
     inputs: Sequence[str],

@@ -49,7 +49,7 @@ class PandasUdf:
         self._metrics: dict[str, Callable[[], float]] = {}
         self._evaluate = self._compile(expression, functions)
         for udf in self._udfs:
-            udf.open(FunctionContext(_Group(self._metrics, []), dict(parameters)))
+            udf.open(FunctionContext(_MetricGroup(self._metrics, []), dict(parameters)))
 
     def __call__(self, *arrays: pa.Array) -> pa.Array:
         given = zip(arrays, self._columns, strict=False)  # Without a column, one array only counts the rows.
@@ -141,14 +141,14 @@ class _Count:
     __call__ = get_count
 
 
-class _Group(MetricGroup):
+class _MetricGroup(MetricGroup):
     """Its metrics are read with the session's counters, and Flink shows each as a gauge."""
 
     def __init__(self, metrics: dict[str, Any], path: list[Any]) -> None:
         self._metrics, self._path = metrics, path
 
-    def add_group(self, name: str, extra: str | None = None) -> _Group:
-        return _Group(self._metrics, [*self._path, name if extra is None else [name, extra]])
+    def add_group(self, name: str, extra: str | None = None) -> _MetricGroup:
+        return _MetricGroup(self._metrics, [*self._path, name if extra is None else [name, extra]])
 
     def gauge(self, name: str, obj: Callable[[], float]) -> None:
         self._metrics[json.dumps([*self._path, name])] = obj

@@ -16,11 +16,11 @@ from flink_gpu.operators import lifetime
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.flow import (
-    BlockSource,
+    BlockInput,
     Flow,
     FlowTable,
     Placement,
-    RowSource,
+    RowInput,
     bridge_of,
     flow_of,
     manifest_of,
@@ -30,13 +30,13 @@ from flink_gpu.operators.flow import (
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import seconds_of
 from flink_gpu.runtime.types import schema_to_json
+from flink_gpu.storage.block_store import BlockStore, Snapshot, check_name
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.changes import Change, Committer
 from flink_gpu.storage.cleanup import collect, collect_table
 from flink_gpu.storage.leases import Lease
 from flink_gpu.storage.manifests import Manifest, check_level
-from flink_gpu.storage.store import Snapshot, Store, check_name
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.targets import Target
 from flink_gpu.storage.writing import BlockWriter
 from flink_gpu.worker import plan
@@ -86,7 +86,7 @@ def persist(
     target = Target(check_name(name), mode, flow.schema, columns, level)
     committer = Committer(store, bridge.options()["gpu.persist.block-size"])
     planned = committer.check(Change(target, []))
-    if bridge.java.isStreaming() and isinstance(flow.sessions[0].source, RowSource):
+    if bridge.java.isStreaming() and isinstance(flow.sessions[0].source, RowInput):
         with flink_failures("Planning the table"):
             is_endless, is_updating = (
                 bridge.java.isUnbounded(table._j_table),
@@ -123,7 +123,7 @@ def unpersist(table: Table) -> None:
     source = persisted_source(table)
     if source is None:
         raise UsageError("This table is not a persisted one. Pass the table that persist returned.")
-    store = Store(source.manifest.root)
+    store = BlockStore(source.manifest.root)
     if (
         source.lease.is_held
         and source.name is not None
@@ -137,16 +137,16 @@ def unpersist(table: Table) -> None:
 def keep(bridge: Bridge, snapshot: Snapshot, name: str | None = None, refresh: float | None = None) -> Table:
     """A table of the version's rows, which stay until it is unpersisted or nothing refers to it."""
     lifetime.hold(snapshot, name)
-    return FlowTable(Flow(bridge, BlockSource(snapshot.manifest, snapshot.lease, name, refresh)))
+    return FlowTable(Flow(bridge, BlockInput(snapshot.manifest, snapshot.lease, name, refresh)))
 
 
-def discard(store: Store, lease: Lease, name: str | None = None) -> None:
+def discard(store: BlockStore, lease: Lease, name: str | None = None) -> None:
     lease.release()
     collect_table(store, name)
 
 
 @contextmanager
-def new_generation(store: Store, name: str | None = None) -> Iterator[Lease]:
+def new_generation(store: BlockStore, name: str | None = None) -> Iterator[Lease]:
     """A generation to write into, which is removed again where the block fails."""
     lifetime.release_dropped()
     lease = store.begin(name)
@@ -171,14 +171,19 @@ def blocks_of(table: Table, level: str = "device", action: str = "persist") -> I
 
 
 def write_unnamed(
-    flow: Flow, store: Store, lease: Lease, level: str, device: str | None = None, action: str = "persist"
+    flow: Flow,
+    store: BlockStore,
+    lease: Lease,
+    level: str,
+    device: str | None = None,
+    action: str = "persist",
 ) -> Manifest:
     blocks = _write_blocks(flow, store, lease, level, device, action)
     return store.commit(lease.generation, flow.schema, level, blocks)
 
 
 def commit(
-    bridge: Bridge, receipts: object, sink: dict[str, object], action: str, store: Store | None = None
+    bridge: Bridge, receipts: object, sink: dict[str, object], action: str, store: BlockStore | None = None
 ) -> None:
     """Run the writers whose `receipts` these are, and then the committer `sink`."""
     committer = {
@@ -197,7 +202,7 @@ def stopped_early(action: str) -> JobError:
 
 
 def _write_blocks(
-    flow: Flow, store: Store, lease: Lease, level: str, device: str | None, action: str = "persist"
+    flow: Flow, store: BlockStore, lease: Lease, level: str, device: str | None, action: str = "persist"
 ) -> list[Block]:
     bridge, flow = flow.bridge, flow.fusable()
     if device is not None:
@@ -216,11 +221,11 @@ def _write_blocks(
 
 
 def _blocks_for_a_change(
-    flow: Flow, store: Store, lease: Lease, level: str, device: str | None
+    flow: Flow, store: BlockStore, lease: Lease, level: str, device: str | None
 ) -> list[Block]:
     """A few stored rows are copied here, which is far quicker than a job."""
     source, block_bytes = flow.source, flow.bridge.options()["gpu.persist.block-size"]
-    if flow.stages or device or not isinstance(source, BlockSource) or source.manifest.bytes > block_bytes:
+    if flow.stages or device or not isinstance(source, BlockInput) or source.manifest.bytes > block_bytes:
         return _write_blocks(flow, store, lease, level, device)
     writer = BlockWriter(store, lease.generation, block_bytes)
     for batch in StoredRows(source.readable()).arrow():

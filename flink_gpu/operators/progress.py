@@ -17,8 +17,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from flink_gpu.compute.training.tensorboard import EventFile
 from flink_gpu.errors import StorageError
+from flink_gpu.operators.event_files import EventFile
 from flink_gpu.storage.paths import AnyPath
 
 logger = logging.getLogger("flink_gpu.training")

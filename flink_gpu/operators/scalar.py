@@ -55,14 +55,12 @@ def udf(
         if is_generator(fn):
             raise UsageError(f"{name_of(fn)} is a generator, and a udf returns one value for each row.")
         stage = function_stage(fn, "map", (), {"result": result.text}, constants, library, keep)
-        return _Function(
-            with_batching(stage, batch_size, on_error, None, uid), declared, placement, deterministic
-        )
+        return _Udf(with_batching(stage, batch_size, on_error, None, uid), declared, placement, deterministic)
 
     return decorate
 
 
-class _Function(UserDefinedScalarFunctionWrapper):
+class _Udf(UserDefinedScalarFunctionWrapper):
     """What PyFlink takes for a scalar function. Flink gets a `GpuScalarFunction`."""
 
     def __init__(self, stage: Stage, declared: Schema, placement: Placement, deterministic: bool) -> None:

@@ -14,33 +14,33 @@ from typing import Any
 
 import pyarrow as pa
 
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cleanup import collect_table
 from flink_gpu.storage.leases import Lease
-from flink_gpu.storage.store import Store
 from flink_gpu.worker.blob_copies import BLOB_FILE, SharedBlob
 
 _KEPT = 4
 
 
 @dataclass
-class _Upload:
+class _SharedBlob:
     lease: Lease
     blob: SharedBlob
     jobs: int = 0
 
     def remove(self) -> None:
         self.lease.release()
-        collect_table(Store(self.blob["root"]), None)
+        collect_table(BlockStore(self.blob["root"]), None)
 
 
-_uploads: OrderedDict[tuple[str, str], _Upload] = OrderedDict()
+_uploads: OrderedDict[tuple[str, str], _SharedBlob] = OrderedDict()
 _uploading = threading.Lock()
 
 
 @contextmanager
-def supplying(requests: Any, store: Store | None) -> Iterator[Callable[[], None]]:
+def supplying(requests: Any, store: BlockStore | None) -> Iterator[Callable[[], None]]:
     """A function that answers a job's Java `BlobRequests`, if it has any. The blobs outlast the block."""
-    used: list[_Upload] = []
+    used: list[_SharedBlob] = []
 
     def serve() -> None:
         if store is not None and requests is not None and (wanted := requests.wanted()) is not None:
@@ -57,7 +57,7 @@ def supplying(requests: Any, store: Store | None) -> Iterator[Callable[[], None]
             _give_back(upload)
 
 
-def _take(store: Store, digest: str, file: str) -> _Upload:
+def _take(store: BlockStore, digest: str, file: str) -> _SharedBlob:
     key = store.root, digest
     with _uploading:
         if key in _uploads and not store.folder(_uploads[key].lease.generation).has(BLOB_FILE):
@@ -69,19 +69,19 @@ def _take(store: Store, digest: str, file: str) -> _Upload:
         return _uploads[key]
 
 
-def _give_back(upload: _Upload) -> None:
+def _give_back(upload: _SharedBlob) -> None:
     with _uploading:
         upload.jobs -= 1
         for key in [key for key in list(_uploads)[:-_KEPT] if not _uploads[key].jobs]:
             _uploads.pop(key).remove()
 
 
-def _upload(store: Store, file: str) -> _Upload:
+def _upload(store: BlockStore, file: str) -> _SharedBlob:
     with pa.memory_map(file) as mapped:
         contents = mapped.read_buffer()
     checksum, lease = hashlib.sha256(contents).hexdigest(), store.begin()
     blob = SharedBlob(root=store.root, generation=lease.generation, bytes=contents.size, sha256=checksum)
-    upload = _Upload(lease, blob)
+    upload = _SharedBlob(lease, blob)
     try:
         store.folder(lease.generation).write(BLOB_FILE, contents)
     except BaseException:

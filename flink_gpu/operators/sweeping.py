@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from pyflink.table import Table
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import FlinkGpuError, UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.flow import FlowTable, Placement, bridge_of, flow_of, manifest_of
@@ -22,7 +23,6 @@ from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.operators.mapping import name_of, pickle_function
 from flink_gpu.operators.progress import LogRecord, Progress, logger
 from flink_gpu.operators.training import Settings, accepts, check_loop, make_folder, run_training
-from flink_gpu.runtime.checks import check_count
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.storage.paths import Location
 

@@ -14,7 +14,7 @@ _NAMES_BY_MODULE = {
     "compute.recommend.lookups": ("Embedded",),
     "compute.recommend.metrics": ("Metrics",),
     "compute.recommend.specs": ("Bucketed", "Categorical", "Cross", "Dense"),
-    "compute.recommend.tables": ("EmbeddingTable",),
+    "compute.recommend.table_specs": ("EmbeddingTable",),
     "recommend.factorization": ("ALSModel", "als"),
     "recommend.loading": ("load",),
     "recommend.model": ("Model",),

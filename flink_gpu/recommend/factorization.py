@@ -9,16 +9,16 @@ import pyarrow as pa
 from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
+from flink_gpu.checks import check_count, holds_strings, id_list
 from flink_gpu.compute import bundles
 from flink_gpu.compute.linalg.task import Task
-from flink_gpu.compute.recommend import als_storage, tasks
+from flink_gpu.compute.recommend import als_files, tasks
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg import calls
+from flink_gpu.operators import algorithms
 from flink_gpu.operators.environment import environment
-from flink_gpu.operators.flow import Placement, Rows, add_stage, manifest_of, schema_of_table
+from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, manifest_of, schema_of_table
 from flink_gpu.operators.interchange import from_arrow, to_arrow
 from flink_gpu.recommend.inputs import environment_of
-from flink_gpu.runtime.checks import check_count, holds_strings, id_list
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
@@ -66,10 +66,12 @@ class ALSModel:
             for name, table in self._tables.items()
             if seen or name != "seen"
         }
-        factors = als_storage.Factors(tables, self.mean, self.user_column, self.item_column)
-        bundles.write(als_storage.to_bundle(factors), path)
+        factors = als_files.Factors(tables, self.mean, self.user_column, self.item_column)
+        bundles.write(als_files.to_bundle(factors), path)
 
-    def predict(self, table: Rows, *, output: str = "score", device: str | None = None) -> Rows:
+    def predict(
+        self, table: TableOrStream, *, output: str = "score", device: str | None = None
+    ) -> TableOrStream:
         """The table's columns, plus the score of each row's user and item. Lazy; the table may be a stream.
 
         A user or item that had no ratings has a vector and a bias of 0. A NULL id gives NULL.
@@ -86,7 +88,7 @@ class ALSModel:
             inputs=[self.user_column, self.item_column],
             outputs={output: parse_type("FLOAT")},
             library="arrow",
-            function="flink_gpu.compute.recommend.als_jobs:Predictor",
+            function="flink_gpu.compute.recommend.als_jobs:PairScorer",
             constants={"mean": self.mean},
             tables=references,
             trusted=True,
@@ -127,9 +129,9 @@ class ALSModel:
         if exclude is not False:
             seen = self._table("seen") if exclude is True else exclude
             self._check_pairs(seen)
-            inputs["seen"] = calls.narrowed(seen, [self.user_column, self.item_column])
+            inputs["seen"] = algorithms.narrowed(seen, [self.user_column, self.item_column])
         task = Task("recommend.als_jobs:recommend", arguments)
-        done = calls.run("recommend", task, inputs, outputs=["result"], workers=workers, device=device)
+        done = algorithms.run("recommend", task, inputs, outputs=["result"], workers=workers, device=device)
         return done.tables["result"]
 
     def _table(self, name: str) -> Table:
@@ -193,5 +195,5 @@ def als(
         seed=seed,
     )
     outputs = ["users", "items", "seen"]
-    done = calls.run("als", task, {"input": ratings}, outputs=outputs, workers=workers, device=device)
+    done = algorithms.run("als", task, {"input": ratings}, outputs=outputs, workers=workers, device=device)
     return ALSModel(done.tables, done.values[0], user, item)

@@ -8,12 +8,12 @@ import pyarrow as pa
 from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.compute.recommend.parquet import ParquetRows
+from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.errors import UsageError
 from flink_gpu.formats.parquet import ParquetScan
-from flink_gpu.linalg.calls import narrowed
-from flink_gpu.operators.flow import FileSource, FlowTable, bridge_of, flow_of, schema_of_table
-from flink_gpu.operators.streams import FlowStream, StreamColumns
+from flink_gpu.operators.algorithms import narrowed
+from flink_gpu.operators.data_streams import FlowStream, StreamColumns
+from flink_gpu.operators.flow import FileInput, FlowTable, bridge_of, flow_of, schema_of_table
 from flink_gpu.runtime.types import arrow_schema
 
 
@@ -42,7 +42,7 @@ def gang_inputs(
 
 def _in_place(table: Table, columns: Sequence[str]) -> ParquetRows | None:
     flow = flow_of(table) if isinstance(table, FlowTable) else None
-    if flow is None or flow.stages or not isinstance(flow.source, FileSource):
+    if flow is None or flow.stages or not isinstance(flow.source, FileInput):
         return None
     scan = flow.source.scan
     if not isinstance(scan, ParquetScan) or set(scan.keys) & set(columns):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from flink_gpu.compute import bundles
-from flink_gpu.compute.recommend import als_storage
+from flink_gpu.compute.recommend import als_files
 from flink_gpu.errors import UsageError
 from flink_gpu.recommend.factorization import ALSModel
 from flink_gpu.storage.paths import Location, locate
@@ -29,7 +29,7 @@ def load(
     if bundle.format == bundles.ALS_FORMAT:
         if module is not None:
             raise UsageError(f"{path} holds an ALS model. Leave out module=.")
-        stored = als_storage.from_bundle(bundle)
+        stored = als_files.from_bundle(bundle)
         return ALSModel(stored.tables, stored.mean, stored.user_column, stored.item_column, t_env)
     from flink_gpu.recommend.model import Model
 

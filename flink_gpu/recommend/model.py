@@ -15,10 +15,10 @@ from flink_gpu.compute.recommend import checks, scoring
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
 from flink_gpu.compute.recommend.metrics import Metrics
+from flink_gpu.compute.recommend.network_files import Epoch, Recommender
 from flink_gpu.compute.recommend.specs import Categorical
-from flink_gpu.compute.recommend.storage import Epoch, Recommender
 from flink_gpu.errors import UsageError
-from flink_gpu.operators.flow import Placement, Rows, add_stage, bridge_of, manifest_of
+from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, bridge_of, manifest_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.recommend.inputs import columns_of, environment_of, gang_inputs
@@ -58,7 +58,9 @@ class Model:
         """A copy of the trained dense layers, on the CPU."""
         return self._stored.network(self._module)
 
-    def predict(self, table: Rows, *, output: str = "score", device: str | None = None) -> Rows:
+    def predict(
+        self, table: TableOrStream, *, output: str = "score", device: str | None = None
+    ) -> TableOrStream:
         """The table's columns, plus the probability that each row is positive.
 
         Lazy. The table may be unbounded, or a DataStream. Rows with NULLs and unseen values are scored too.

@@ -24,7 +24,7 @@ from flink_gpu.compute.recommend.specs import (
 )
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg.calls import too_small_for_a_gpu
+from flink_gpu.operators.algorithms import too_small_for_a_gpu
 from flink_gpu.operators.flow import bridge_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.progress import LogRecord, Progress

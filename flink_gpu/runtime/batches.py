@@ -152,29 +152,29 @@ class UploadedColumn(Column):
 
 
 @dataclass
-class Batch:
+class ColumnBatch:
     columns: dict[str, Column]
     rows: int
 
     @staticmethod
-    def from_arrow(schema: Schema, batch: pa.RecordBatch) -> Batch:
+    def from_arrow(schema: Schema, batch: pa.RecordBatch) -> ColumnBatch:
         columns = {name: ArrowColumn(type_, batch.column(name)) for name, type_ in schema.items()}
-        return Batch(dict(columns), batch.num_rows)
+        return ColumnBatch(dict(columns), batch.num_rows)
 
     @staticmethod
-    def joined(batches: Sequence[Batch]) -> Batch:
+    def joined(batches: Sequence[ColumnBatch]) -> ColumnBatch:
         """The rows of all, in memory of their own on the host."""
         columns = {name: _joined([each.columns[name] for each in batches]) for name in batches[0].columns}
-        return Batch(columns, sum(each.rows for each in batches))
+        return ColumnBatch(columns, sum(each.rows for each in batches))
 
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
 
-    def select(self, names: Iterable[str]) -> Batch:
-        return Batch({name: self.columns[name] for name in names}, self.rows)
+    def select(self, names: Iterable[str]) -> ColumnBatch:
+        return ColumnBatch({name: self.columns[name] for name in names}, self.rows)
 
-    def pieces(self, most_rows: int) -> Iterator[Batch]:
+    def pieces(self, most_rows: int) -> Iterator[ColumnBatch]:
         """The batch in order, in equal pieces of at most `most_rows`."""
         if self.rows <= most_rows:
             yield self
@@ -183,8 +183,10 @@ class Batch:
         for piece in range(count):
             yield self.slice(self.rows * piece // count, self.rows * (piece + 1) // count)
 
-    def slice(self, start: int, stop: int) -> Batch:
-        return Batch({name: column.slice(start, stop) for name, column in self.columns.items()}, stop - start)
+    def slice(self, start: int, stop: int) -> ColumnBatch:
+        return ColumnBatch(
+            {name: column.slice(start, stop) for name, column in self.columns.items()}, stop - start
+        )
 
     def complete_rows(self, names: Iterable[str]) -> np.ndarray | None:
         """The positions of the rows without a NULL in these columns; None where that is all of them."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from flink_gpu.runtime import metrics
+from flink_gpu.runtime import counters
 
 if TYPE_CHECKING:
     import numpy as np
@@ -90,12 +90,12 @@ class Device:
         from flink_gpu.runtime import streams
 
         tensors = [to_tensor(part) for part in parts]
-        with metrics.timed("transferMillis"):
+        with counters.timed("transferMillis"):
             if self.kind == "cuda":
                 whole = streams.upload(tensors, self.torch)
             else:
                 whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0].clone()
-        metrics.count("bytesToDevice", whole.nbytes)
+        counters.count("bytesToDevice", whole.nbytes)
         return whole
 
     def will_read(self, array: Array) -> None:
@@ -132,6 +132,6 @@ def to_host(array: Array) -> np.ndarray:
         return array
     if not array.is_cuda:
         return array.numpy()
-    metrics.count("bytesFromDevice", array.nbytes)
-    with metrics.timed("transferMillis"):
+    counters.count("bytesFromDevice", array.nbytes)
+    with counters.timed("transferMillis"):
         return array.cpu().numpy()

@@ -17,7 +17,7 @@ File = tuple[str, str, str]
 """A block's root, generation and file."""
 
 
-class Key(NamedTuple):
+class CacheKey(NamedTuple):
     root: str
     generation: str
     file: str
@@ -26,8 +26,8 @@ class Key(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Entry:
-    keys: Sequence[Key]
+class _Cached:
+    keys: Sequence[CacheKey]
     value: Any
     size: int
     used_at: int
@@ -45,18 +45,18 @@ class Tier:
         self.used = 0
         self.claim: Callable[[int], int] = lambda wanted: wanted
         """How many bytes the tier may hold in all, given how many it would like to."""
-        self._entries: dict[Key, _Entry] = {}
-        self._by_age: OrderedDict[_Entry, None] = OrderedDict()
-        self._wanted_at: defaultdict[Key, deque[int]] = defaultdict(lambda: deque(maxlen=2))
-        self._loading: set[Key] = set()
+        self._entries: dict[CacheKey, _Cached] = {}
+        self._by_age: OrderedDict[_Cached, None] = OrderedDict()
+        self._wanted_at: defaultdict[CacheKey, deque[int]] = defaultdict(lambda: deque(maxlen=2))
+        self._loading: set[CacheKey] = set()
         self._clock = itertools.count()
         self._changed = threading.Condition()
         self._claiming = threading.Lock()
 
-    def __contains__(self, key: Key) -> bool:
+    def __contains__(self, key: CacheKey) -> bool:
         return key in self._entries
 
-    def get(self, key: Key) -> Any:
+    def get(self, key: CacheKey) -> Any:
         with self._changed:
             entry = self._entries.get(key)
             if entry is None:
@@ -66,10 +66,10 @@ class Tier:
             self._wanted_at[entry.keys[0]].append(entry.used_at)
             return entry.value
 
-    def put(self, key: Key, value: Any, size: int) -> None:
+    def put(self, key: CacheKey, value: Any, size: int) -> None:
         self.load([key], size, lambda: value)
 
-    def load(self, keys: Sequence[Key], size: int, build: Callable[[], T]) -> T | None:
+    def load(self, keys: Sequence[CacheKey], size: int, build: Callable[[], T]) -> T | None:
         """Keep what `build` makes under all `keys`, and return it. Without room, nothing is built."""
         with self._changed:
             self._changed.wait_for(lambda: self._loading.isdisjoint(keys))
@@ -79,7 +79,7 @@ class Tier:
         entry, has_room = None, False
         try:
             if has_room := self._reserve(keys[0], size):
-                entry = _Entry(keys, build(), size, next(self._clock))
+                entry = _Cached(keys, build(), size, next(self._clock))
             return None if entry is None else entry.value
         finally:
             with self._changed:
@@ -91,7 +91,7 @@ class Tier:
                 self._loading.difference_update(keys)
                 self._changed.notify_all()
 
-    def keys(self) -> list[Key]:
+    def keys(self) -> list[CacheKey]:
         with self._changed:
             return list(self._entries)
 
@@ -117,7 +117,7 @@ class Tier:
         with self._changed:
             return sum(entry.size for entry in self._by_age if entry.keys[0].generation in generations)
 
-    def drop(self, key: Key) -> None:
+    def drop(self, key: CacheKey) -> None:
         with self._changed:
             if key in self._entries:
                 self._drop(self._entries[key])
@@ -132,7 +132,7 @@ class Tier:
                 del self._wanted_at[key]
             return bool(dead)
 
-    def _reserve(self, key: Key, size: int) -> bool:
+    def _reserve(self, key: CacheKey, size: int) -> bool:
         if size > self.budget:
             return False
         # A claim may wait for other workers, which may in turn ask this tier to shrink.
@@ -155,7 +155,7 @@ class Tier:
                 self.used += size
                 return True
 
-    def _drop(self, entry: _Entry) -> None:
+    def _drop(self, entry: _Cached) -> None:
         del self._by_age[entry]
         for key in entry.keys:
             del self._entries[key]
@@ -167,7 +167,7 @@ class BlockCache:
         self.device = Tier(device_budget)
         self.host = Tier(host_budget)
 
-    def keys(self) -> list[Key]:
+    def keys(self) -> list[CacheKey]:
         return self.device.keys() + self.host.keys()
 
     def files(self) -> set[File]:

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 
 from flink_gpu.errors import ConflictError, StorageError
 from flink_gpu.storage import compaction
+from flink_gpu.storage.block_store import BlockStore, Snapshot, hash_of
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.folders import DamagedError
 from flink_gpu.storage.leases import EXPIRY_SECONDS
-from flink_gpu.storage.manifests import Manifest, Progress
+from flink_gpu.storage.manifests import Manifest, WriterProgress
 from flink_gpu.storage.merging import Merge
-from flink_gpu.storage.store import Snapshot, Store, hash_of
 from flink_gpu.storage.targets import Target
 
 _MOST_ATTEMPTS = 50
@@ -33,11 +33,13 @@ class Change:
     target: Target
     blocks: Sequence[Block]
     writer: str = field(default_factory=lambda: uuid.uuid4().hex)
-    progress: Progress = field(default_factory=lambda: Progress(0, "", time.time() + EXPIRY_SECONDS))
+    progress: WriterProgress = field(
+        default_factory=lambda: WriterProgress(0, "", time.time() + EXPIRY_SECONDS)
+    )
 
     def numbered(self, writer: str, number: int) -> Change:
         """This change as one of a series that may be repeated at any later time."""
-        return replace(self, writer=writer, progress=Progress(number, "", None))
+        return replace(self, writer=writer, progress=WriterProgress(number, "", None))
 
     def is_in(self, table: Manifest | None) -> bool:
         done = None if table is None else table.writers.get(self.writer)
@@ -45,7 +47,7 @@ class Change:
 
 
 class Committer:
-    def __init__(self, store: Store, block_bytes: int, cache: BlockCache | None = None) -> None:
+    def __init__(self, store: BlockStore, block_bytes: int, cache: BlockCache | None = None) -> None:
         self._store, self._block_bytes, self._cache = store, block_bytes, cache or BlockCache()
 
     def commit(self, change: Change) -> Snapshot:

@@ -12,27 +12,27 @@ from contextlib import suppress
 from functools import lru_cache
 
 from flink_gpu.errors import StorageError
+from flink_gpu.storage.block_store import MANIFEST, OPEN, BlockStore, hash_of
 from flink_gpu.storage.blocks import BLOCK_FILE, GENERATION
 from flink_gpu.storage.leases import leased_generations
 from flink_gpu.storage.manifests import FORMAT
-from flink_gpu.storage.store import MANIFEST, OPEN, Store, hash_of
 from flink_gpu.storage.versions import DROPPED
 
 _UNNAMED = ""
 Files = frozenset[tuple[str, str]]
 
 
-def collect(store: Store) -> None:
+def collect(store: BlockStore) -> None:
     """Clean the whole folder, as far as it can be read."""
     _collect(store, None)
 
 
-def collect_table(store: Store, name: str | None) -> None:
+def collect_table(store: BlockStore, name: str | None) -> None:
     """Clean up after one name, or after the tables that have none."""
     _collect(store, _UNNAMED if name is None else hash_of(name))
 
 
-def _collect(store: Store, only: str | None) -> None:
+def _collect(store: BlockStore, only: str | None) -> None:
     with suppress(StorageError):
         by_table = defaultdict(list)
         for generation in filter(GENERATION.fullmatch, store.generations.names()):
@@ -55,7 +55,7 @@ def _collect(store: Store, only: str | None) -> None:
             _collect_format_1(store, of_format_1)
 
 
-def _heads(store: Store, table: str) -> set[str] | None:
+def _heads(store: BlockStore, table: str) -> set[str] | None:
     """The generations that are or may become the table's newest. None where that cannot be read."""
     with suppress(StorageError):
         if (head := store.log(table).look()) is not None:
@@ -63,7 +63,7 @@ def _heads(store: Store, table: str) -> set[str] | None:
     return None
 
 
-def _collect_named(store: Store, generations: list[str], heads: set[str], leased: set[str]) -> None:
+def _collect_named(store: BlockStore, generations: list[str], heads: set[str], leased: set[str]) -> None:
     used: defaultdict[str, set[str]] = defaultdict(set)
     for generation, file in _files_used(store, heads, leased.intersection(generations)):
         used[generation].add(file)
@@ -80,13 +80,13 @@ def _collect_named(store: Store, generations: list[str], heads: set[str], leased
             store.folder(generation).delete_file(file)
 
 
-def _files_used(store: Store, heads: Iterable[str], leased: Iterable[str]) -> Files:
+def _files_used(store: BlockStore, heads: Iterable[str], leased: Iterable[str]) -> Files:
     # A lease may be a writer's, whose generation has no manifest.
     versions = [*heads, *(each for each in leased if MANIFEST in _listing(store, each))]
     return frozenset().union(*(_files_of(store.root, generation) for generation in versions))
 
 
-def _listing(store: Store, generation: str) -> list[str]:
+def _listing(store: BlockStore, generation: str) -> list[str]:
     folder = store.folder(generation)
     if not (files := folder.names()) and not folder.is_local:
         raise StorageError(f"{folder.path} cannot be listed.")
@@ -95,11 +95,11 @@ def _listing(store: Store, generation: str) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _files_of(root: str, generation: str) -> Files:
-    blocks = Store(root).manifest(generation).blocks
+    blocks = BlockStore(root).manifest(generation).blocks
     return frozenset([(generation, MANIFEST), *((block.generation, block.file) for block in blocks)])
 
 
-def _delete_plain(store: Store, generation: str) -> bool:
+def _delete_plain(store: BlockStore, generation: str) -> bool:
     """Delete a generation without a lease, unless it is of format 1 and may have a name. Say if it is."""
     folder = store.folder(generation)
     with suppress(StorageError):
@@ -112,7 +112,7 @@ def _delete_plain(store: Store, generation: str) -> bool:
     return False
 
 
-def _collect_format_1(store: Store, generations: list[str]) -> None:
+def _collect_format_1(store: BlockStore, generations: list[str]) -> None:
     leased = leased_generations(store.leases)
     names, heads = store.registered(), set()
     for name, first in names.items():

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import ROW_ID, Block
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.runs import OpenBlock
-from flink_gpu.storage.store import Store
 from flink_gpu.storage.writing import BlockWriter
 
 # A search computes scores for deleted rows too.
@@ -60,7 +60,9 @@ def rewrite(
     names, source = [*table.schema, ROW_ID], replace(table, blocks=old)
     # With room for the ids, so that a full block stays one.
     block_bytes += 8 * max(block.rows for block in old) * (len(old) == 1)
-    writer = BlockWriter(Store(table.root), generation, block_bytes, None if table.level == "disk" else cache)
+    writer = BlockWriter(
+        BlockStore(table.root), generation, block_bytes, None if table.level == "disk" else cache
+    )
     for index in range(len(old)):
         block = OpenBlock(source, cache, index, names)
         writer.write(pa.record_batch([block.column(name) for name in names], names))

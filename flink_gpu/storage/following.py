@@ -9,8 +9,8 @@ from typing import Any
 
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime.types import schema_from_json
+from flink_gpu.storage.block_store import BlockStore, NoTableError, Snapshot
 from flink_gpu.storage.manifests import Manifest
-from flink_gpu.storage.store import NoTableError, Snapshot, Store
 from flink_gpu.storage.targets import check_declaration
 from flink_gpu.storage.versions import DROPPED
 
@@ -27,7 +27,11 @@ class Follower:
     """
 
     def __init__(
-        self, store: Store, reference: Mapping[str, Any], grace: float, check_cancelled: Callable[[], None]
+        self,
+        store: BlockStore,
+        reference: Mapping[str, Any],
+        grace: float,
+        check_cancelled: Callable[[], None],
     ) -> None:
         self._store, self._reference, self._grace = store, reference, grace
         self._name, self._refresh = reference.get("name"), reference.get("refresh")

@@ -9,15 +9,15 @@ import shutil
 from pathlib import Path
 
 from flink_gpu.errors import StorageError
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.folders import absolute_location
-from flink_gpu.storage.store import Store
 
 _TABLES = Path("flink-gpu", "tables")
 
 
-def open_store(setting: str | None, identity: str | None = None) -> Store:
+def open_store(setting: str | None, identity: str | None = None) -> BlockStore:
     """The store that `gpu.persist.dir` names. `identity` is a file that a job's client sees in it."""
-    store = Store(str(_default_folder()) if setting is None else absolute_location(setting))
+    store = BlockStore(str(_default_folder()) if setting is None else absolute_location(setting))
     if identity is not None and not store.top.has(identity):
         raise StorageError(
             f"{store.top.path} is another folder on {os.uname().nodename} than on the job's client: the "

@@ -16,7 +16,7 @@ FORMAT = 2
 LEVELS = ("device", "host", "disk")
 
 
-class Progress(NamedTuple):
+class WriterProgress(NamedTuple):
     """How far a writer's changes are in the table, so that none is made twice."""
 
     sequence: int
@@ -46,7 +46,7 @@ class Manifest:
     version: int = 0
     key: tuple[str, ...] = ()
     next_id: int = 0
-    writers: Mapping[str, Progress] = field(default_factory=dict)
+    writers: Mapping[str, WriterProgress] = field(default_factory=dict)
 
     @cached_property
     def starts(self) -> list[int]:
@@ -104,7 +104,7 @@ class Manifest:
             int(record["version"]),
             key,
             int(record["next_id"]),
-            {writer: Progress(*progress) for writer, progress in record["writers"].items()},
+            {writer: WriterProgress(*progress) for writer, progress in record["writers"].items()},
         )
 
 

@@ -10,18 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import ConflictError, DataError
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import HIDDEN, REMOVES, ROW_ID, Block, bounds_of
 from flink_gpu.storage.cache import BlockCache
-from flink_gpu.storage.keys import Keys, find
+from flink_gpu.storage.key_search import Keys, find
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.runs import OpenBlock
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.targets import Target, allows_more_nulls, breaks_not_null
 from flink_gpu.storage.writing import BlockWriter
 
 
-class Rows:
+class BlockRows:
     """The written rows of some blocks, numbered end to end."""
 
     def __init__(self, table: Manifest, blocks: Sequence[Block], cache: BlockCache) -> None:
@@ -92,7 +92,7 @@ class Merge:
                     )
 
     def _replacing(
-        self, old: list[Block], new: Rows, identity: Sequence[str]
+        self, old: list[Block], new: BlockRows, identity: Sequence[str]
     ) -> tuple[list[Block], list[Block]]:
         """The old blocks without the rows that `new` names, and the new without those it names again."""
         keys, mode = new.columns(identity), self._target.mode
@@ -121,7 +121,7 @@ class Merge:
 
     def _look_up(
         self, old: list[Block], names: Sequence[str], keys: Keys
-    ) -> tuple[Rows, np.ndarray, np.ndarray]:
+    ) -> tuple[BlockRows, np.ndarray, np.ndarray]:
         """The blocks that may hold `keys`; where each of their live rows is in `keys`; and which are live."""
         bounds = [bounds_of(pa.concat_arrays(column.chunks)) for column in keys] if old else []
         near = self._rows(
@@ -131,11 +131,13 @@ class Merge:
         named = find(near.columns(names), keys) if near.blocks else np.zeros(0, np.int64)
         return near, np.where(is_alive, named, -1), is_alive
 
-    def _completed(self, new: Rows, alive: np.ndarray, old: Rows, sources: np.ndarray) -> list[Block]:
+    def _completed(
+        self, new: BlockRows, alive: np.ndarray, old: BlockRows, sources: np.ndarray
+    ) -> list[Block]:
         """The new blocks, with what they lack of the rows that they replace, and without removals."""
         given, table = self._target.schema, self._table
         lacking = [name for name in table.schema if name not in given]
-        writer = BlockWriter(Store(table.root), table.generation, self._block_bytes, self._cache)
+        writer = BlockWriter(BlockStore(table.root), table.generation, self._block_bytes, self._cache)
         # With the values that they inherit, few new rows may make a large block.
         step = max(1, self._block_bytes * len(old.alive()) // max(1, sum(b.bytes for b in old.blocks)))
         blocks = []
@@ -153,7 +155,7 @@ class Merge:
             blocks += writer.flush()
         return blocks
 
-    def _require_keys(self, rows: Rows, verb: str) -> Keys:
+    def _require_keys(self, rows: BlockRows, verb: str) -> Keys:
         """The keys of the live rows, which must be complete and distinct."""
         alive = rows.alive()
         keys = [column.filter(pa.array(alive)) for column in rows.columns(self._table.key)]
@@ -167,7 +169,7 @@ class Merge:
             raise self._repeated(keys, int(repeats.argmax()), verb)
         return keys
 
-    def _require_new_keys(self, old: list[Block], new: Rows) -> None:
+    def _require_new_keys(self, old: list[Block], new: BlockRows) -> None:
         keys = self._require_keys(new, "would have")
         named = self._look_up(old, self._table.key, keys)[1]
         if (named >= 0).any():
@@ -183,11 +185,11 @@ class Merge:
             f"{advice}. The table is unchanged."
         )
 
-    def _rows(self, blocks: Sequence[Block]) -> Rows:
-        return Rows(self._table, blocks, self._cache)
+    def _rows(self, blocks: Sequence[Block]) -> BlockRows:
+        return BlockRows(self._table, blocks, self._cache)
 
 
-def _removals(rows: Rows, index: int) -> np.ndarray:
+def _removals(rows: BlockRows, index: int) -> np.ndarray:
     piece = rows.blocks[index].piece(REMOVES)
     if piece is None or not piece.high:
         return np.zeros(rows.blocks[index].written, bool)

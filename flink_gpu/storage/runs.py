@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.runtime import memory, metrics
-from flink_gpu.runtime.batches import Batch, Column, IrregularVectorError, check_width, dense_view
+from flink_gpu.runtime import counters, memory
+from flink_gpu.runtime.batches import Column, ColumnBatch, IrregularVectorError, check_width, dense_view
 from flink_gpu.runtime.devices import Array, Device
 from flink_gpu.runtime.types import Schema, SqlType, select_columns
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import HIDDEN
-from flink_gpu.storage.cache import BlockCache, Key, Tier
+from flink_gpu.storage.cache import BlockCache, CacheKey, Tier
 from flink_gpu.storage.manifests import Manifest
-from flink_gpu.storage.store import Store
 
 T = TypeVar("T")
 
@@ -46,10 +46,10 @@ class OpenBlock:
         self._written: dict[str, pa.Array] = {}
         self._live: dict[str, pa.Array] = {}
 
-    def key(self, part: Hashable) -> Key:
-        return Key(self.manifest.root, self.block.generation, self.block.file, part)
+    def key(self, part: Hashable) -> CacheKey:
+        return CacheKey(self.manifest.root, self.block.generation, self.block.file, part)
 
-    def device_key(self, name: str) -> Key:
+    def device_key(self, name: str) -> CacheKey:
         return self.key((name, "live") if self.block.deleted else name)
 
     def column(self, name: str) -> pa.Array:
@@ -63,10 +63,10 @@ class OpenBlock:
         """The values of all rows in the file."""
         if name not in self._written:
             if (cached := self.cache.host.get(self.key(name))) is None:
-                metrics.count("cacheMisses")
+                counters.count("cacheMisses")
                 self._read(name)
             else:
-                metrics.count("cacheHits", not self._written)
+                counters.count("cacheHits", not self._written)
                 self._written[name] = cached
         return self._written[name]
 
@@ -78,10 +78,12 @@ class OpenBlock:
         wanted = self._together if self.block.pieces else list(self.manifest.schema)
         others = [other for other in wanted if other not in self._written and not self.is_cached(other)]
         types = HIDDEN | self.manifest.schema
-        columns = Store(self.manifest.root).read_columns(self.block, select_columns(types, [name, *others]))
+        columns = BlockStore(self.manifest.root).read_columns(
+            self.block, select_columns(types, [name, *others])
+        )
         self._written |= columns
         for each, array in columns.items():
-            metrics.count("bytesRead", array.nbytes)
+            counters.count("bytesRead", array.nbytes)
             if self.manifest.level != "disk":
                 self.cache.host.put(self.key(each), array, array.nbytes)
 
@@ -113,7 +115,7 @@ class _Resident(NamedTuple):
 
 
 @dataclass
-class Run(Batch):
+class Run(ColumnBatch):
     """Rows of one block, or of several where the columns that were asked for on the device are there."""
 
     blocks: Sequence[OpenBlock]
@@ -179,7 +181,7 @@ def next_runs(
         # The run ends with a block that cannot be resident, so that the blocks behind it can.
         del opened[len(views) + 1 :]
         found[name] = _make_resident(opened[: len(views)], views, name, tier, device) if views else None
-    metrics.count("cacheHits", len(opened) * (len(found) - len(missing)))
+    counters.count("cacheHits", len(opened) * (len(found) - len(missing)))
     residents = {name: resident for name, resident in found.items() if resident is not None}
     for resident in residents.values():
         device.will_read(resident.values)

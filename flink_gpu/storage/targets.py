@@ -11,7 +11,7 @@ import pyarrow as pa
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema, SqlType, parse_type, schema_from_json
 from flink_gpu.storage.blocks import HIDDEN
-from flink_gpu.storage.keys import require_comparable
+from flink_gpu.storage.key_search import require_comparable
 from flink_gpu.storage.manifests import Manifest
 
 

@@ -29,7 +29,7 @@ _VERSIONS_KEPT = 3
 _LONGEST_WAIT_SECONDS = 60
 
 
-class Head(NamedTuple):
+class Newest(NamedTuple):
     """The newest version, and the generations that have votes to be the next."""
 
     version: int
@@ -37,7 +37,7 @@ class Head(NamedTuple):
     candidates: frozenset[str] = frozenset()
 
 
-class _Entry(NamedTuple):
+class _Listed(NamedTuple):
     version: int
     generation: str
     round: int
@@ -54,15 +54,15 @@ class VersionLog:
         self._folder.create()
         self._folder.touch(f"0.{generation}", durable=True)
 
-    def look(self) -> Head | None:
+    def look(self) -> Newest | None:
         entries = self._entries()
         newest = max((entry for entry in entries if not entry.round), default=None)
         if newest is None:
             return None
         candidates = frozenset(entry.generation for entry in entries if entry.version > newest.version)
-        return Head(newest.version, newest.generation, candidates)
+        return Newest(newest.version, newest.generation, candidates)
 
-    def settled(self) -> Head | None:
+    def settled(self) -> Newest | None:
         """The head, after finishing any vote, so that a dead writer's change cannot appear later."""
         head = self.look()
         if head is not None and head.candidates:
@@ -110,6 +110,6 @@ class VersionLog:
         ):
             time.sleep(0.02 if self._folder.is_local else 0.2)
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_Listed]:
         found = filter(None, map(_ENTRY.fullmatch, self._folder.names()))
-        return [_Entry(int(e["version"]), e["generation"], int(e["round"] or 0), e.string) for e in found]
+        return [_Listed(int(e["version"]), e["generation"], int(e["round"] or 0), e.string) for e in found]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import pyarrow as pa
 
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import Block
-from flink_gpu.storage.cache import BlockCache, Key
-from flink_gpu.storage.store import Store
+from flink_gpu.storage.cache import BlockCache, CacheKey
 
 
 class BlockWriter:
     """Gathers rows into blocks of about `block_bytes`, and keeps what it writes in the host cache."""
 
     def __init__(
-        self, store: Store, generation: str, block_bytes: int, cache: BlockCache | None = None
+        self, store: BlockStore, generation: str, block_bytes: int, cache: BlockCache | None = None
     ) -> None:
         self._store, self._generation, self._block_bytes, self._cache = store, generation, block_bytes, cache
         self._gathered: list[pa.RecordBatch] = []
@@ -50,5 +50,5 @@ class BlockWriter:
         block = self._store.write_block(self._generation, pa.RecordBatch.from_arrays(arrays, names))
         self._written.append(block)
         for name, array in zip(names, arrays, strict=True) if self._cache is not None else ():
-            key = Key(self._store.root, self._generation, block.file, name)
+            key = CacheKey(self._store.root, self._generation, block.file, name)
             self._cache.host.put(key, array, array.nbytes)  # type: ignore[union-attr]

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from flink_gpu.kernels.matmul import matmul
-from flink_gpu.runtime import metrics
+from flink_gpu.runtime import counters
 from flink_gpu.runtime.devices import to_tensor
 
 _LEAST_SQUARES = 1e-25
@@ -26,7 +26,7 @@ class BlockMoments:
         [block], [width] = blocks, widths
         values = np.frombuffer(block.as_buffer(), self._dtype).reshape(-1, width.as_py())
         rows = to_tensor(values).to(self._device)
-        metrics.count("bytesToDevice", values.nbytes if rows.is_cuda else 0)
+        counters.count("bytesToDevice", values.nbytes if rows.is_cuda else 0)
         origin = rows.mean(dim=0) if self._centered else rows.new_zeros(rows.shape[1])
         if self._centered:
             rows = rows - origin

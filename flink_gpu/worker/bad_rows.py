@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from flink_gpu.errors import DataError, FlinkGpuError, FunctionError
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 
-Attempt = Callable[[np.ndarray], Batch]
+Attempt = Callable[[np.ndarray], ColumnBatch]
 """Gives the outputs for the rows at these positions."""
 
 ROW_ERRORS = (FunctionError, DataError)
@@ -23,15 +23,17 @@ class RowCountError(DataError):
     """No single row is to blame: a function that always returns one result would pass on each."""
 
 
-def salvage(attempt: Attempt, rows: np.ndarray, error: str) -> tuple[list[Batch], np.ndarray, dict[int, str]]:
+def salvage(
+    attempt: Attempt, rows: np.ndarray, error: str
+) -> tuple[list[ColumnBatch], np.ndarray, dict[int, str]]:
     """For `rows` that failed with `error`: the good ones' outputs and positions, and each bad one's error."""
     outcomes = list(_sift(attempt, rows)) if len(rows) > 1 else [(rows, error)]
     errors = {int(run[0]): outcome for run, outcome in outcomes if isinstance(outcome, str)}
-    outputs = [outcome for _, outcome in outcomes if isinstance(outcome, Batch)]
+    outputs = [outcome for _, outcome in outcomes if isinstance(outcome, ColumnBatch)]
     return outputs, np.setdiff1d(rows, list(errors)), errors
 
 
-def _sift(attempt: Attempt, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Batch | str]]:
+def _sift(attempt: Attempt, rows: np.ndarray) -> Iterator[tuple[np.ndarray, ColumnBatch | str]]:
     """For `rows` that failed together: in order, runs with their outputs, and bad rows with their errors."""
     for half in np.array_split(rows, 2):
         outcome = outcome_of(attempt, half)
@@ -41,7 +43,7 @@ def _sift(attempt: Attempt, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Batc
             yield half, outcome
 
 
-def outcome_of(attempt: Attempt, rows: np.ndarray) -> Batch | str:
+def outcome_of(attempt: Attempt, rows: np.ndarray) -> ColumnBatch | str:
     try:
         return attempt(rows)
     except RowCountError:
@@ -57,7 +59,7 @@ def first_bad_row(attempt: Attempt, rows: np.ndarray) -> int | None:
     return next((int(run[0]) for run, outcome in _sift(attempt, rows) if isinstance(outcome, str)), None)
 
 
-def describe(batch: Batch, row: int, inputs: Sequence[str]) -> str:
+def describe(batch: ColumnBatch, row: int, inputs: Sequence[str]) -> str:
     values = {name: batch.columns[name].slice(row, row + 1).arrow()[0].as_py() for name in inputs}
     return ", ".join(f"{name} = {_brief.repr(value)}" for name, value in values.items())
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from flink_gpu.errors import StorageError
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.folders import patiently
-from flink_gpu.storage.store import Store
 
 BLOB_FILE = "blob"
 _PIECE_BYTES = 32 << 20
@@ -55,12 +55,16 @@ class BlobCopies:
     def forget_what_is_gone(self) -> None:
         for copy, blob in list(self._sources.items()):
             with suppress(StorageError):
-                if not Store(blob["root"]).folder(blob["generation"]).has(BLOB_FILE):
+                if not BlockStore(blob["root"]).folder(blob["generation"]).has(BLOB_FILE):
                     del self._sources[copy]
                     copy.unlink(missing_ok=True)
 
     def _fetch(self, blob: SharedBlob, copy: Path) -> None:
-        store, unchecked, checksum = Store(blob["root"]), self._folder / "unchecked-blob", hashlib.sha256()
+        store, unchecked, checksum = (
+            BlockStore(blob["root"]),
+            self._folder / "unchecked-blob",
+            hashlib.sha256(),
+        )
         store.require_open(blob["generation"])
         source = store.folder(blob["generation"])
         try:

@@ -32,7 +32,7 @@ async def receive(reader: asyncio.StreamReader) -> Header:
 
 
 @dataclass(eq=False)
-class Lease:
+class Loan:
     """One session's claim on a worker. It lasts as long as the claimant's connection."""
 
     number: int
@@ -67,7 +67,7 @@ class Child:
         self.cached = 0
         """The most bytes that its cache holds of the card."""
         self.has_changed_flags = False
-        self.leases: dict[int, Lease] = {}
+        self.leases: dict[int, Loan] = {}
         self.holds: set[str] = set()
         self.last_rank: int | None = None
         self.listening = False

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from flink_gpu import __version__
 from flink_gpu.errors import WorkerError
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import arrow_schema, schema_from_json
@@ -70,7 +70,7 @@ class ClientSession:
         """The results for `rows`, which have the source's columns."""
         fitting = self._ring.batch_bytes * rows.num_rows // max(rows.nbytes, 1)
         results = []
-        for batch in Batch.from_arrow(self._sent, rows).pieces(
+        for batch in ColumnBatch.from_arrow(self._sent, rows).pieces(
             max(1, min(fitting, self.ready["batch_rows"]))
         ):
             encoding = codec.Encoding.of(batch)

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import WorkerError
-from flink_gpu.runtime import metrics
-from flink_gpu.runtime.batches import ArrowColumn, Batch, Column, DenseColumn, offsets_of
+from flink_gpu.runtime import counters
+from flink_gpu.runtime.batches import ArrowColumn, Column, ColumnBatch, DenseColumn, offsets_of
 from flink_gpu.runtime.devices import Array, is_tensor, to_tensor
 from flink_gpu.runtime.types import Schema, SqlType
 
@@ -26,7 +26,7 @@ _EMPTY = np.empty(0, np.uint8)
 Loans = list[weakref.ref[np.ndarray]]
 
 
-def decode(schema: Schema, layout: dict[str, Any], memory: Any, loans: Loans | None = None) -> Batch:
+def decode(schema: Schema, layout: dict[str, Any], memory: Any, loans: Loans | None = None) -> ColumnBatch:
     """A batch that views `memory`.
 
     With `loans`, functions may work in that memory, and the list tells afterwards if one kept a part.
@@ -44,7 +44,7 @@ def decode(schema: Schema, layout: dict[str, Any], memory: Any, loans: Loans | N
                 raise ValueError("its columns differ in length")
         if not 0 <= rows < 2**31:
             raise ValueError("its number of rows is impossible")
-        return Batch(columns, rows)
+        return ColumnBatch(columns, rows)
     except (pa.ArrowException, LookupError, OverflowError, TypeError, ValueError) as failure:
         raise WorkerError(f"A batch does not match its layout: {failure}") from None
 
@@ -122,7 +122,7 @@ class Encoding:
     buffers: list[Array] = field(default_factory=list)
 
     @staticmethod
-    def of(batch: Batch) -> Encoding:
+    def of(batch: ColumnBatch) -> Encoding:
         encoding = Encoding(batch.rows)
         for column in batch.columns.values():
             encoding._add_column(column)
@@ -194,7 +194,7 @@ def _copy_to_host(array: Array, memory: np.ndarray, offset: int) -> None:
     """Copy into `memory` from its byte `offset` on. A GPU writes there directly where it is page-locked."""
     if type(array) is not np.ndarray:
         if array.is_cuda:
-            metrics.count("bytesFromDevice", array.nbytes)
+            counters.count("bytesFromDevice", array.nbytes)
             to_tensor(memory[offset : offset + array.nbytes]).view(array.dtype).view(array.shape).copy_(array)
             return
         array = array.numpy()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.worker.plan import Stage
 
 # Rows with NULL inputs do not fill a batch, and must not pile up behind one that waits.
@@ -17,24 +17,24 @@ class Cutter:
     """Holds copies of the rows that do not complete a batch yet. This base holds none."""
 
     def __init__(self) -> None:
-        self._held: list[Batch] = []
+        self._held: list[ColumnBatch] = []
 
-    def add(self, batch: Batch) -> Iterator[Batch]:
+    def add(self, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         yield batch
 
-    def release(self, is_end: bool) -> Iterator[Batch]:
+    def release(self, is_end: bool) -> Iterator[ColumnBatch]:
         """The rows that are held, at a flush or at the end of the input."""
         if self._held:
             held, self._held = self._held, []
-            yield Batch.joined(held)
+            yield ColumnBatch.joined(held)
 
-    def _completed_by(self, rows: Batch) -> Batch:
+    def _completed_by(self, rows: ColumnBatch) -> ColumnBatch:
         held, self._held = self._held, []
-        return Batch.joined([*held, rows]) if held else rows
+        return ColumnBatch.joined([*held, rows]) if held else rows
 
-    def _hold(self, rows: Batch) -> None:
+    def _hold(self, rows: ColumnBatch) -> None:
         if rows.rows:
-            self._held.append(Batch.joined([rows]))
+            self._held.append(ColumnBatch.joined([rows]))
 
 
 class ExactBatches(Cutter):
@@ -45,7 +45,7 @@ class ExactBatches(Cutter):
         self._size, self._hiding = size, () if stage.library == "arrow" else stage.inputs
         self._shown = self._hidden = 0
 
-    def add(self, batch: Batch) -> Iterator[Batch]:
+    def add(self, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         shown = batch.complete_rows(self._hiding)
         shown = np.arange(batch.rows) if shown is None else shown
         start = 0
@@ -58,6 +58,6 @@ class ExactBatches(Cutter):
         if not self._shown or self._hidden > _MOST_HIDDEN_ROWS:
             yield from self.release(is_end=False)
 
-    def release(self, is_end: bool) -> Iterator[Batch]:
+    def release(self, is_end: bool) -> Iterator[ColumnBatch]:
         self._shown = self._hidden = 0
         return super().release(is_end)

@@ -22,10 +22,10 @@ import numpy as np
 from flink_gpu.errors import FlinkGpuError, FunctionError, SetupError, UsageError
 from flink_gpu.runtime import blobs, memory
 from flink_gpu.runtime.devices import Array, Device, is_tensor, to_host, to_tensor
-from flink_gpu.worker.context import CancelledError
 from flink_gpu.worker.inference import Inference, is_module
 from flink_gpu.worker.plan import Stage
 from flink_gpu.worker.protocol import shortened
+from flink_gpu.worker.session import CancelledError
 
 _KEPT_INSTANCES = 8
 # A job's subtasks may run one after another, and a worker is not told when the last has.

@@ -21,29 +21,29 @@ import pyarrow as pa
 
 from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, StorageError, UsageError
 from flink_gpu.runtime import memory, pickling
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.thread_pools import thread_pools
 from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.folders import Folder, patiently
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.paths import AnyPath, RemotePath
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.writing import BlockWriter
-from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.functions import blaming, function_error, unpickle
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
 from flink_gpu.worker.plan import json_rows
 from flink_gpu.worker.protocol import with_remedy
+from flink_gpu.worker.session import CancelledError, Session
 from flink_gpu.worker.sinks import Sink, Spec
 
 if TYPE_CHECKING:
     import torch
 
-    from flink_gpu.runtime.collectives import Group
+    from flink_gpu.distributed.collectives import Group
 
 _EVENT_SECONDS, _REMOTE_EVENT_SECONDS = 0.2, 2.0
 _WAIT_SECONDS = 0.05
@@ -57,10 +57,10 @@ class _StreamClosedError(BaseException):
     """The body has returned, so there is no point in reading on."""
 
 
-class Stream(Sink):
+class RankStream(Sink):
     """A rank's streamed input. While nobody polls, Flink is back-pressured."""
 
-    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
         super().__init__(spec, context, link)
         self._batches: queue.Queue[pa.RecordBatch] = queue.Queue(maxsize=2)
         self._ended = threading.Event()
@@ -87,7 +87,7 @@ class Stream(Sink):
                 if (batch := self.poll(1)) is not None:
                     yield batch
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: ColumnBatch) -> None:
         copied = batch.copy_to_arrow()
         while not self._closed:
             self.context.check_cancelled()
@@ -115,19 +115,19 @@ class Stream(Sink):
             thread.join()
 
 
-class Gang:
+class Rank:
     """What a gang's body is given."""
 
     def __init__(
         self,
         spec: Spec,
-        context: Context,
+        context: Session,
         group: Group,
         inputs: Mapping[str, Manifest],
-        stream: Stream | None,
+        stream: RankStream | None,
     ) -> None:
         self._spec, self._context = spec, context
-        self._store = Store(spec["root"])
+        self._store = BlockStore(spec["root"])
         self.rank, self.size, self.group = group.rank, group.size, group
         self.attempt: int = spec["attempt"]
         self.options = context.options
@@ -170,7 +170,7 @@ class Gang:
             self._outputs[name] = schema_of(rows.schema), writer
         schema, writer = self._outputs[name]
         for batch in rows.to_batches() if isinstance(rows, pa.Table) else [rows]:
-            writer.write(Batch.from_arrow(schema, to_arrow_batch(batch, schema)).copy_to_arrow())
+            writer.write(ColumnBatch.from_arrow(schema, to_arrow_batch(batch, schema)).copy_to_arrow())
 
     def written(self) -> dict[str, tuple[list[dict[str, str]], list[Block]]]:
         """The columns of each output, and this rank's blocks of it."""
@@ -224,16 +224,16 @@ class Gang:
             thread.join()
 
 
-def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
+def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
+    from flink_gpu.distributed.rendezvous import join_group
     from flink_gpu.kernels import replay
-    from flink_gpu.runtime.rendezvous import join_group
     from flink_gpu.worker.serving.calls import Call
 
     spec, rank, size = plan["sink"], context.subtask, context.task["parallelism"]
     if call := Call(spec["call"], context, link) if "call" in spec else None:
         body, inputs = call.run, call.inputs
     else:
-        Store(spec["root"]).require_open(spec["generation"])
+        BlockStore(spec["root"]).require_open(spec["generation"])
         with blaming(f"Loading {plan['name']}"):
             body = unpickle(context.blobs[spec["body"]])
         inputs = {name: context.follow(reference).manifest for name, reference in spec["inputs"].items()}
@@ -267,7 +267,7 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
             )
             if call:
                 spec = spec | call.join(group)
-            gang = Gang(spec, context, group, inputs, _open_stream(plan, context, link, stack))
+            gang = Rank(spec, context, group, inputs, _open_stream(plan, context, link, stack))
             with _naming_remedies(plan, context):
                 with gang._sending_events(), replay.refused(spec.get("graph_refusal")):
                     value = body(gang)
@@ -286,7 +286,7 @@ def run_rank(plan: Mapping[str, Any], context: Context, link: Link) -> None:
 
 
 @contextmanager
-def _naming_remedies(plan: Mapping[str, Any], context: Context) -> Iterator[None]:
+def _naming_remedies(plan: Mapping[str, Any], context: Session) -> Iterator[None]:
     """Say how the gang could succeed. The rank is still in its group, so no echo can come first."""
     from flink_gpu.kernels.replay import CaptureError
 
@@ -306,17 +306,19 @@ def _naming_remedies(plan: Mapping[str, Any], context: Context) -> Iterator[None
         raise with_remedy(error, sink={"was_crowded": True}, worker={"clears_card": True}) from None
 
 
-def _out_of_memory(context: Context, failure: BaseException) -> DeviceError:
+def _out_of_memory(context: Session, failure: BaseException) -> DeviceError:
     return OutOfMemoryError(
         f"Rank {context.subtask} ran out of memory on {context.device}: {failure}\nUse smaller batches, more "
         "workers, or device='cpu'."
     )
 
 
-def _open_stream(plan: Mapping[str, Any], context: Context, link: Link, stack: ExitStack) -> Stream | None:
+def _open_stream(
+    plan: Mapping[str, Any], context: Session, link: Link, stack: ExitStack
+) -> RankStream | None:
     if plan["source"]["kind"] == "none":
         return None
-    stream = Stream(plan["sink"], context, link)
+    stream = RankStream(plan["sink"], context, link)
     pipeline = Pipeline(plan, stream, context, link)
     ticket = {"share": context.subtask, "shares": context.task["parallelism"]}
     stack.enter_context(

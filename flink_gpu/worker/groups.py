@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import SetupError
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.devices import CPU
 from flink_gpu.runtime.types import SqlType
 from flink_gpu.worker.bad_rows import ROW_ERRORS, add_line, describe
@@ -25,7 +25,7 @@ class WholeGroups(Cutter):
         super().__init__()
         self._last_position = 0
 
-    def add(self, batch: Batch) -> Iterator[Batch]:
+    def add(self, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         positions = batch.columns[POSITION].dense(CPU)
         if ((np.diff(positions, prepend=self._last_position) != 1) & (positions != 1)).any():
             raise SetupError(
@@ -39,17 +39,17 @@ class WholeGroups(Cutter):
             yield self._completed_by(batch.slice(0, last_start))
         self._hold(batch.slice(last_start, batch.rows))
 
-    def release(self, is_end: bool) -> Iterator[Batch]:
+    def release(self, is_end: bool) -> Iterator[ColumnBatch]:
         return super().release(is_end) if is_end else iter(())
 
 
 def call_on_each(
-    call: Callable[[list[Any]], Batch],
+    call: Callable[[list[Any]], ColumnBatch],
     arguments: Sequence[Any],
-    batch: Batch,
+    batch: ColumnBatch,
     shown: np.ndarray | None,
     keys: Sequence[str],
-) -> Batch:
+) -> ColumnBatch:
     """Each group's outputs beside its keys. `arguments` hold the rows at `shown`, or all of the batch's."""
     starts = np.flatnonzero(batch.columns[POSITION].dense(CPU) == 1)
     bounds = np.append(starts, batch.rows)
@@ -63,8 +63,10 @@ def call_on_each(
                 add_line(failure, f"The group is that of {describe(batch, starts[group], keys)}.")
                 raise
             sizes[group] = results[-1].rows
-    outputs, parents = Batch.joined(results), np.repeat(starts, sizes)
-    return Batch({name: batch.columns[name].take(parents) for name in keys} | outputs.columns, outputs.rows)
+    outputs, parents = ColumnBatch.joined(results), np.repeat(starts, sizes)
+    return ColumnBatch(
+        {name: batch.columns[name].take(parents) for name in keys} | outputs.columns, outputs.rows
+    )
 
 
 def as_rows(value: Any, type_: SqlType) -> Any:

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable
 
 from flink_gpu.errors import WorkerError
-from flink_gpu.worker.context import CancelledError
 from flink_gpu.worker.protocol import Channel, Frame
+from flink_gpu.worker.session import CancelledError
 
 
 class Inboxes:

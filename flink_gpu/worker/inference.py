@@ -26,7 +26,7 @@ from flink_gpu.worker import user_code
 warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)` when there are global hooks")
 
 
-class _Call(threading.local):
+class _ModuleCall(threading.local):
     """The call of a user's function that is under way on this thread."""
 
     inference: Inference | None = None
@@ -34,7 +34,7 @@ class _Call(threading.local):
     undo: ExitStack | None = None
 
 
-_call = _Call()
+_call = _ModuleCall()
 _with_keyword_hook: WeakSet[Any] = WeakSet()
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from flink_gpu.runtime import metrics
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime import counters
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.worker.codec import Encoding
-from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.inboxes import Inboxes
 from flink_gpu.worker.protocol import Channel, Frame, Header, encode
 from flink_gpu.worker.ring import Ring
+from flink_gpu.worker.session import CancelledError, Session
 
 _METRICS_SECONDS = 0.1
 
@@ -24,7 +24,7 @@ _METRICS_SECONDS = 0.1
 class Link:
     """One thread at a time sends."""
 
-    def __init__(self, channel: Channel, context: Context) -> None:
+    def __init__(self, channel: Channel, context: Session) -> None:
         self._channel, self._context = channel, context
         self._inboxes = Inboxes(channel, context.cancelled)
         self.ring: Ring | None = None
@@ -94,7 +94,7 @@ class Link:
             self._inboxes.read_until(sent.done)
         sent.result()
 
-    def send_batch(self, batch: Batch) -> None:
+    def send_batch(self, batch: ColumnBatch) -> None:
         """Send rows in as many slots as they need. A row that no slot holds travels in the frame."""
         assert self.ring is not None
         encoding = Encoding.of(batch)
@@ -111,8 +111,8 @@ class Link:
             layout = encoding.write(payload)
         else:
             layout = encoding.write(ring.memory, ring.output_start(slot), self.settled, ring.address)
-        metrics.count("transferMillis", 1e3 * (time.perf_counter() - started))
-        metrics.count("bytesOut", size)
+        counters.count("transferMillis", 1e3 * (time.perf_counter() - started))
+        counters.count("bytesOut", size)
         self.send({"type": "batch", "slot": slot, **layout}, payload)
 
     def await_delivery(self) -> None:

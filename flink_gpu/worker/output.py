@@ -58,7 +58,7 @@ class SessionLog:
             self._pipe.close()
 
 
-class _Stream(wrapt.ObjectProxy):
+class _LogStream(wrapt.ObjectProxy):
     """Standard output or error, which many sessions share."""
 
     def write(self, text: str) -> int:
@@ -94,7 +94,7 @@ def install() -> None:
     """As the handler of last resort, this leaves a function free to set up logging of its own."""
     logging.lastResort = _Handler(sys.stderr)
     logging.root.setLevel(logging.INFO)
-    sys.stdout, sys.stderr = _Stream(sys.stdout), _Stream(sys.stderr)
+    sys.stdout, sys.stderr = _LogStream(sys.stdout), _LogStream(sys.stderr)
 
 
 @contextmanager

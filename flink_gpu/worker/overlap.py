@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from flink_gpu.worker.context import Context
+from flink_gpu.worker.session import Session
 
 T = TypeVar("T")
 Job = Callable[[], None]
@@ -22,7 +22,7 @@ class Overlap(Generic[T]):
     A failure on any thread is raised on the computing one. `interrupt` wakes `items` where it waits.
     """
 
-    def __init__(self, items: Iterable[T], context: Context, interrupt: Job) -> None:
+    def __init__(self, items: Iterable[T], context: Session, interrupt: Job) -> None:
         self._context, self._interrupt = context, interrupt
         self._arrivals: queue.SimpleQueue[tuple[T] | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(_DEPTH)

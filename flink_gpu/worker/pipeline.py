@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from flink_gpu.errors import WorkerError
-from flink_gpu.runtime import metrics
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime import counters
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.types import schema_from_json
 from flink_gpu.worker import codec
-from flink_gpu.worker.context import Context
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.overlap import Job, Overlap
 from flink_gpu.worker.plan import Stage, needed_columns
 from flink_gpu.worker.protocol import Header
+from flink_gpu.worker.session import Session
 from flink_gpu.worker.sinks import Sink
 from flink_gpu.worker.sources import open_source
 from flink_gpu.worker.stages import StageRunner
@@ -24,7 +24,7 @@ from flink_gpu.worker.stages import StageRunner
 class _Step(NamedTuple):
     """Rows for the stages, if any, and what to do once the sink has their results."""
 
-    batch: Batch | None
+    batch: ColumnBatch | None
     then: Job | None = None
     settled: range | None = None
     """Bytes of the ring that will not change until the subtask has read those results."""
@@ -35,7 +35,7 @@ class _Step(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, plan: Mapping[str, Any], sink: Sink, context: Context, link: Link) -> None:
+    def __init__(self, plan: Mapping[str, Any], sink: Sink, context: Session, link: Link) -> None:
         self._sink, self._context, self._link = sink, context, link
         self._schema = schema_from_json(plan["source"].get("columns", ()))
         stages = [Stage.from_json(spec, context.blobs) for spec in plan.get("stages", ())]
@@ -69,8 +69,8 @@ class Pipeline:
         for step in steps:
             if step.batch is not None:
                 self._context.check_cancelled()
-                metrics.count("batches")
-                metrics.count("rowsIn", step.batch.rows)
+                counters.count("batches")
+                counters.count("rowsIn", step.batch.rows)
                 self._advance(step.batch, 0, step)
             for position, runner in enumerate(self._runners if step.release else ()):
                 for result in runner.release(is_end=step.release == "end"):
@@ -78,15 +78,15 @@ class Pipeline:
             if step.then is not None:
                 self._deliver(step.then)
 
-    def _advance(self, batch: Batch, position: int, step: _Step) -> None:
+    def _advance(self, batch: ColumnBatch, position: int, step: _Step) -> None:
         if position < len(self._runners):
             for result in self._runners[position].run(batch):
                 self._advance(result, position + 1, step)
         else:
-            metrics.count("rowsOut", batch.rows)
+            counters.count("rowsOut", batch.rows)
             self._deliver(partial(self._write, batch.select(self._sink.schema), step.settled, step.most_rows))
 
-    def _write(self, batch: Batch, settled: range | None, most_rows: int) -> None:
+    def _write(self, batch: ColumnBatch, settled: range | None, most_rows: int) -> None:
         self._link.settled = settled
         for piece in batch.pieces(most_rows):
             self._sink.write(piece)
@@ -129,7 +129,7 @@ class Pipeline:
         batch = codec.decode(
             self._schema, header, payload or slot, loans if self._lends and ring.slots > 1 else None
         )
-        metrics.count("bytesIn", int(sum(header["buffers"][1::2])))
+        counters.count("bytesIn", int(sum(header["buffers"][1::2])))
         # The subtask reads a result before it learns that the slot is free.
         settled = ring.input_range(header["slot"]) if self._answers_in_place else None
         return _Step(batch, partial(self._free_slot, header["slot"], loans), settled)

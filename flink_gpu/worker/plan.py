@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.runtime.batches import ArrowColumn, Batch
+from flink_gpu.runtime.batches import ArrowColumn, ColumnBatch
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.types import Schema, parse_type, schema_from_json, schema_to_json
 
@@ -145,13 +145,13 @@ def needed_columns(stages: Sequence[Stage], wanted: Sequence[str]) -> list[list[
     return needed
 
 
-def json_rows(column: str, values: Sequence[Mapping[str, Any]]) -> Batch:
+def json_rows(column: str, values: Sequence[Mapping[str, Any]]) -> ColumnBatch:
     """A batch of receipts or tickets. `pa.array` would import pandas into an otherwise light worker."""
     texts = [json.dumps(value).encode() for value in values]
     offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
     array = pa.Array.from_buffers(pa.string(), len(texts), buffers)
-    return Batch({column: ArrowColumn(parse_type("STRING"), array)}, len(texts))
+    return ColumnBatch({column: ArrowColumn(parse_type("STRING"), array)}, len(texts))
 
 
 def ring(schema: Schema) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from flink_gpu.errors import WorkerError
-from flink_gpu.runtime import metrics
+from flink_gpu.runtime import counters
 from flink_gpu.runtime.devices import Device
 
 _SMALLEST_BATCH = 64 << 10
@@ -108,7 +108,7 @@ def page_locked(ring: Ring, device: Device) -> Iterator[None]:
     address = ring.address
     if status := int(runtime.cudaHostRegister(address, ring.memory.nbytes, 0)):
         _clear_cuda_error(device)
-        metrics.count("unlockedRings")
+        counters.count("unlockedRings")
         logging.getLogger("flink_gpu").warning(
             "flink-gpu: the ring could not be page-locked (CUDA error %d), so copies to %s are slower. "
             "Keep gpu.ring.dir on a tmpfs, such as /dev/shm, with room to spare.",

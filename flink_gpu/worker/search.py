@@ -14,9 +14,9 @@ import torch
 
 from flink_gpu.compute.linalg.filtered import search_stored
 from flink_gpu.compute.linalg.stored_corpus import StoredCorpus
-from flink_gpu.storage.keys import require_comparable
+from flink_gpu.storage.key_search import require_comparable
 from flink_gpu.storage.predicates import Tree, as_array, stored_value
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 
 def search(

@@ -20,17 +20,17 @@ from pathlib import Path
 
 from flink_gpu.errors import FlinkGpuError, StorageError, WorkerError
 from flink_gpu.runtime.blobs import Blob, LargeBlob
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cache import BlockCache
-from flink_gpu.storage.store import Store
 from flink_gpu.worker import output, user_code
 from flink_gpu.worker.account import Account
 from flink_gpu.worker.blob_copies import BlobCopies
-from flink_gpu.worker.context import CancelledError, Context
 from flink_gpu.worker.leftovers import Leftovers
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
 from flink_gpu.worker.protocol import Channel, Header, error_header, is_same_user
 from flink_gpu.worker.ring import page_locked, reserve_ring, still_locked
+from flink_gpu.worker.session import CancelledError, Session
 from flink_gpu.worker.sinks import ParquetCommitter, ParquetSink, Sink
 from flink_gpu.worker.table_sinks import BlockLister, BlockSink, StagedCommitter, TableCommitter
 
@@ -80,7 +80,7 @@ class Worker:
             opening, archive = channel.receive()
             frames = [channel.receive() for _ in range(opening["blobs"])]
             blobs = [self._blob(*frame) for frame in frames]
-            context = Context(opening, blobs, self._cache, self._account, self._leftovers)
+            context = Session(opening, blobs, self._cache, self._account, self._leftovers)
             exclusive, lease = (
                 opening["plan"].get("worker", {}).get("exclusive"),
                 int(opening["grant"]["lease"]),
@@ -107,7 +107,7 @@ class Worker:
             LargeBlob(header["digest"], os.open(header["file"], os.O_RDONLY)) if "file" in header else payload
         )
 
-    def _serve(self, lease: int, opening: Header, archive: bytes, context: Context, link: Link) -> None:
+    def _serve(self, lease: int, opening: Header, archive: bytes, context: Session, link: Link) -> None:
         self._supervisor.send({"type": "began", "lease": lease})
         last_word: Header = {"type": "finished"}
         self._leftovers.begin_session()
@@ -130,7 +130,7 @@ class Worker:
         with suppress(CancelledError):
             link.send(last_word)
 
-    def _run(self, opening: Header, context: Context, link: Link) -> None:
+    def _run(self, opening: Header, context: Session, link: Link) -> None:
         plan, options = opening["plan"], context.options
         self._account.apply_limits(context.device, options)
         kinds = plan["source"]["kind"], plan["sink"]["kind"]
@@ -161,7 +161,9 @@ class Worker:
             cached, gone = self._cache.files(), set()
             for root, generation in {file[:2] for file in cached}:
                 with suppress(StorageError):
-                    present = {(root, generation, name) for name in Store(root).folder(generation).names()}
+                    present = {
+                        (root, generation, name) for name in BlockStore(root).folder(generation).names()
+                    }
                     gone |= {file for file in cached if file[:2] == (root, generation)} - present
             self._account.forget(gone)
             self._blob_copies.forget_what_is_gone()

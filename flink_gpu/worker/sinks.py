@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from flink_gpu.errors import StorageError
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.types import arrow_schema, schema_from_json
 from flink_gpu.storage.paths import AnyPath, RemotePath
-from flink_gpu.worker.context import Context
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.plan import json_rows
+from flink_gpu.worker.session import Session
 
 Spec = Mapping[str, Any]
 
@@ -29,14 +29,14 @@ _UPLOADED_PART_BYTES = 1 << 30
 class Sink:
     """Takes the columns that `takes` lists, or for the ring those of `columns`."""
 
-    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
         self.spec, self.context, self.link = spec, context, link
         self.schema = schema_from_json(spec.get("takes", spec["columns"]))
         self.part = context.subtask
         """Orders this sink's files among all: the share being read, else the subtask."""
         self._receipts = 0
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: ColumnBatch) -> None:
         self.link.send_batch(batch)
 
     def flush(self) -> None:
@@ -54,7 +54,7 @@ class Sink:
 class ParquetSink(Sink):
     """Writes parts into the staging `folder`, which the client has made."""
 
-    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
         super().__init__(spec, context, link)
         self._folder = _staging_folder(spec)
         if not self._folder.is_dir():
@@ -65,7 +65,7 @@ class ParquetSink(Sink):
         self._file = ""
         self._writer: Any = None
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: ColumnBatch) -> None:
         from flink_gpu.formats.parquet_writer import ParquetPartWriter
 
         if self._writer is None:
@@ -82,14 +82,14 @@ class ParquetSink(Sink):
             self.send_receipt({"file": self._file})
 
 
-class Committer(Sink):
+class CommitSink(Sink):
     """Takes the requests of `operators/CommitOperator.java`, each a row of JSON that follows its receipts."""
 
-    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
         super().__init__(spec, context, link)
         self._received: list[dict[str, Any]] = []
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: ColumnBatch) -> None:
         for row in map(json.loads, batch.columns["receipt"].arrow().to_pylist()):
             if "request" not in row:
                 self._received.append(row)
@@ -106,7 +106,7 @@ class Committer(Sink):
         raise NotImplementedError
 
 
-class ParquetCommitter(Committer):
+class ParquetCommitter(CommitSink):
     """Lists the finished parts in order, for the client to publish."""
 
     def publish(self, receipts: list[dict[str, Any]]) -> None:

@@ -10,16 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.runtime.batches import Batch, DenseColumn
+from flink_gpu.runtime.batches import ColumnBatch, DenseColumn
 from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.types import parse_type, schema_from_json
 from flink_gpu.storage.predicates import Predicate
 from flink_gpu.storage.runs import Run
-from flink_gpu.storage.stored import StoredRows
-from flink_gpu.worker.context import Context
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.worker.functions import unpickle
 from flink_gpu.worker.naming import NamedSource
 from flink_gpu.worker.plan import SCAN_POSITION
+from flink_gpu.worker.session import Session
 from flink_gpu.worker.stages import StageRunner
 
 Spec = Mapping[str, Any]
@@ -28,16 +28,16 @@ _MOST_WHOLE_ROWS = 1 << 20
 
 
 class Source(Protocol):
-    def read(self, ticket: Spec) -> Iterator[Batch]:
+    def read(self, ticket: Spec) -> Iterator[ColumnBatch]:
         """The rows of `ticket["share"]`, one of `ticket["shares"]` that together hold each row once."""
 
     def held(self) -> list[float]:
         """How much of each share is cached in this worker."""
 
 
-def open_source(spec: Spec, context: Context, stages: Sequence[StageRunner]) -> Source | None:
+def open_source(spec: Spec, context: Session, stages: Sequence[StageRunner]) -> Source | None:
     """The source that feeds `stages`, or None where rows come through the ring or not at all."""
-    kinds: dict[str, Callable[[Spec, Context], Source]] = {
+    kinds: dict[str, Callable[[Spec, Session], Source]] = {
         "blocks": partial(BlockSource, stages=stages),
         "files": FileSource,
         "named": NamedSource,
@@ -46,7 +46,7 @@ def open_source(spec: Spec, context: Context, stages: Sequence[StageRunner]) -> 
     return kinds[spec["kind"]](spec, context) if spec["kind"] not in ("ring", "none") else None
 
 
-def _rows_per_batch(context: Context, rows: int, size: int) -> int:
+def _rows_per_batch(context: Session, rows: int, size: int) -> int:
     fitting = context.batch_bytes * rows // max(size, 1)
     return max(1, min(fitting, context.options["gpu.batch.max-rows"]))
 
@@ -54,7 +54,7 @@ def _rows_per_batch(context: Context, rows: int, size: int) -> int:
 class EmptySource:
     """For a session that is only opened to learn where it would run."""
 
-    def read(self, ticket: Spec) -> Iterator[Batch]:
+    def read(self, ticket: Spec) -> Iterator[ColumnBatch]:
         return iter(())
 
     def held(self) -> list[float]:
@@ -67,11 +67,11 @@ class BlockSource:
     A scan's ticket says how many of its share's rows to `skip`. Its plan may have a `filter` or a `limit`.
     """
 
-    def __init__(self, spec: Spec, context: Context, stages: Sequence[StageRunner]) -> None:
+    def __init__(self, spec: Spec, context: Session, stages: Sequence[StageRunner]) -> None:
         self._spec, self._context, self._stages = spec, context, stages
         self._columns = [column["name"] for column in spec["columns"]]
 
-    def read(self, ticket: Spec) -> Iterator[Batch]:
+    def read(self, ticket: Spec) -> Iterator[ColumnBatch]:
         table = self._context.open_table(ticket.get("table") or self._spec["table"])
         share = table.share(ticket["share"], ticket["shares"])
         rows = share.slice(share.start + ticket.get("skip", 0), share.stop)
@@ -83,7 +83,7 @@ class BlockSource:
         for run in rows.batches(self._columns, self._on_device):
             yield from run.pieces(self._most_rows(run))
 
-    def _filtered(self, rows: StoredRows, first_row: int) -> Iterator[Batch]:
+    def _filtered(self, rows: StoredRows, first_row: int) -> Iterator[ColumnBatch]:
         """The other columns are only read for blocks in which a row passes."""
         predicate = Predicate(self._spec["filter"], rows.schema)
         columns = [name for name in self._columns if name != SCAN_POSITION]
@@ -97,7 +97,9 @@ class BlockSource:
                 if len(passing) < run.rows:
                     chosen = {name: column.take(passing) for name, column in chosen.items()}
                 resume = DenseColumn(parse_type("BIGINT"), passing + (run.first_row + 1 - first_row))
-                yield from Batch({**chosen, SCAN_POSITION: resume}, len(passing)).pieces(self._most_rows(run))
+                yield from ColumnBatch({**chosen, SCAN_POSITION: resume}, len(passing)).pieces(
+                    self._most_rows(run)
+                )
 
     def _on_device(self) -> list[str]:
         """The table's columns that stages read on the device."""
@@ -128,12 +130,12 @@ class BlockSource:
 class FileSource:
     """`columns` of the files that the pickled `scan` describes."""
 
-    def __init__(self, spec: Spec, context: Context) -> None:
+    def __init__(self, spec: Spec, context: Session) -> None:
         self._context = context
         self._scan = unpickle(context.blobs[spec["scan"]])
         self._schema = schema_from_json(spec["columns"])
 
-    def read(self, ticket: Spec) -> Iterator[Batch]:
+    def read(self, ticket: Spec) -> Iterator[ColumnBatch]:
         splits = self._scan.splits
         owners = assign_splits([split.size for split in splits], ticket["shares"])
         for split, owner in zip(splits, owners, strict=True):
@@ -144,8 +146,8 @@ class FileSource:
     def held(self) -> list[float]:
         return []
 
-    def _pieces(self, batch: pa.RecordBatch) -> Iterator[Batch]:
-        typed = Batch.from_arrow(self._schema, to_arrow_batch(batch, self._schema))
+    def _pieces(self, batch: pa.RecordBatch) -> Iterator[ColumnBatch]:
+        typed = ColumnBatch.from_arrow(self._schema, to_arrow_batch(batch, self._schema))
         return typed.pieces(_rows_per_batch(self._context, batch.num_rows, batch.nbytes))
 
 

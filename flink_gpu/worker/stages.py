@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import FlinkGpuError, OutOfMemoryError
-from flink_gpu.runtime import memory, metrics
+from flink_gpu.runtime import counters, memory
 from flink_gpu.runtime.batches import (
     ArrowColumn,
-    Batch,
     Column,
+    ColumnBatch,
     DenseColumn,
     IrregularVectorError,
     UploadedColumn,
@@ -25,15 +25,15 @@ from flink_gpu.runtime.batches import (
 from flink_gpu.runtime.casting import to_column
 from flink_gpu.runtime.devices import CPU, to_host
 from flink_gpu.runtime.types import parse_type
-from flink_gpu.storage.stored import StoredRows, is_dense
+from flink_gpu.storage.table_rows import StoredRows, is_dense
 from flink_gpu.worker import bad_rows, groups, inference
 from flink_gpu.worker.bad_rows import ROW_ERRORS, RowCountError
-from flink_gpu.worker.context import Context, logger
 from flink_gpu.worker.cutting import Cutter, ExactBatches
 from flink_gpu.worker.functions import Function, blame, blaming, load_function
-from flink_gpu.worker.inputs import Inputs, IrregularInputError
 from flink_gpu.worker.plan import Stage
 from flink_gpu.worker.results import by_output, is_kept, owner_of
+from flink_gpu.worker.session import Session, logger
+from flink_gpu.worker.stage_inputs import Inputs, IrregularInputError
 
 _EXHAUSTED: Any = object()
 _UNLIMITED = 2**31
@@ -45,7 +45,7 @@ _PARENTS = ""
 class StageRunner:
     """One stage of one session. `keeps` are the columns that later stages or the sink need."""
 
-    def __init__(self, stage: Stage, keeps: list[str], context: Context) -> None:
+    def __init__(self, stage: Stage, keeps: list[str], context: Session) -> None:
         self.stage, self._keeps, self._context = stage, keeps, context
         self._device = context.device
         self._function: Function | None = None
@@ -69,7 +69,7 @@ class StageRunner:
             return ()
         return [name for name in stage.inputs if name not in (*stage.literals, *stage.exact)]
 
-    def uploaded(self, batch: Batch) -> Batch:
+    def uploaded(self, batch: ColumnBatch) -> ColumnBatch:
         """The batch with its inputs on the device. What needs more than a copy is left to `run`."""
         device, columns = self._context.device, dict(batch.columns)
         will_be_cut = batch.rows > self._most_rows or self.stage.batch_size or self.stage.shape == "groups"
@@ -83,19 +83,19 @@ class StageRunner:
                 except Exception as failure:
                     if not (isinstance(failure, IrregularVectorError) or memory.is_out_of_memory(failure)):
                         raise
-        return Batch(columns, batch.rows)
+        return ColumnBatch(columns, batch.rows)
 
-    def run(self, batch: Batch) -> Iterator[Batch]:
+    def run(self, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         """The results that are due with this batch."""
         for piece in self._cutter.add(batch):
             yield from self._run(piece)
 
-    def release(self, *, is_end: bool) -> Iterator[Batch]:
+    def release(self, *, is_end: bool) -> Iterator[ColumnBatch]:
         """The results of the rows that were waiting for more."""
         for piece in self._cutter.release(is_end):
             yield from self._run(piece)
 
-    def _run(self, batch: Batch) -> Iterator[Batch]:
+    def _run(self, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         """Out of memory, it evicts, then halves, then moves to the CPU."""
         pending = [batch]
         while pending:
@@ -144,7 +144,7 @@ class StageRunner:
             return False
         return True
 
-    def _name_row(self, failure: Exception, batch: Batch) -> None:
+    def _name_row(self, failure: Exception, batch: ColumnBatch) -> None:
         """Say under the error's first line which row the user's function fails on."""
         stage, function = self.stage, self._function
         is_of_a_row = isinstance(failure, ROW_ERRORS) and not isinstance(
@@ -165,7 +165,7 @@ class StageRunner:
             if row is not None:
                 bad_rows.add_line(failure, f"The first row that it fails on is {self._describe(batch, row)}.")
 
-    def _recover(self, piece: Batch, cause: str, produced: bool) -> None:
+    def _recover(self, piece: ColumnBatch, cause: str, produced: bool) -> None:
         context, device = self._context, self._device
         problem = f"{self.stage.name} ran out of memory on {device} ({cause})"
         if produced:
@@ -184,14 +184,14 @@ class StageRunner:
         else:
             advice = "Use device='auto' to allow the CPU" if device.is_accelerator else "Add memory"
             raise OutOfMemoryError(f"{problem}, even for one row. {advice}, or use a smaller model.")
-        metrics.count("retries")
+        counters.count("retries")
 
-    def _usual_rows(self, piece: Batch) -> int:
+    def _usual_rows(self, piece: ColumnBatch) -> int:
         """The most rows like these that a batch from the host would have."""
         fitting = 2 * self._context.batch_bytes * piece.rows // max(piece.select(self.stage.inputs).nbytes, 1)
         return max(1, min(fitting, self._context.options["gpu.batch.max-rows"]))
 
-    def _fall_back(self, reason: str, piece: Batch) -> None:
+    def _fall_back(self, reason: str, piece: ColumnBatch) -> None:
         self._unload()
         self._device, self._most_rows = CPU, self._usual_rows(piece)
         self._context.note_fallback(reason)
@@ -218,7 +218,7 @@ class StageRunner:
             self._function.release()
             self._function = None
 
-    def _apply(self, batch: Batch) -> Iterator[Batch]:
+    def _apply(self, batch: ColumnBatch) -> Iterator[ColumnBatch]:
         stage = self.stage
         if self._function is None:
             self._function = self._load()
@@ -252,13 +252,13 @@ class StageRunner:
             else:
                 columns[name] = _repeat(self._passed_on(name, batch.columns[name]), parents)
         if total:
-            yield Batch(columns, total)
+            yield ColumnBatch(columns, total)
 
-    def _shown(self, batch: Batch) -> np.ndarray | None:
+    def _shown(self, batch: ColumnBatch) -> np.ndarray | None:
         """The positions of the rows that the function sees; None where that is all of them."""
         return None if self.stage.library == "arrow" else batch.complete_rows(self.stage.inputs)
 
-    def _mapped(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Batch:
+    def _mapped(self, function: Function, batch: ColumnBatch, shown: np.ndarray | None) -> ColumnBatch:
         self._context.check_cancelled()
         outputs = next(self._results(function, batch, shown))
         self._check_rows(outputs, batch.rows if shown is None else len(shown))
@@ -266,8 +266,8 @@ class StageRunner:
         return outputs
 
     def _mapped_without_bad_rows(
-        self, function: Function, batch: Batch, shown: np.ndarray | None
-    ) -> tuple[Batch, np.ndarray | None, dict[int, str]]:
+        self, function: Function, batch: ColumnBatch, shown: np.ndarray | None
+    ) -> tuple[ColumnBatch, np.ndarray | None, dict[int, str]]:
         """The outputs of the good rows, their positions, and the error at each other position."""
         rows = np.arange(batch.rows) if shown is None else shown
         attempt = partial(self._mapped, function, batch)
@@ -284,17 +284,17 @@ class StageRunner:
                     raise
             error = bad_rows.first_line(failure)
         outputs, positions, errors = bad_rows.salvage(attempt, rows, error)
-        metrics.count("badRows", len(errors))
+        counters.count("badRows", len(errors))
         self._bad_batches += bool(errors)
         if errors and self._bad_batches <= _MOST_LOGGED_BATCHES:
             row, error = next(iter(errors.items()))
             logger.warning("flink-gpu: NULL outputs for %s. %s", self._describe(batch, row), error)
-        return Batch.joined(outputs) if outputs else self._no_outputs(), positions, errors
+        return ColumnBatch.joined(outputs) if outputs else self._no_outputs(), positions, errors
 
-    def _describe(self, batch: Batch, row: int) -> str:
+    def _describe(self, batch: ColumnBatch, row: int) -> str:
         return f"{self._inputs.place_of(row)}: {bad_rows.describe(batch, row, self.stage.inputs)}"
 
-    def _arguments(self, batch: Batch, shown: np.ndarray | None) -> list[Any]:
+    def _arguments(self, batch: ColumnBatch, shown: np.ndarray | None) -> list[Any]:
         stage, context = self.stage, self._context
         if context.faults.applies_to(self._device):
             needed = batch.select(stage.inputs).nbytes
@@ -306,12 +306,14 @@ class StageRunner:
         self._in_users_hands = True
         return arguments
 
-    def _results(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Batch]:
+    def _results(
+        self, function: Function, batch: ColumnBatch, shown: np.ndarray | None
+    ) -> Iterator[ColumnBatch]:
         """The outputs of the function's result, or of each of a generator's."""
         arguments = self._arguments(batch, shown)
         given = [id(owner_of(argument)) for argument in arguments]
         first = self._take_turn(function, lambda: function.target(*arguments, **function.constants), given)
-        if isinstance(first, Batch):
+        if isinstance(first, ColumnBatch):
             yield first
             return
         while (
@@ -320,11 +322,13 @@ class StageRunner:
             self._context.check_cancelled()
             yield outputs
 
-    def _group_results(self, function: Function, batch: Batch, shown: np.ndarray | None) -> Iterator[Batch]:
+    def _group_results(
+        self, function: Function, batch: ColumnBatch, shown: np.ndarray | None
+    ) -> Iterator[ColumnBatch]:
         arguments = self._arguments(batch, shown)
         given = [id(owner_of(argument)) for argument in arguments]
 
-        def call(parts: list[Any]) -> Batch:
+        def call(parts: list[Any]) -> ColumnBatch:
             self._context.check_cancelled()
             return self._take_turn(function, partial(function.target, *parts, **function.constants), given)
 
@@ -355,7 +359,7 @@ class StageRunner:
         finally:
             if turns is not None and has_turn:
                 turns.end()
-        outputs = Batch(columns, len(next(iter(columns.values()))))
+        outputs = ColumnBatch(columns, len(next(iter(columns.values()))))
         if len(columns) > 1 and stage.shape != "map":
             self._check_rows(outputs, outputs.rows)
         return outputs
@@ -369,7 +373,7 @@ class StageRunner:
         except BaseException as failure:
             blame(self.stage.name, failure)
             raise
-        metrics.count("computeMillis", 1e3 * (time.perf_counter() - started))
+        counters.count("computeMillis", 1e3 * (time.perf_counter() - started))
         return result
 
     def _column(self, name: str, value: Any, is_exposed: bool, is_held: bool) -> Column:
@@ -383,7 +387,7 @@ class StageRunner:
             column.unshared = is_new
         return column
 
-    def _check_rows(self, outputs: Batch, rows: int) -> None:
+    def _check_rows(self, outputs: ColumnBatch, rows: int) -> None:
         for name, column in outputs.columns.items():
             if len(column) != rows:
                 advice = (
@@ -401,9 +405,9 @@ class StageRunner:
         is_exposed = self.stage.trusted and name in self.stage.inputs
         return column.slice(0, len(column)) if is_exposed else column
 
-    def _no_outputs(self) -> Batch:
+    def _no_outputs(self) -> ColumnBatch:
         outputs = self.stage.returned.items()
-        return Batch({name: ArrowColumn(type_, pa.nulls(0, type_.arrow)) for name, type_ in outputs}, 0)
+        return ColumnBatch({name: ArrowColumn(type_, pa.nulls(0, type_.arrow)) for name, type_ in outputs}, 0)
 
 
 def _cutter_for(stage: Stage) -> Cutter:

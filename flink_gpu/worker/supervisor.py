@@ -26,7 +26,7 @@ from flink_gpu.runtime import discovery, processes
 from flink_gpu.runtime.dispatch import Decision, choose_device, usable_gpus
 from flink_gpu.runtime.options import Options
 from flink_gpu.worker import cards, crowding, protocol
-from flink_gpu.worker.child import Child, Lease, receive
+from flink_gpu.worker.child import Child, Loan, receive
 from flink_gpu.worker.protocol import Header
 
 TICK_SECONDS = 0.1
@@ -141,7 +141,7 @@ class Supervisor:
         child.key = key
         child.adopt(options)
         child.last_rank = child.last_rank if rank is None else rank
-        lease = Lease(next(self._numbers), exclusive, writer, rank, job, bool(needs.get("clears_card")))
+        lease = Loan(next(self._numbers), exclusive, writer, rank, job, bool(needs.get("clears_card")))
         child.leases[lease.number] = lease
         try:
             await self._await_start(child, options["gpu.worker.start-timeout"])
@@ -215,7 +215,7 @@ class Supervisor:
                 f"A device worker, run by {sys.executable}, failed to start: it {child.obituary}"
             )
 
-    async def _take_back(self, child: Child, lease: Lease) -> None:
+    async def _take_back(self, child: Child, lease: Loan) -> None:
         """A thread cannot be killed, so a session that outlives its claimant costs the worker."""
         if not lease.running:
             child.release(lease.number)

@@ -13,20 +13,20 @@ from contextlib import suppress
 from typing import Any
 
 from flink_gpu.errors import ConflictError, DataError, StorageError, UsageError
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.types import schema_from_json
 from flink_gpu.storage import leases
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.changes import Change, Committer
 from flink_gpu.storage.cleanup import collect_table
-from flink_gpu.storage.manifests import Progress
-from flink_gpu.storage.store import Store
+from flink_gpu.storage.manifests import WriterProgress
 from flink_gpu.storage.targets import Target
 from flink_gpu.storage.writing import BlockWriter
 from flink_gpu.worker import sinks
-from flink_gpu.worker.context import Context
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.plan import WRITTEN
+from flink_gpu.worker.session import Session
 from flink_gpu.worker.sinks import Sink, Spec
 
 _CLEAN_UP_SECONDS = 10
@@ -37,12 +37,12 @@ _LAST = 2**63 - 1
 class BlockSink(Sink):
     """An `incremental` one starts a generation after each flush, so that each can be collected alone."""
 
-    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
         super().__init__(spec, context, link)
         self._lease: leases.Lease | None = None
         self._writer: BlockWriter | None = None
         self._has_receipts = False
-        self._store = Store(spec["root"]) if "generation" in spec else context.store
+        self._store = BlockStore(spec["root"]) if "generation" in spec else context.store
         if "generation" in spec:
             self._store.require_open(spec["generation"])
         elif "name" in spec:
@@ -52,7 +52,7 @@ class BlockSink(Sink):
         if not spec.get("incremental"):
             self._open()
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: ColumnBatch) -> None:
         (self._writer or self._open()).write(batch.copy_to_arrow())
 
     def flush(self) -> None:
@@ -94,16 +94,16 @@ class BlockSink(Sink):
             collect_table(self._store, self.spec["name"])
 
 
-class BlockLister(sinks.Committer):
+class BlockLister(sinks.CommitSink):
     """Lists the finished blocks in order, for the client to publish."""
 
     def publish(self, receipts: list[dict[str, Any]]) -> None:
-        store, generation = Store(self.spec["root"]), self.spec["generation"]
+        store, generation = BlockStore(self.spec["root"]), self.spec["generation"]
         store.require_open(generation)
         store.folder(generation).write(WRITTEN, json.dumps([each["block"] for each in receipts]).encode())
 
 
-class StagedCommitter(sinks.Committer):
+class StagedCommitter(sinks.CommitSink):
     """Makes a table without a name for `algorithms/StagedTable.java`, and reserves it."""
 
     def publish(self, receipts: list[dict[str, Any]]) -> None:
@@ -113,13 +113,13 @@ class StagedCommitter(sinks.Committer):
             leases.reserve(store.leases, lease.generation, self.context.hand_over)
 
 
-class TableCommitter(sinks.Committer):
+class TableCommitter(sinks.CommitSink):
     """Makes versions of the table `name`.
 
     A request names the `writer` whose receipts it is about, which may be an earlier job of the same `line`.
     """
 
-    def __init__(self, spec: Spec, context: Context, link: Link) -> None:
+    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
         super().__init__(spec, context, link)
         self._target, self._store = Target.from_json(spec), context.store
         self._committer = Committer(self._store, context.options["gpu.persist.block-size"], context.cache)
@@ -173,7 +173,7 @@ class TableCommitter(sinks.Committer):
         store, is_last = self._store, request["checkpoint"] is None
         # Without a checkpoint, only a restart of this very job could repeat the change.
         until = time.time() + max(self.context.options["gpu.persist.grace"], leases.EXPIRY_SECONDS)
-        progress = Progress(
+        progress = WriterProgress(
             _LAST if is_last else request["checkpoint"],
             request["line"],
             None if request["is_saved"] else until,

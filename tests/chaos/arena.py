@@ -12,9 +12,9 @@ from unittest import mock
 
 import psutil
 
-from flink_gpu.operators.cluster import LocalCluster
+from flink_gpu.cluster.local import LocalCluster
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cleanup import collect
-from flink_gpu.storage.store import Store
 from tests.chaos.client import Client
 
 HANG_SECONDS = 150
@@ -43,7 +43,7 @@ class Arena:
         # Short, since it holds sockets. The variable also marks every process of this arena.
         self.runtime = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chaos")))
         self._variables = {"FLINK_GPU_RUNTIME_DIR": str(self.runtime)}
-        self.store = Store(str(self.disk / "tables"))
+        self.store = BlockStore(str(self.disk / "tables"))
         self.settings = JOB_SETTINGS | {
             "gpu.persist.dir": self.store.root,
             "gpu.ring.dir": self.shared_memory,

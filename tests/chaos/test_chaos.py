@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import flink_gpu as gpu
-from flink_gpu.operators.cluster import LocalCluster
+from flink_gpu.cluster.local import LocalCluster
 from tests.chaos import faults
 from tests.chaos.arena import HEARTBEAT_SECONDS, Arena
 from tests.chaos.workloads import WORKLOADS, X

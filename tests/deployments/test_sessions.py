@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 import flink_gpu as gpu
-from flink_gpu.operators.cluster import LocalCluster
+from flink_gpu.cluster.local import LocalCluster
 from flink_gpu.operators.java import check_java
 from flink_gpu.runtime.processes import start_time
 from tests.support.sessions import eventually

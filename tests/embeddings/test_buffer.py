@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, buffer_rows
 from flink_gpu.compute.embeddings.partitioned.ordering import beta_swaps, furthest_ahead, schedule
-from flink_gpu.compute.embeddings.partitioned.stores import DiskStore, MemoryStore
+from flink_gpu.compute.embeddings.partitioned.swapping import DiskStore, MemoryStore
 from flink_gpu.errors import StorageError
 
 CPU = torch.device("cpu")

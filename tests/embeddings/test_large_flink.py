@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import flink_gpu as gpu
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.splitting import split_edges
 from flink_gpu.embeddings import splitting
@@ -35,7 +35,7 @@ def test_flink_splits_and_preprocesses_as_one_process_does(graph, tmp_path):
 
 
 def test_two_workers_train_a_model_that_stays_in_its_folder(t_env, graph, device, monkeypatch, capsys):
-    monkeypatch.setattr(storage, "LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(model_files, "LARGEST_IN_MEMORY", 0)
     graph = gpu.embeddings.load_graph(t_env, graph.folder)
     model = gpu.embeddings.train(graph, dim=16, epochs=10, workers=2, device=device, progress=True)
     assert "Placement: device, with 2 of 4 partitions in the buffer on each of 2" in capsys.readouterr().err

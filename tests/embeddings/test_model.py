@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings import folder, report, storage, trainer
+from flink_gpu.compute.embeddings import model_files, report, trainer
 from flink_gpu.compute.embeddings.config import MODELS, TrainingConfig
 from flink_gpu.compute.embeddings.export import export
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 from flink_gpu.errors import DataError, StorageError, UsageError
+from flink_gpu.storage import part_folders
 from tests.embeddings.reference import edge_table, families, score
 
 AWKWARD = [
@@ -83,7 +84,7 @@ def test_unseen_edges_are_counted():
 
 def test_serving_gives_nan_for_unknown_names(device, tmp_path):
     model = trained()
-    storage.save(model, tmp_path)
+    model_files.save(model, tmp_path)
     scorer, lookup = (
         kind(str(tmp_path), device=torch.device(device)) for kind in (TripleScorer, EntityLookup)
     )
@@ -97,9 +98,9 @@ def test_serving_gives_nan_for_unknown_names(device, tmp_path):
 
 @pytest.mark.parametrize("model", ["complex", "dot"])
 def test_a_sharded_folder_round_trips(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_SHARD_BYTES", 200)
-    storage.save(trained(model), tmp_path)
-    loaded = storage.load(tmp_path)
+    monkeypatch.setattr(model_files, "_SHARD_BYTES", 200)
+    model_files.save(trained(model), tmp_path)
+    loaded = model_files.load(tmp_path)
     assert len(list(tmp_path.glob("entities-*"))) == 3
     assert (loaded.config, loaded.history, loaded.run) == (
         trained(model).config,
@@ -110,42 +111,42 @@ def test_a_sharded_folder_round_trips(model, tmp_path, monkeypatch):
 
 
 def test_each_damaged_or_missing_file_is_named(tmp_path):
-    storage.save(trained(), tmp_path)
+    model_files.save(trained(), tmp_path)
     for path in list(tmp_path.iterdir()):
         whole = path.read_bytes()
         changed = whole.replace(b'"dim": 8', b'"dim": 4') if path.suffix == ".json" else whole[:-1] + b"?"
         for damaged in (changed, whole[:50], None):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(StorageError, match=re.escape(path.name)):
-                storage.load(tmp_path)
+                model_files.load(tmp_path)
         path.write_bytes(whole)
 
 
 def test_other_formats_are_neither_read_nor_replaced(tmp_path):
-    (tmp_path / "model.json").write_text(json.dumps({"format": folder.FORMAT, "version": 2}))
+    (tmp_path / "model.json").write_text(json.dumps({"format": part_folders.FORMAT, "version": 2}))
     with pytest.raises(StorageError, match=r"version 2.*Upgrade"):
-        storage.load(tmp_path)
+        model_files.load(tmp_path)
     (tmp_path / "model.json").write_text("{}")
     with pytest.raises(StorageError, match="not an embedding model"):
-        storage.save(trained(), tmp_path)
+        model_files.save(trained(), tmp_path)
     assert (tmp_path / "model.json").read_text() == "{}"
 
 
 def test_a_failed_write_leaves_the_old_model_and_the_next_tidies_up(tmp_path, monkeypatch):
-    storage.save(trained(), tmp_path)
+    model_files.save(trained(), tmp_path)
     (tmp_path / "notes.txt").touch()
-    commit = folder._publish
+    commit = part_folders._publish
 
     def fill_disk(partial, path):
-        if path.name == folder.MANIFEST:
+        if path.name == part_folders.MANIFEST:
             raise OSError(28, "No space left on device")
         commit(partial, path)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
-        patch.setattr(folder, "_publish", fill_disk)
-        storage.save(trained("dot"), tmp_path)
-    assert storage.load(tmp_path).config.model == "complex"
-    storage.save(trained("transe"), tmp_path)
+        patch.setattr(part_folders, "_publish", fill_disk)
+        model_files.save(trained("dot"), tmp_path)
+    assert model_files.load(tmp_path).config.model == "complex"
+    model_files.save(trained("transe"), tmp_path)
     assert len(list(tmp_path.iterdir())) == 4 and (tmp_path / "notes.txt").exists()
 
 

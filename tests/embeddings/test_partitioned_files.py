@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings import evaluation, folder, keys, report, storage
+from flink_gpu.compute.embeddings import evaluation, keys, model_files, report
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.export import export
 from flink_gpu.compute.embeddings.partitioned import model as stored_model
@@ -19,6 +19,7 @@ from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGr
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 from flink_gpu.errors import DataError, StorageError
+from flink_gpu.storage import part_folders
 from tests.embeddings.reference import edge_table, families
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
 from tests.support.ranks import run_ranks
@@ -39,10 +40,10 @@ def models(request, tmp_path_factory):
     config = TrainingConfig(model=request.param, dim=8, epochs=3)
     trainer.train(preprocess_arrow(TRAIN, home / "graph", 20), config, torch.device("cpu"), home)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(storage, "LARGEST_IN_MEMORY", 0)
-        stored = storage.open_model(home)
+        patch.setattr(model_files, "LARGEST_IN_MEMORY", 0)
+        stored = model_files.open_model(home)
     assert isinstance(stored, stored_model.StoredEmbeddings) and 0 in stored.sizes
-    return stored, storage.load(home)
+    return stored, model_files.load(home)
 
 
 def test_keys_are_fixed_distinct_and_spread():
@@ -122,7 +123,7 @@ def test_ranks_with_little_memory_write_the_graph_of_one_process(tmp_path, monke
         def share(table):
             return lambda: [table[start : start + 2] for start in range(2 * group.rank, len(table), 2 * size)]
 
-        source = preprocessing.Source(share(edges), [("test", share(test))], share(nodes), True, True)
+        source = preprocessing.GraphSource(share(edges), [("test", share(test))], share(nodes), True, True)
         preprocessing.write_graph(group, tmp_path / "shared", source, lambda entities: entities // 8)
 
     run_ranks(size, write)
@@ -135,7 +136,7 @@ def test_ranks_with_little_memory_write_the_graph_of_one_process(tmp_path, monke
 def test_a_graph_and_a_model_cannot_share_a_folder(tmp_path):
     preprocess_arrow(TRAIN, tmp_path, 2)
     with pytest.raises(StorageError, match="holds a preprocessed graph"):
-        folder.prepare(tmp_path)
+        part_folders.prepare(tmp_path)
 
 
 def test_a_stored_model_ranks_as_one_in_memory_does(models, device, monkeypatch):
@@ -168,8 +169,8 @@ def test_a_stored_model_answers_as_one_in_memory_does(models):
 
 @pytest.mark.parametrize("format", ["npy", "tsv", "projector"])
 def test_a_stored_model_is_saved_and_exported_shard_by_shard(models, tmp_path, format):
-    storage.save(models[0], tmp_path / "copy")
-    models = models[0], storage.load(tmp_path / "copy")
+    model_files.save(models[0], tmp_path / "copy")
+    models = models[0], model_files.load(tmp_path / "copy")
     found, expected = (export(model, tmp_path / str(at), format) for at, model in enumerate(models))
     assert [path.read_bytes() for path in found] == [path.read_bytes() for path in expected]
 
@@ -188,7 +189,7 @@ def read_graph(path):
 
 
 def read_model(path):
-    model = storage.open_model(path)
+    model = model_files.open_model(path)
     report.render(model)
     return model.vectors(["a"]).tolist(), model.predict("a", "r", None, 1)[0].id
 
@@ -198,7 +199,7 @@ def test_the_samples_of_version_1(monkeypatch):
     assert [sorted(map("".join, split)) for split in edges] == [["arb", "brc", "csa"], ["arc"], []]
     assert (weights, features) == ([0.5, 1, 1.5], [[1, 2]])
     for largest in (0, 1 << 20):
-        monkeypatch.setattr(storage, "LARGEST_IN_MEMORY", largest)
+        monkeypatch.setattr(model_files, "LARGEST_IN_MEMORY", largest)
         vectors, best = read_model(SAMPLES / "partitioned-embeddings-v1")
         assert vectors[0] == pytest.approx([0.1002, -0.1004], abs=1e-4) and best == "b"
 
@@ -211,8 +212,8 @@ def test_nonsense_under_a_right_checksum_is_a_clear_error(tmp_path, monkeypatch,
     (manifest,) = home.glob("*.json")
     original = {key: value for key, value in json.loads(manifest.read_text()).items() if key != "sha256"}
     for random in randoms(100):
-        monkeypatch.setattr(storage, "LARGEST_IN_MEMORY", random.choice([0, 1 << 20]))
+        monkeypatch.setattr(model_files, "LARGEST_IN_MEMORY", random.choice([0, 1 << 20]))
         record = damaged_json(original, random)
-        manifest.write_text(json.dumps(record | {"sha256": folder._digest_of(record)}))
+        manifest.write_text(json.dumps(record | {"sha256": part_folders._digest_of(record)}))
         with success_or_a_clear_error(record):
             read(home)

@@ -14,18 +14,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings import trainer as whole_trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.partitioned import trainer
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, buffer_rows
-from flink_gpu.compute.embeddings.partitioned.exchange import Exchange, Replicas
 from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed
+from flink_gpu.compute.embeddings.partitioned.handover import Handover, Replicas
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs
 from flink_gpu.compute.embeddings.partitioned.ordering import beta_swaps, schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, choose, partitions_for
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
-from flink_gpu.compute.embeddings.partitioned.stores import MemoryStore
+from flink_gpu.compute.embeddings.partitioned.swapping import MemoryStore
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, StorageError, UsageError
 from tests.embeddings.reference import edge_table, families
 from tests.support.ranks import run_ranks
@@ -47,7 +47,7 @@ def train(graph, output, workers=1, device="cpu", keywords=None, **settings):
         workers,
         lambda group: trainer.train(graph, config, torch.device(device), output, group=group, **keywords),
     )
-    return storage.load(output, keywords.get("module"))
+    return model_files.load(output, keywords.get("module"))
 
 
 def assert_same(model, other):
@@ -86,7 +86,7 @@ def test_no_update_is_lost_between_ranks(ranks):
         with PartitionBuffer(
             sizes, capacity, {"count": table}, MemoryStore(CPU), fill, ranks=ranks
         ) as buffer:
-            exchange = Exchange(buffer, group)
+            exchange = Handover(buffer, group)
             for epoch in range(2):
                 rounds = schedule(len(sizes), capacity, ranks, epoch)
                 for at in exchange.visit(rounds):

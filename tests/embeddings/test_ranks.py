@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings.ranks import _within_memory
+from flink_gpu.compute.embeddings.jobs import _within_memory
 from flink_gpu.runtime.devices import Device
 
 

@@ -6,7 +6,7 @@ import pyarrow.csv
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings import storage, trainer
+from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import MODELS, TrainingConfig
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, StorageError, UsageError
 from tests.embeddings.reference import edge_table, families
@@ -93,9 +93,9 @@ def test_a_module_is_trained_stored_and_left_untouched(device, tmp_path):
     assert torch.equal(module.mix.weight, before) and not torch.equal(model.module.mix.weight, before)
     metrics = model.evaluate(TEST, [TRAIN])
     assert metrics.mrr > 0.4
-    assert storage.load(tmp_path, Bilinear()).evaluate(TEST, [TRAIN]) == metrics
+    assert model_files.load(tmp_path, Bilinear()).evaluate(TEST, [TRAIN]) == metrics
     with pytest.raises(UsageError, match="decoder=MyDecoder"):
-        storage.load(tmp_path).evaluate(TEST)
+        model_files.load(tmp_path).evaluate(TEST)
 
 
 def test_the_seed_decides_and_the_order_of_rows_does_not():
@@ -123,7 +123,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, optimizer, validati
     resumed = train(**run, output=tmp_path, resume=True, emit=events.append)
     assert [event["epoch"] for event in events if event["event"] == "epoch"] == [3, 4]
     assert_same(resumed, train(**run))
-    assert_same(resumed, storage.load(tmp_path))
+    assert_same(resumed, model_files.load(tmp_path))
 
 
 def test_a_finished_run_with_dropout_can_be_extended(tmp_path):
@@ -190,7 +190,7 @@ def test_a_diverging_run_stops_with_advice_and_spares_the_stored_model(device, t
     model = train(output=tmp_path)
     with pytest.raises(NumericalError, match=r"in epoch 1\. Lower learning_rate from 1e\+06"):
         train(device=device, optimizer="sgd", learning_rate=1e6, output=tmp_path)
-    assert_same(storage.load(tmp_path), model)
+    assert_same(model_files.load(tmp_path), model)
 
 
 @pytest.mark.parametrize(

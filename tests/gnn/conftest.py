@@ -3,12 +3,12 @@ import itertools
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn import trainer
-from flink_gpu.compute.embeddings.gnn.classes import ClassTask
+from flink_gpu.compute.embeddings.gnn.classes import ClassObjective
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
-from flink_gpu.compute.embeddings.gnn.links import LinkTask
+from flink_gpu.compute.embeddings.gnn.links import LinkObjective
 from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.embeddings import Model, load
 
@@ -30,14 +30,14 @@ class Lab:
     def classify(self, graph, labels, validation=None, output=None, device="cpu", **settings):
         run = {name: settings.pop(name) for name in _RUN_ARGUMENTS if name in settings}
         held_out = None if validation is None else [validation]
-        task = ClassTask(graph, ClassifierConfig.create(**settings), [labels], held_out)
+        task = ClassObjective(graph, ClassifierConfig.create(**settings), [labels], held_out)
         return load(self._train(task, device, output, run))
 
     def link(self, graph, output=None, device="cpu", module=None, **settings):
         run = {name: settings.pop(name) for name in _RUN_ARGUMENTS if name in settings}
         encoder = EncoderConfig.create(**{name: settings.pop(name, None) for name in EncoderConfig.names()})
-        task = LinkTask(graph, TrainingConfig.create(**{"dim": 16} | settings), encoder, module)
-        return Model(storage.load(self._train(task, device, output, run), module))
+        task = LinkObjective(graph, TrainingConfig.create(**{"dim": 16} | settings), encoder, module)
+        return Model(model_files.load(self._train(task, device, output, run), module))
 
     def _train(self, task, device, output, run):
         folder = output or self.folder()

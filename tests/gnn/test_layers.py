@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from flink_gpu.compute.embeddings.gnn.config import ENCODERS, EncoderConfig
 from flink_gpu.compute.embeddings.gnn.encoder import Encoder, EncoderOptimizer, _dropped
-from flink_gpu.compute.embeddings.gnn.neighbors import Block, NeighborSampler
+from flink_gpu.compute.embeddings.gnn.neighborhoods import Hop, NeighborSampler
 from tests.gnn import reference
 
 NODES = 12
@@ -15,7 +15,7 @@ PAIRS = [(0, 1), (0, 1), (1, 0), (10, 10), (2, 3), (8, 9), *((4, other) for othe
 
 
 def graph_of(pairs, nodes, device="cpu"):
-    return Block.undirected(*torch.tensor(pairs, dtype=torch.int64, device=device).view(-1, 2).T, nodes)
+    return Hop.undirected(*torch.tensor(pairs, dtype=torch.int64, device=device).view(-1, 2).T, nodes)
 
 
 def encoder_of(kind, features, device="cpu", **settings):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import flink_gpu as gpu
-from flink_gpu.compute.embeddings import folder
 from flink_gpu.compute.embeddings.gnn import applying
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.storage import part_folders
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -49,12 +49,14 @@ def test_a_sample_opens_and_its_encoder_gives_the_stored_outputs(lab, sample):
 @pytest.mark.parametrize("sample", EXPECTED)
 def test_nonsense_under_a_right_checksum_is_a_clear_error(lab, sample):
     graph, copy = lab.graph(EDGES, nodes=FEATURES), Path(shutil.copytree(SAMPLES / sample, lab.folder()))
-    manifest = folder.read_manifest(copy)
+    manifest = part_folders.read_manifest(copy)
     for random in randoms(50):
         key = random.choice([key for key in manifest if key != "run"] + ["encoder"] * 6)
         given = damaged_json({key: manifest[key]}, random)
         changed = {name: value for name, value in manifest.items() if name != key} | given
-        (copy / folder.MANIFEST).write_text(json.dumps(changed | {"sha256": folder._digest_of(changed)}))
+        (copy / part_folders.MANIFEST).write_text(
+            json.dumps(changed | {"sha256": part_folders._digest_of(changed)})
+        )
         with success_or_a_clear_error(given):
             np.testing.assert_allclose(outputs_of_a(copy), EXPECTED[sample], atol=1e-5)
         with success_or_a_clear_error(given):

@@ -100,13 +100,13 @@ def test_training_finds_the_card_cleared_and_it_stays_so(small_card, tmp_path):
 
 
 def test_a_deleted_tables_memory_goes_back_to_the_card(small_card, tmp_path):
+    from flink_gpu.storage.block_store import BlockStore
     from flink_gpu.storage.cleanup import collect
-    from flink_gpu.storage.store import Store
 
     table = persist_to(tmp_path, ROWS, blocks=48)
     run(table, SUMS, elsewhere(small_card, "scans"))
     assert used_bytes(small_card) >= 24 * MIB
-    store = Store(str(tmp_path))
+    store = BlockStore(str(tmp_path))
     store.drop(store.names()[0])
     collect(store)
     eventually(lambda: used_bytes(small_card) < MIB, seconds=20)

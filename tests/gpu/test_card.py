@@ -9,7 +9,7 @@ import torch
 
 import flink_gpu as gpu
 from flink_gpu.kernels import kmeans, knn_bounds, selftest
-from flink_gpu.runtime import memory, metrics
+from flink_gpu.runtime import memory
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.devices import Device
 from flink_gpu.worker import ring
@@ -58,7 +58,7 @@ def test_a_ring_that_cannot_be_locked_is_counted_and_not_unlocked(monkeypatch):
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda *_: 2)
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostUnregister", pytest.fail)
     unlockable, counters = ring.Ring("", 1, 64, np.zeros(128, np.uint8)), Counter()
-    with metrics.counting(counters), ring.page_locked(unlockable, Device("cuda")):
+    with counters.counting(counters), ring.page_locked(unlockable, Device("cuda")):
         assert counters["unlockedRings"] == 1
 
 

@@ -7,18 +7,18 @@ import pyarrow as pa
 import pytest
 import torch
 
-from flink_gpu.compute.linalg import kmeans, stages
-from flink_gpu.compute.linalg.rows import Layout, Rows
+from flink_gpu.compute.linalg import batch_functions, kmeans
+from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.recommend import als
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.compute.training.running import load_result, run_loop
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.runtime.batches import arrow_from_dense
-from flink_gpu.runtime.collectives import Group
 from flink_gpu.runtime.devices import Device
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cache import BlockCache
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from tests.support.sessions import open_session, persist_to, read_all, run_alone, stage
 
 pytestmark = [pytest.mark.gpu, pytest.mark.pretend_gpu]
@@ -54,10 +54,10 @@ def test_copies_go_on_while_a_function_computes(tmp_path):
         calls = 0
 
         def __call__(self, v):
-            from flink_gpu.runtime import metrics
+            from flink_gpu.runtime import counters
 
             self.calls += 1
-            counters, pause = metrics._current.get(), threading.Event()
+            counters, pause = counters._current.get(), threading.Event()
             for _ in range(500 * (self.calls == 2)):
                 if counters["bytesToDevice"] > 2.5 * v.nbytes and counters["bytesFromDevice"]:
                     break
@@ -82,12 +82,14 @@ def test_a_search_waits_as_often_for_many_blocks_as_for_few_and_reads_none_again
         corpus = resident(tmp_path, blocks)
 
         def search(corpus=corpus):
-            _, ids, *_ = stages.neighbors(query, corpus=corpus, vector="v", id="id", k=1, metric=metric)
+            _, ids, *_ = batch_functions.neighbors(
+                query, corpus=corpus, vector="v", id="id", k=1, metric=metric
+            )
             assert ids.to_pylist() == [70]
 
         search()
         with monkeypatch.context() as patch:
-            patch.setattr(Store, "read_columns", lambda *_: pytest.fail("a block was read again"))
+            patch.setattr(BlockStore, "read_columns", lambda *_: pytest.fail("a block was read again"))
             costs[blocks] = counted(search)
     assert costs[32][1] == costs[4][1] <= 10
     assert costs[32][0] - costs[4][0] <= 32 - 4
@@ -113,8 +115,8 @@ def test_a_round_of_k_means_waits_as_often_for_many_blocks_as_for_few(tmp_path, 
     costs, centers = {}, torch.tensor(X[:8], device=GPU).double()
     for blocks in (4, 16):
         table = resident(tmp_path, blocks)
-        layout = Layout(Group(), GPU, len(X))
-        rows = Rows(
+        layout = RowLayout(Group(), GPU, len(X))
+        rows = RowMatrix(
             layout, 32, torch.float32, False, lambda table=table: (v for (v,) in table.tensors(["v"]))
         )
         kmeans._next_centers(rows, centers)
@@ -178,7 +180,7 @@ def test_als_solves_in_float32_and_never_stacks_products_of_inner_size_one(monke
             return function(*args, **kwargs or {})
 
     with Products():
-        als.als(Group(), GPU, lambda: [entries], (2, 6), als.Settings(rank=2, iterations=1))
+        als.als(Group(), GPU, lambda: [entries], (2, 6), als.AlsSettings(rank=2, iterations=1))
     assert set(seen) == {(torch.float32, True)}
 
 

@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from flink_gpu.compute.graph import dijkstra
 from flink_gpu.compute.graph import edges as edges_module
 from flink_gpu.compute.graph.components import connected_components
-from flink_gpu.compute.graph.edges import Graph
+from flink_gpu.compute.graph.distances import shortest_paths
+from flink_gpu.compute.graph.edges import SharedGraph
 from flink_gpu.compute.graph.pagerank import pagerank
-from flink_gpu.compute.graph.paths import shortest_paths
 from flink_gpu.compute.linalg.ids import build_dictionary
 from flink_gpu.errors import NumericalError
 from tests.linalg.helpers import share_of
@@ -29,7 +29,7 @@ def on_graph(ranks, device, nodes, edges, function, weighted=False, directed=Tru
     def body(group):
         parts = torch.tensor(edges[share_of(group, len(edges))], device=device).tensor_split(3)
         blocks = [(part[:, 0].int(), part[:, 1].int(), part[:, 2] if weighted else None) for part in parts]
-        return function(Graph(group, torch.device(device), nodes, lambda: blocks, directed))
+        return function(SharedGraph(group, torch.device(device), nodes, lambda: blocks, directed))
 
     return run_ranks(ranks, body)[-1]
 

@@ -6,7 +6,7 @@ import scipy.sparse
 import torch
 
 from flink_gpu.compute.linalg.evaluate import whole
-from flink_gpu.compute.linalg.rows import Layout, Rows
+from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix
 from flink_gpu.compute.linalg.sparse import Csr
 from tests.support.ranks import run_ranks
 
@@ -25,8 +25,8 @@ def spread(group, device, matrix, seed=0, index=None):
     rows = rows.to(torch.device(device))
     blocks = [rows[:0], rows[: len(own) // 4], rows[len(own) // 4 :]]
     labels = own if index is None else np.asarray(index)[own]
-    layout = Layout(group, torch.device(device), len(own), lambda: pa.array(labels))
-    return Rows(layout, matrix.shape[1], rows.dtype, sparse, lambda: blocks)
+    layout = RowLayout(group, torch.device(device), len(own), lambda: pa.array(labels))
+    return RowMatrix(layout, matrix.shape[1], rows.dtype, sparse, lambda: blocks)
 
 
 def to_numpy(value):

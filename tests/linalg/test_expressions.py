@@ -16,7 +16,7 @@ T = ex.transpose
 
 
 def source(name, shape=(None, None), sparse=False, dtype="float64"):
-    return ex.source(ex.Source(name, "entries" if sparse else "rows", ("vector",)), shape, dtype)
+    return ex.source(ex.MatrixSource(name, "entries" if sparse else "rows", ("vector",)), shape, dtype)
 
 
 def evaluate(ranks, device, root, matrices, indices=None):

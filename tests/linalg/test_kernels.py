@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 from threadpoolctl import threadpool_info
 
-from flink_gpu.compute.linalg import blocks
+from flink_gpu.compute.linalg import block_math
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.kernels import kmeans, knn_bounds
@@ -65,9 +65,9 @@ def test_the_sparse_products_that_a_gpu_uses_match_scipy(device, density, width)
 
 def test_a_shelf_streams_the_blocks_that_do_not_fit(device, monkeypatch):
     room = iter([True, False, False])
-    monkeypatch.setattr(blocks, "has_room", lambda device, size: next(room))
+    monkeypatch.setattr(block_math, "has_room", lambda device, size: next(room))
     parts = torch.arange(6.0).split(2)
-    shelf = blocks.Shelf(torch.device(device), parts)
+    shelf = block_math.Shelf(torch.device(device), parts)
     assert shelf.streamed == 2
     for _ in range(2):
         assert [(part.device.type, part.tolist()) for part in shelf] == [(device, p.tolist()) for p in parts]

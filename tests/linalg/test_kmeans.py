@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 
-from flink_gpu.compute.linalg import stages
+from flink_gpu.compute.linalg import batch_functions
 from flink_gpu.compute.linalg.kmeans import kmeans
 from flink_gpu.errors import DataError, NumericalError, UsageError
 from tests.linalg.helpers import on_ranks, to_numpy
@@ -112,7 +112,7 @@ def test_rounds_agree_with_float64_on_awkward_data(device, kind, count, dtype):
     assert found.sizes.tolist() == np.bincount(labels).tolist()
     assert found.inertia == pytest.approx(inertia, rel=1e-6, abs=0)
     assert np.square(to_numpy(found.centers) - centers).sum() < 1e-10 * inertia / count
-    predicted = stages.assign(torch.tensor(points, device=device), centers=found.centers, column="v")
+    predicted = batch_functions.assign(torch.tensor(points, device=device), centers=found.centers, column="v")
     assert predicted.to_pylist() == labels.tolist()
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from flink_gpu.compute.linalg import solvers
-from flink_gpu.compute.linalg.rows import Rows
+from flink_gpu.compute.linalg.row_matrix import RowMatrix
 from flink_gpu.errors import DataError, NumericalError
 from tests.linalg.helpers import on_ranks, to_numpy, with_spectrum
 
@@ -21,7 +21,7 @@ def solve(ranks, device, matrix, b, **options):
 
 def lstsq(ranks, device, matrix, b, **options):
     def body(rows):
-        return solvers.lstsq(rows, Rows.share(torch.tensor(b), rows.layout), **options)
+        return solvers.lstsq(rows, RowMatrix.share(torch.tensor(b), rows.layout), **options)
 
     return to_numpy(on_ranks(ranks, device, matrix, body))
 

@@ -9,14 +9,14 @@ import torch
 from scipy.spatial.distance import cdist
 
 import flink_gpu as gpu
-from flink_gpu.compute.linalg import filtered, stages
-from flink_gpu.runtime import metrics
+from flink_gpu.compute.linalg import batch_functions, filtered
+from flink_gpu.runtime import counters
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.devices import Device
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import REMOVES
 from flink_gpu.storage.cache import BlockCache
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from tests.support.stores import read, write
 
 SIZE = {"level": "device", "block_bytes": 4000}
@@ -32,7 +32,7 @@ def search(table, queries, *wanted, k=4, metric="l2", where=None, **keywords):
     # `make test-card` installs nothing, so a card's machine may lack sqlglot.
     tree = where and import_module("flink_gpu.storage.predicate_text").parse_predicate(where)
     given = torch.tensor(queries, device=table.device.torch)
-    return stages.neighbors(
+    return batch_functions.neighbors(
         given, *wanted, corpus=table, vector="v", id="id", k=k, metric=metric, where=tree, **keywords
     )
 
@@ -44,7 +44,7 @@ def search(table, queries, *wanted, k=4, metric="l2", where=None, **keywords):
 def test_each_version_is_searched_exactly_with_and_without_filters(
     tmp_path, monkeypatch, device, metric, budget, workspace
 ):
-    random, store = np.random.default_rng(0), Store(str(tmp_path))
+    random, store = np.random.default_rng(0), BlockStore(str(tmp_path))
     cache = BlockCache(device_budget=budget, host_budget=budget)
     monkeypatch.setattr(filtered, "workspace_bytes", lambda _: workspace)
     manifest = write(store, rows(random, np.arange(400)), key=("id",), **SIZE)
@@ -90,7 +90,7 @@ def test_many_small_tenants_never_see_one_another(tmp_path, monkeypatch, device,
     if dtype == "f4":
         points[::7], points[::11] = np.nan, np.inf
     columns = {"id": np.arange(600), "tenant": tenants, "v": arrow_from_dense(points)}
-    manifest = write(Store(str(tmp_path)), columns, **SIZE)
+    manifest = write(BlockStore(str(tmp_path)), columns, **SIZE)
     table = StoredRows(manifest, None, Device.parse("cuda:0" if device == "cuda" else device))
     found = search(table, queries.astype("f4"), pa.array(asking), match=["tenant"])[1]
     distances = np.where(tenants == np.c_[asking], cdist(queries, points), np.inf)
@@ -99,11 +99,11 @@ def test_many_small_tenants_never_see_one_another(tmp_path, monkeypatch, device,
 
 
 def test_a_new_version_uploads_only_its_new_rows(tmp_path):
-    random, store = np.random.default_rng(0), Store(str(tmp_path))
+    random, store = np.random.default_rng(0), BlockStore(str(tmp_path))
     cache, queries = BlockCache(device_budget=1 << 24, host_budget=1 << 24), np.ones((1, 6), "f4")
 
     def uploaded(manifest):
-        with metrics.counting(counts := metrics.Counters(float)):
+        with counters.counting(counts := counters.Counters(float)):
             search(StoredRows(manifest, cache, Device.parse("simulated:0")), queries)
         return counts["bytesToDevice"] // (6 * 4)
 
@@ -112,7 +112,7 @@ def test_a_new_version_uploads_only_its_new_rows(tmp_path):
 
 
 def test_a_vector_of_another_length_does_no_harm_once_it_is_deleted(tmp_path):
-    store, vectors = Store(str(tmp_path)), [[float(n), 0.0] for n in range(20)]
+    store, vectors = BlockStore(str(tmp_path)), [[float(n), 0.0] for n in range(20)]
     manifest = write(store, {"id": np.arange(22), "v": [[1.0], None, *vectors]}, key=("id",), **SIZE)
     with pytest.raises(gpu.DataError, match="after vectors of 1"):
         search(StoredRows(manifest), [[0.0, 0.0]])

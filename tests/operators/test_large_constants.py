@@ -14,7 +14,7 @@ from pyflink.java_gateway import get_gateway
 import flink_gpu as gpu
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.runtime import blobs
-from flink_gpu.storage.store import Store
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.worker.blob_copies import BLOB_FILE, BlobCopies
 from tests.support.sessions import eventually
 
@@ -122,7 +122,7 @@ def test_a_constant_that_cannot_be_shared_fails_the_call_and_starts_no_job(make_
 
 
 def shared(root, contents):
-    store = Store(str(root))
+    store = BlockStore(str(root))
     store.folder(generation := store.begin().generation).write(BLOB_FILE, contents)
     checksum = hashlib.sha256(contents).hexdigest()
     blob = {"root": store.root, "generation": generation, "bytes": len(contents), "sha256": checksum}

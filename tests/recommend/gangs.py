@@ -12,15 +12,15 @@ import torch
 from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import trainer
 from flink_gpu.compute.recommend.config import TrainingConfig
-from flink_gpu.compute.recommend.fitting import fit_features
+from flink_gpu.compute.recommend.feature_fitting import fit_features
 from flink_gpu.compute.recommend.labels import Label
+from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.recommend.scoring import Predictor
 from flink_gpu.compute.recommend.specs import Categorical, FeatureSpecs
-from flink_gpu.compute.recommend.storage import Recommender
+from flink_gpu.distributed.collectives import Group
+from flink_gpu.distributed.rendezvous import join_group
 from flink_gpu.errors import GangError
-from flink_gpu.runtime.collectives import Group
-from flink_gpu.runtime.rendezvous import join_group
-from flink_gpu.storage.stored import share_bounds
+from flink_gpu.storage.table_rows import share_bounds
 
 FEATURES = {
     "dense": ["age"],

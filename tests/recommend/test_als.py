@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.recommend import als as als_module
-from flink_gpu.compute.recommend.als import Settings, als
-from flink_gpu.compute.recommend.ranking import top_items
+from flink_gpu.compute.recommend.als import AlsSettings, als
+from flink_gpu.compute.recommend.top_items import top_items
 from flink_gpu.errors import DataError, NumericalError
 from tests.linalg.helpers import share_of
 from tests.support.ranks import run_ranks
@@ -21,7 +21,7 @@ def fit(ranks, device, users, items, ratings, shape, **settings):
             torch.tensor(column[own], device=device).tensor_split(2) for column in (users, items, ratings)
         )
         blocks = list(zip(*columns, strict=True))
-        return als(group, torch.device(device), lambda: blocks, shape, Settings(**settings))
+        return als(group, torch.device(device), lambda: blocks, shape, AlsSettings(**settings))
 
     return run_ranks(ranks, body)[-1]
 

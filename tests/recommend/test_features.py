@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from flink_gpu.compute.recommend import fitting, parquet
+from flink_gpu.compute.recommend import feature_fitting, parquet_rows
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs
 from flink_gpu.errors import DataError, StorageError, UsageError
 from flink_gpu.formats.listing import find_files
-from flink_gpu.kernels import keys
+from flink_gpu.kernels import category_keys
 from tests.recommend.gangs import FEATURES, Share, clicks, fit
 from tests.support.ranks import run_ranks
 
@@ -26,7 +26,7 @@ WORDS = st.sampled_from([None, "", "a", "b", "é", "a\0", "a longer word"])
 @pytest.fixture(params=["c", "numpy"])
 def kernels(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr(keys, "_native", lambda: None)
+        monkeypatch.setattr(category_keys, "_native", lambda: None)
 
 
 def encode(features, **columns):
@@ -53,7 +53,7 @@ def bucket_of(value, buckets):
 
 
 def test_strings_hash_to_the_published_fnv_values(kernels):
-    found = keys.hash_strings(pa.array(["skipped", "", "a", "foobar"])[1:])
+    found = category_keys.hash_strings(pa.array(["skipped", "", "a", "foobar"])[1:])
     assert found.tolist() == [0xCBF29CE484222325, 0xAF63DC4C8601EC8C, 0x85944171F73967E8]
 
 
@@ -104,7 +104,7 @@ def test_unsigned_ids_have_the_same_rows_in_parquet_and_in_flink():
 @given(st.lists(st.integers(-3, 3) | st.integers(-(2**63), 2**63 - 1), max_size=40))
 def test_deduplication_matches_torch(ids):
     ids = torch.tensor(ids, dtype=torch.int64)
-    assert all(map(torch.equal, keys.deduplicate(ids), torch.unique(ids, return_inverse=True)))
+    assert all(map(torch.equal, category_keys.deduplicate(ids), torch.unique(ids, return_inverse=True)))
 
 
 def test_dense_values_are_standardised_and_gaps_are_the_mean():
@@ -159,12 +159,12 @@ def test_weights_follow_their_values():
 
 
 def test_ranks_fit_what_one_does_and_it_survives_storage(monkeypatch):
-    monkeypatch.setattr(fitting, "_SAMPLE_ROWS", 50)
-    monkeypatch.setattr(fitting, "_UNMERGED_VALUES", 4)
+    monkeypatch.setattr(feature_fitting, "_SAMPLE_ROWS", 50)
+    monkeypatch.setattr(feature_fitting, "_UNMERGED_VALUES", 4)
     table = clicks()
     specs, rows = FeatureSpecs.create(table.schema, **FEATURES), table.to_batches()[0]
     shared = run_ranks(
-        3, lambda group: fitting.fit_features(Share(table).share(group.rank, 3), group, specs, None)
+        3, lambda group: feature_fitting.fit_features(Share(table).share(group.rank, 3), group, specs, None)
     )
     alone = fit(table, **FEATURES)
     for other in (*shared, Features.from_arrays(*alone.to_arrays()), pickle.loads(pickle.dumps(alone))):
@@ -228,12 +228,12 @@ def test_bad_features(features, message):
 
 
 def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_VALUES", 100)
+    monkeypatch.setattr(parquet_rows, "_BATCH_VALUES", 100)
     table, paths = clicks(), [tmp_path / "0.parquet", tmp_path / "1.parquet"]
     pq.write_table(table[:150], paths[0], row_group_size=60)
     pq.write_table(table[150:], paths[1], dictionary_pagesize_limit=1, write_batch_size=4)
     features = fit(table, **FEATURES)
-    rows = parquet.ParquetRows(find_files(paths), features.columns)
+    rows = parquet_rows.ParquetRows(find_files(paths), features.columns)
     assert rows.holds(table.schema) and not rows.holds(table.schema.set(1, pa.field("user", pa.int64())))
     done = 37
     for batch in rows.slice(37, 181).arrow():
@@ -244,7 +244,7 @@ def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_pat
         )
         done += len(batch)
     assert done == 181
-    refitted = run_ranks(1, lambda group: fitting.fit_features(rows, group, features.specs, None))[0]
+    refitted = run_ranks(1, lambda group: feature_fitting.fit_features(rows, group, features.specs, None))[0]
     assert refitted.known == features.known
     paths[1].write_bytes(b"rewritten")
     with pytest.raises(StorageError, match="changed after"):
@@ -253,5 +253,5 @@ def test_parquet_is_read_in_any_range_with_strings_in_their_dictionaries(tmp_pat
 
 def test_parquet_strings_without_a_dictionary_are_read_as_they_are(tmp_path):
     pq.write_table(clicks(20), path := tmp_path / "plain.parquet", use_dictionary=False)
-    [batch] = parquet.ParquetRows(find_files(path), ["user"]).arrow()
+    [batch] = parquet_rows.ParquetRows(find_files(path), ["user"]).arrow()
     assert batch["user"].equals(clicks(20)["user"].chunk(0))

@@ -5,8 +5,8 @@ from torch import nn
 
 from flink_gpu.compute.recommend import layer as layers
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
-from flink_gpu.compute.recommend.tables import EmbeddingTable
-from flink_gpu.compute.training.rows import Batch, Ragged
+from flink_gpu.compute.recommend.table_specs import EmbeddingTable
+from flink_gpu.compute.training.batching import Batch, Ragged
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.sparse_update import RULES, SparseOptimizer
 from tests.support.ranks import run_ranks

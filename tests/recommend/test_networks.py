@@ -12,9 +12,9 @@ from flink_gpu.compute.recommend import networks
 from flink_gpu.compute.recommend.config import MODELS, TrainingConfig
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.metrics import measure
-from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.compute.recommend.table_specs import EmbeddingTable
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime.collectives import Group
 from tests.support.ranks import run_ranks
 
 

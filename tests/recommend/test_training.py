@@ -14,8 +14,8 @@ from flink_gpu.compute.recommend.scoring import Scorer
 from flink_gpu.compute.recommend.specs import Categorical, Dense
 from flink_gpu.compute.recommend.stepping import Stepper
 from flink_gpu.compute.training.context import Context
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, NumericalError, UsageError
-from flink_gpu.runtime.collectives import Group
 from tests.recommend.gangs import FEATURES, clicks, fit, run_gang, scores, train
 
 ROWS = clicks(121)

@@ -10,7 +10,7 @@ from pyflink.util.java_utils import to_jarray
 from scipy.spatial.distance import cdist
 
 import flink_gpu as gpu
-from flink_gpu.compute.embeddings import storage, trainer
+from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.errors import FunctionError, UsageError
 from flink_gpu.operators.bridge import Bridge
@@ -112,7 +112,7 @@ def test_upsert_and_a_search_within_a_tenant(batch):
 def test_streams_from_one_persisted_table_to_another(batch, tmp_path):
     java, source, target = Java(batch), fresh("names"), fresh("vectors")
     trained = trainer.train(families(2, 4)[0], TrainingConfig(dim=8, epochs=1), torch.device("cpu"))
-    storage.save(trained, tmp_path)
+    model_files.save(trained, tmp_path)
     names = trained.entity_names.names.to_pylist()
     table = gpu.persist(gpu.from_arrow(batch, pa.table({"name": names})), source)
     settings = Bridge.of(batch).java.configuration()

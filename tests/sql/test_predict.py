@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flink_gpu as gpu
-from flink_gpu.compute.embeddings import storage, trainer
+from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.errors import FunctionError, SetupError, UsageError, WorkerError
 from tests.embeddings.reference import families
@@ -269,7 +269,7 @@ def test_an_exported_program(streaming, device, tmp_path):
 def test_trained_embeddings_give_null_for_unknown_names(batch, device, tmp_path):
     edges = families(2, 4)[0]
     trained = trainer.train(edges, TrainingConfig(model="distmult", dim=8, epochs=1), torch.device("cpu"))
-    storage.save(trained, tmp_path)
+    model_files.save(trained, tmp_path)
     triples = [edges[column].to_pylist()[:3] for column in ("head", "relation", "tail")]
     source = view(
         batch, h=[*triples[0], "nobody"], r=[*triples[1], triples[1][0]], t=[*triples[2], triples[2][0]]

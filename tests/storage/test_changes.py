@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 import flink_gpu as gpu
 from flink_gpu.runtime.types import parse_type
-from flink_gpu.storage import changes, keys
+from flink_gpu.storage import changes, key_search
+from flink_gpu.storage.block_store import BlockStore, hash_of
 from flink_gpu.storage.blocks import REMOVES, ROW_ID
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.cleanup import collect, collect_table
 from flink_gpu.storage.folders import Folder
-from flink_gpu.storage.manifests import Progress
-from flink_gpu.storage.store import Store, hash_of
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.manifests import WriterProgress
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.versions import VersionLog
 from tests.support.stores import block_files, generations, read, write
 
@@ -145,7 +145,7 @@ def test_concurrent_writers_all_land(store):
 
 
 def test_concurrent_writers_all_land_on_s3(bucket):
-    appending_at_once(Store(bucket[0]), 2, 2)
+    appending_at_once(BlockStore(bucket[0]), 2, 2)
 
 
 class Stop(BaseException):
@@ -208,7 +208,13 @@ def test_a_writer_that_died_while_voting_is_settled_by_the_first_reader(store, m
 
 def test_a_change_that_is_repeated_lands_once(store):
     def append(value, sequence):
-        write(store, {"n": [value]}, mode="append", writer="job", progress=Progress(sequence, "line", None))
+        write(
+            store,
+            {"n": [value]},
+            mode="append",
+            writer="job",
+            progress=WriterProgress(sequence, "line", None),
+        )
 
     append(1, 5), append(1, 5), append(2, 6), append(1, 5)
     assert read(store)["n"].to_pylist() == [1, 2]
@@ -327,4 +333,4 @@ def test_rows_are_found_by_several_columns(wanted, among):
         return [pa.array([row[at] for row in rows], t) for at, t in enumerate(["int64", "string", "bool"])]
 
     expected = [among.index(row) if row in among else -1 for row in wanted]
-    assert keys.find(columns(wanted), columns(among)).tolist() == expected
+    assert key_search.find(columns(wanted), columns(among)).tolist() == expected

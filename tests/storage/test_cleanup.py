@@ -14,12 +14,12 @@ import flink_gpu as gpu
 from flink_gpu.cli import cache
 from flink_gpu.runtime.types import parse_type, schema_to_json
 from flink_gpu.storage import leases
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cleanup import collect
 from flink_gpu.storage.folders import Folder, MissingFileError
 from flink_gpu.storage.following import Follower
 from flink_gpu.storage.location import open_store
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from tests.support.stores import block_files, generations, read, write
 
 FORMAT_1 = Path(__file__).parents[1] / "samples" / "persisted-v1"
@@ -44,7 +44,7 @@ def test_a_killed_writer_leaves_nothing(store, name):
     write(store, {"n": [1]})
     before = generations(store)
     program = (
-        "import os, sys, pyarrow as pa; from flink_gpu.storage.store import Store; s = Store(sys.argv[1]); "
+        "import os, sys, pyarrow as pa; from flink_gpu.storage.block_store import Store; s = Store(sys.argv[1]); "
         f"s.write_block(s.begin({name!r}).generation, pa.record_batch({{'n': [2]}})); os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", program, store.root])
@@ -87,7 +87,7 @@ def test_what_a_savepoint_needs_stays_until_it_is_released(store):
 
 def test_no_listing_or_read_that_finds_nothing_costs_a_file(tmp_path, monkeypatch):
     """As on HDFS, where any error looks like that. Each call fails in turn, and then all from it on."""
-    store = Store(str(shutil.copytree(FORMAT_1, tmp_path / "tables")))
+    store = BlockStore(str(shutil.copytree(FORMAT_1, tmp_path / "tables")))
     write(store, {"n": [1]})
     write(store, {"n": [2]}, mode="append")
     with store.resolve("t"), store.begin():
@@ -116,7 +116,7 @@ def test_no_listing_or_read_that_finds_nothing_costs_a_file(tmp_path, monkeypatc
 
 
 def test_a_table_of_format_1_takes_changes_and_is_then_collected(tmp_path):
-    store = Store(str(shutil.copytree(FORMAT_1, tmp_path / "tables")))
+    store = BlockStore(str(shutil.copytree(FORMAT_1, tmp_path / "tables")))
     before, old_files = read(store, "a/sample").to_pylist(), block_files(store)
     write(store, {"id": [1, 3], "name": ["new", "added"]}, "a/sample", "upsert", ("id",), block_bytes=1 << 20)
     collect(store)
@@ -177,11 +177,11 @@ def test_the_tables_move_out_of_the_cache_folder(tmp_path, monkeypatch, small_di
         monkeypatch.setenv("XDG_DATA_HOME", str(disk := small_disk("1m")))
         folder = disk / "flink-gpu/tables"
     former = shutil.copytree(FORMAT_1, tmp_path / ".cache/flink-gpu/tables")
-    expected = read(Store(str(former)), "a/sample")
+    expected = read(BlockStore(str(former)), "a/sample")
     if former_is == "a link":
         former.symlink_to(former.rename(tmp_path / "large disk"))
 
     assert open_store(None).root == str(folder)
-    assert read(Store(str(former)), "a/sample").to_pylist() == expected.to_pylist()
+    assert read(BlockStore(str(former)), "a/sample").to_pylist() == expected.to_pylist()
     shutil.rmtree(tmp_path / ".cache")
     assert read(open_store(None), "a/sample").to_pylist() == expected.to_pylist()

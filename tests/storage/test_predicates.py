@@ -14,7 +14,7 @@ import flink_gpu as gpu
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.storage.predicate_text import parse_predicate
 from flink_gpu.storage.predicates import Predicate
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from tests.support.stores import write
 
 NUMBERS = ["0", "1", "-1", "2.5", "-0.25", "3.0", "127", "128", "-129", "1e3", "0.125"]

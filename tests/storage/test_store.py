@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import flink_gpu as gpu
 from flink_gpu.cli import cache
-from flink_gpu.storage.cache import Key, Tier
+from flink_gpu.storage.block_store import BlockStore
+from flink_gpu.storage.cache import CacheKey, Tier
 from flink_gpu.storage.cleanup import collect
-from flink_gpu.storage.store import Store
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.worker.sources import assign_splits
 from tests.support.stores import generations, read, write
 
@@ -49,7 +49,7 @@ def test_names_are_never_paths(store, name):
 
 @given(data=st.data())
 def test_a_flipped_bit_is_reported_with_its_file_or_changes_nothing(tmp_path_factory, data):
-    store = Store(str(tmp_path_factory.mktemp("flipped")))
+    store = BlockStore(str(tmp_path_factory.mktemp("flipped")))
     save(store, range(20))
     files = sorted(file for file in Path(store.root).rglob("*.*") if file.suffix in (".json", ".arrows"))
     file = files[data.draw(st.integers(0, len(files) - 1))]
@@ -73,7 +73,7 @@ def test_a_newer_format_asks_for_an_upgrade(store):
 
 def test_the_least_recently_used_leave_first():
     tier = Tier(budget=3)
-    keys = {name: Key("root", "generation", name) for name in "abcde"}
+    keys = {name: CacheKey("root", "generation", name) for name in "abcde"}
     for name in "abc":
         tier.put(keys[name], name, 1)
     tier.get(keys["a"])
@@ -90,14 +90,14 @@ def scan(tier, keys):
 
 @pytest.mark.parametrize("shuffles", [False, True])
 def test_repeated_scans_keep_most_of_a_table_that_does_not_fit(shuffles):
-    tier, keys = Tier(budget=100), [Key("root", "generation", str(block)) for block in range(120)]
+    tier, keys = Tier(budget=100), [CacheKey("root", "generation", str(block)) for block in range(120)]
     orders = (random.Random(seed).sample(keys, len(keys)) if shuffles else keys for seed in range(8))
     assert min([scan(tier, order) for order in orders][1:]) >= 0.75
 
 
 def test_a_table_that_is_read_again_takes_over_from_one_that_is_not():
     tier = Tier(budget=100)
-    first, second = ([Key("root", name, str(block)) for block in range(90)] for name in "ab")
+    first, second = ([CacheKey("root", name, str(block)) for block in range(90)] for name in "ab")
     assert [scan(tier, keys) for keys in (first, second, second)] == [0, 0, 1]
     assert [scan(tier, first) for _ in range(4)][-1] == 1
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.distributed.collectives import Group
 
 
 def run_ranks(size, body):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from flink_gpu.runtime.pickling import load_signed
 from flink_gpu.runtime.types import parse_type, schema_of
-from flink_gpu.storage.store import Store
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.worker import plan
 from flink_gpu.worker.client import ClientSession
 from tests.support.stores import write
@@ -53,12 +53,14 @@ def open_session(source, stages, options=None, subtask=0, *, keywords=None, **ne
 
 def persist_to(folder, rows, blocks=8, level="device"):
     """The manifest of a record batch, stored in about so many blocks."""
-    return write(Store(str(folder)), rows, uuid.uuid4().hex, level=level, block_bytes=rows.nbytes // blocks)
+    return write(
+        BlockStore(str(folder)), rows, uuid.uuid4().hex, level=level, block_bytes=rows.nbytes // blocks
+    )
 
 
 def run_alone(body, folder, inputs=None, options=None, *, keywords=None, **needs):
     """Run `body(gang)` as the only rank of a gang on a real worker. Returns its result and the metrics."""
-    store = Store(str(folder))
+    store = BlockStore(str(folder))
     with store.begin() as run:
         sink = {
             **plan.ring(plan.RECEIPT),

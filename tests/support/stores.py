@@ -8,7 +8,7 @@ import pyarrow as pa
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.storage.blocks import REMOVES, ROW_ID
 from flink_gpu.storage.changes import Change, Committer
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.targets import Target
 from flink_gpu.storage.writing import BlockWriter
 

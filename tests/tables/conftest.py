@@ -1,11 +1,11 @@
 import pytest
 
-from flink_gpu.storage.store import Store
+from flink_gpu.storage.block_store import BlockStore
 
 
 @pytest.fixture
 def store(tmp_path):
-    return Store(str(tmp_path / "tables"))
+    return BlockStore(str(tmp_path / "tables"))
 
 
 @pytest.fixture

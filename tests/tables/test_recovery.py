@@ -12,8 +12,8 @@ import pytest
 import flink_gpu as gpu
 from flink_gpu.operators import lifetime
 from flink_gpu.storage import leases
+from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cleanup import collect
-from flink_gpu.storage.store import Store
 from tests.support.saved_job import stop_with_savepoint
 from tests.support.sessions import eventually
 from tests.support.stores import block_files, read, write
@@ -116,9 +116,9 @@ def test_a_filtered_scan_resumes_where_it_was_under_unaligned_checkpoints(own_en
 
     def flaky(values):
         time.sleep(0.03)
-        if not failed.exists() and len(ids(Store(root))) > 500:
-            failed.write_text(str(len(leases.kept(Store(root).leases))))
-            write(Store(root), {"id": [-1], "odd": [1]}, "source")
+        if not failed.exists() and len(ids(BlockStore(root))) > 500:
+            failed.write_text(str(len(leases.kept(BlockStore(root).leases))))
+            write(BlockStore(root), {"id": [-1], "odd": [1]}, "source")
             raise OSError("a passing fault")
         return values
 
@@ -137,7 +137,7 @@ def test_a_failed_insert_frees_its_blocks_at_once(own_env, store):
 
     def failing(values):
         if values[0] > 3000:
-            eventually(lambda: block_files(Store(root)) > before)
+            eventually(lambda: block_files(BlockStore(root)) > before)
             raise OSError("a lasting fault")
         return values
 
@@ -152,9 +152,9 @@ def test_a_failed_insert_frees_its_blocks_at_once(own_env, store):
 
 def test_sql_on_s3(make_env, bucket):
     t_env = make_env(config={"gpu.persist.dir": bucket[0]})
-    write(Store(bucket[0]), {"id": [1, 2], "n": [1, 2]}, key=("id",))
+    write(BlockStore(bucket[0]), {"id": [1, 2], "n": [1, 2]}, key=("id",))
     t_env.execute_sql("UPDATE gpu.sys.t SET n = 5 WHERE id = 1").wait()
-    assert read(Store(bucket[0])).to_pydict() == {"id": [2, 1], "n": [2, 5]}
+    assert read(BlockStore(bucket[0])).to_pydict() == {"id": [2, 1], "n": [2, 5]}
 
 
 @pytest.mark.cluster

@@ -11,7 +11,7 @@ from torch import nn
 
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.compute.training.running import load_result, run_loop
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.distributed.collectives import Group
 
 
 def samples(count, start=0):

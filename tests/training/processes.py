@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 import cloudpickle
 import torch
 
-from flink_gpu.runtime.rendezvous import join_group
+from flink_gpu.distributed.rendezvous import join_group
 
 
 def _serve(pipe):

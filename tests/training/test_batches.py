@@ -83,7 +83,7 @@ def test_every_row_comes_once_and_whole(kind, device, count, size, shuffle_buffe
 
 @pytest.mark.parametrize("window_bytes", [1, 1 << 30])
 def test_a_stored_table_is_mixed_anew_in_each_pass_by_the_seed(monkeypatch, window_bytes):
-    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr("flink_gpu.compute.training.persisted_input._WINDOW_BYTES", window_bytes)
 
     def loop(ctx):
         return [ids_of(ctx.batches(100, shuffle_buffer=500)) for _ in range(2)]

@@ -43,7 +43,7 @@ def training(fail_at=None, size=8, shuffle_buffer=0):
 def test_a_resumed_run_equals_an_uninterrupted_one(
     monkeypatch, tmp_path, device, shuffle_buffer, window_bytes, fail_at
 ):
-    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr("flink_gpu.compute.training.persisted_input._WINDOW_BYTES", window_bytes)
 
     def run(folder, fail_at=None):
         loop = training(fail_at, shuffle_buffer=shuffle_buffer)
@@ -98,7 +98,7 @@ def test_a_pass_resumes_with_other_workers_and_sizes(processes, tmp_path, shuffl
 def test_a_position_that_no_longer_applies_restarts_the_pass_and_says_so(
     monkeypatch, tmp_path, size, generation, named
 ):
-    monkeypatch.setattr("flink_gpu.compute.training.stored._WINDOW_BYTES", 1)
+    monkeypatch.setattr("flink_gpu.compute.training.persisted_input._WINDOW_BYTES", 1)
     alone(counting(5, stop_at=6, shuffle_buffer=8), stored=samples(20), folder=tmp_path)
     events, table = [], Share(samples(20), generation)
     seen = alone(counting(size, shuffle_buffer=8), stored=table, folder=tmp_path, events=events)

@@ -70,7 +70,7 @@ def test_shuffled_steps_of_a_small_table_do_not_depend_on_the_workers(processes)
 @pytest.mark.parametrize("window_bytes", [1, 1 << 30])
 def test_a_shuffled_stored_table_is_shared_out_exactly(processes, count, window_bytes):
     def loop(ctx):
-        with mock.patch("flink_gpu.compute.training.stored._WINDOW_BYTES", window_bytes):
+        with mock.patch("flink_gpu.compute.training.persisted_input._WINDOW_BYTES", window_bytes):
             return sgd(ctx, 16, shuffle_buffer=40)
 
     results = together(processes, 3, loop, stored=samples(count))

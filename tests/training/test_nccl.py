@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from flink_gpu.runtime import rendezvous
+from flink_gpu.distributed import rendezvous
 
 pytestmark = pytest.mark.torch_internals
 SECOND_GPU = torch.device("cuda", 1)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from rich.console import Console
 
-from flink_gpu.compute.training.tensorboard import EventFile
 from flink_gpu.errors import UsageError
+from flink_gpu.operators.event_files import EventFile
 from flink_gpu.operators.progress import Progress
 from tests.training.gangs import alone, samples
 

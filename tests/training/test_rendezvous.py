@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from flink_gpu.distributed.peers import Peers, listen
+from flink_gpu.distributed.rendezvous import choose_backend, interface_of, join_group
 from flink_gpu.errors import GangError
-from flink_gpu.runtime.peers import Peers, listen
-from flink_gpu.runtime.rendezvous import choose_backend, interface_of, join_group
 from tests.support.hosts import hosts
 from tests.training.processes import die
 

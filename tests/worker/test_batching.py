@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flink_gpu.errors import DataError, FunctionError
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.casting import to_arrow_array
 from flink_gpu.runtime.types import schema_of, sql_type_of
 from flink_gpu.worker.cutting import ExactBatches
@@ -30,7 +30,7 @@ def test_batches_are_cut_to_the_size_whatever_arrives(arrivals, size):
             {"x": pa.array([next(numbers) if each else None for each in present], pa.int8())}
         )
         sent += rows["x"].to_pylist()
-        pieces += cutter.add(Batch.from_arrow(schema_of(rows.schema), rows))
+        pieces += cutter.add(ColumnBatch.from_arrow(schema_of(rows.schema), rows))
     values = [piece.columns["x"].arrow() for piece in [*pieces, *cutter.release(is_end=True)]]
     assert [value for part in values for value in part.to_pylist()] == sent
     assert {len(part) - part.null_count for part in values[: len(pieces)]} <= {0, size}

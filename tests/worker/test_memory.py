@@ -8,7 +8,7 @@ import flink_gpu as gpu
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.devices import Device
 from flink_gpu.storage.cache import BlockCache, Tier
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from tests.support.sessions import SIMULATED, open_session, persist_to, read_all, stage
 
 X = np.random.default_rng(0).random((1024, 16), np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from flink_gpu.runtime.batches import Batch, DenseColumn
+from flink_gpu.runtime.batches import ColumnBatch, DenseColumn
 from flink_gpu.runtime.types import parse_type, schema_of
 from flink_gpu.worker import codec, pool, protocol
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
@@ -46,7 +46,7 @@ def test_a_damaged_batch_gives_valid_columns_or_an_error():
         }
     )
     schema = schema_of(rows.schema)
-    encoding = codec.Encoding.of(Batch.from_arrow(schema, rows))
+    encoding = codec.Encoding.of(ColumnBatch.from_arrow(schema, rows))
     memory = np.zeros(encoding.size, np.uint8)
     layout = encoding.write(memory)
     assert codec.decode(schema, layout, memory).copy_to_arrow().to_pylist() == rows.to_pylist()
@@ -88,7 +88,7 @@ def test_a_buffer_in_the_settled_part_stays_and_the_others_are_copied():
     values[:] = np.arange(values.size).reshape(values.shape)
     vector = parse_type("ARRAY<FLOAT>")
     columns = {"stays": DenseColumn(vector, values), "strided": DenseColumn(vector, values[:, ::2])}
-    layout = codec.Encoding.of(Batch(columns, 3)).write(
+    layout = codec.Encoding.of(ColumnBatch(columns, 3)).write(
         memory, 1 << 14, range(1024, 1 << 14), memory.ctypes.data
     )
     assert [place for place in layout["buffers"][::2] if place < 1 << 14] == [1024]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import flink_gpu as gpu
-from flink_gpu.runtime.batches import Batch
+from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.worker import codec
 from tests.support.sessions import VECTORS, apply, open_session, stage
@@ -26,7 +26,7 @@ def vectors(rows):
 def test_any_slice_of_every_type_survives_a_slot(start, length):
     rows = every_type().to_batches()[0].slice(start, length)
     schema = schema_of(rows.schema)
-    encoding = codec.Encoding.of(Batch.from_arrow(schema, rows))
+    encoding = codec.Encoding.of(ColumnBatch.from_arrow(schema, rows))
     memory = np.full(encoding.size, 0xAB, np.uint8)
     decoded = codec.decode(schema, encoding.write(memory), memory).copy_to_arrow()
     decoded.validate(full=True)

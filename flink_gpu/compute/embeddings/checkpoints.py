@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 # These change how long or how fast a run goes, but not what it learns.
@@ -21,7 +22,7 @@ _FREE_SETTINGS += ("memory_budget", "device_budget", "placement", "buffer_partit
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class TrainingState:
     model: Embeddings
     optimizer: dict[str, Tensor]
     best: dict[str, Tensor]
@@ -36,12 +37,12 @@ class Checkpoints:
         self._fingerprint, self._partitions = fingerprint, partitions
 
     def exists(self) -> bool:
-        return (self.path / folder.MANIFEST).exists()
+        return (self.path / part_folders.MANIFEST).exists()
 
     def refuse_to_replace_unfinished(self) -> None:
         if not self.exists():
             return
-        contents = folder.Contents(self.path)
+        contents = part_folders.Contents(self.path)
         with contents.interpreting():
             is_finished, epochs = (
                 contents.manifest["checkpoint"]["finished"],
@@ -56,21 +57,21 @@ class Checkpoints:
     def description(self, *, finished: bool) -> dict[str, Any]:
         return {"checkpoint": {"fingerprint": self._fingerprint, "finished": finished}}
 
-    def write(self, checkpoint: Checkpoint, *, finished: bool) -> None:
+    def write(self, checkpoint: TrainingState, *, finished: bool) -> None:
         parts = {"optimizer": checkpoint.optimizer, "best": checkpoint.best}
         parts = {name: part for name, part in parts.items() if part}
-        storage.save(checkpoint.model, self.path, self.description(finished=finished), parts)
+        model_files.save(checkpoint.model, self.path, self.description(finished=finished), parts)
 
-    def read(self, start: Embeddings) -> Checkpoint:
+    def read(self, start: Embeddings) -> TrainingState:
         """Load the checkpoint, provided that it belongs to the run which would begin at `start`."""
         self.check(start.config)
-        manifest, parts = folder.read(self.path)
-        model = storage.assemble(manifest, parts, start.module)
-        return Checkpoint(model, parts.get("optimizer", {}), parts.get("best", {}))
+        manifest, parts = part_folders.read(self.path)
+        model = model_files.assemble(manifest, parts, start.module)
+        return TrainingState(model, parts.get("optimizer", {}), parts.get("best", {}))
 
     def check(self, config: TrainingConfig) -> None:
         """Refuse a checkpoint of other edges or settings."""
-        contents = folder.Contents(self.path)
+        contents = part_folders.Contents(self.path)
         manifest = contents.manifest
         with contents.interpreting():
             stored, epochs = TrainingConfig.create(**manifest["config"]), len(manifest["history"])
@@ -98,9 +99,9 @@ class Checkpoints:
 
 def checkpoint_partitions(output: AnyPath) -> int | None:
     """How many partitions a run must have to resume from `output`, if it has a partitioned checkpoint."""
-    if not (output / "checkpoint" / folder.MANIFEST).exists():
+    if not (output / "checkpoint" / part_folders.MANIFEST).exists():
         return None
-    contents = folder.Contents(output / "checkpoint")
+    contents = part_folders.Contents(output / "checkpoint")
     with contents.interpreting():
         return TrainingConfig(partitions=contents.manifest["config"].get("partitions")).partitions
 

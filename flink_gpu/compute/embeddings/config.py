@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flink_gpu.compute.embeddings.sizes import parse_size
-from flink_gpu.compute.settings import refuse_unknown
+from flink_gpu.compute.fitting.settings import refuse_unknown
 from flink_gpu.errors import UsageError
 
 MODELS = ("complex", "distmult", "dot", "transe", "rotate")

@@ -61,7 +61,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Graph:
+class EncodedGraph:
     """Training edges as (head, relation, tail) ids, in sorted order, with weights of mean 1."""
 
     entities: Vocabulary
@@ -70,7 +70,7 @@ class Graph:
     weights_T: torch.Tensor
 
     @classmethod
-    def from_arrow(cls, edges: pa.Table) -> Graph:
+    def from_arrow(cls, edges: pa.Table) -> EncodedGraph:
         if not edges.num_rows:
             raise DataError("There are no edges to train on. Check the file or the query's filter.")
         heads, relations, tails = name_columns(edges)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.model import Trained
-from flink_gpu.compute.embeddings.staging import export_files
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.exports import export_files
 from flink_gpu.storage.paths import AnyPath
 
 VECTORS = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32())})

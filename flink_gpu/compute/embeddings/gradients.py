@@ -13,7 +13,7 @@ from torch import Tensor
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import MIN_SQUARED_DISTANCE, Decoder
 from flink_gpu.compute.embeddings.losses import loss_terms
-from flink_gpu.compute.embeddings.sampling import Batch
+from flink_gpu.compute.embeddings.sampling import EdgeBatch
 from flink_gpu.kernels.precision import product_error
 
 
@@ -34,7 +34,7 @@ class TorchGradients:
         self._decoder = decoder
         self._scores_CQN = torch.empty(0)
 
-    def __call__(self, entities_ED: Tensor, relations_RD: Tensor, batch: Batch) -> Gradients:
+    def __call__(self, entities_ED: Tensor, relations_RD: Tensor, batch: EdgeBatch) -> Gradients:
         rows = entities_ED.index_select(0, batch.entity_ids)
         shape = batch.relation_ids_CQ.shape
         relation_CQD = relations_RD.index_select(0, batch.relation_ids_CQ.flatten()).unflatten(0, shape)
@@ -48,7 +48,9 @@ class TorchGradients:
                 _add_n3(d_relation_CQD, relation_CQD, weights_CQ1, decoder)
         return Gradients(loss, d_rows, d_relation_CQD.flatten(0, 1))
 
-    def _explicitly(self, batch: Batch, rows: Tensor, relation_CQD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _explicitly(
+        self, batch: EdgeBatch, rows: Tensor, relation_CQD: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         decoder = self._decoder
         source_CQD, negative_CND = split_rows(batch, rows)
         target_CQD = swap_halves(source_CQD)
@@ -91,7 +93,9 @@ class TorchGradients:
         torch.add(d_as_source_CQD, swap_halves(d_target_CQD), out=d_source_CQD)
         return terms.losses_CQ.sum(), d_rows, d_relation_CQD
 
-    def _by_autograd(self, batch: Batch, rows: Tensor, relation_CQD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _by_autograd(
+        self, batch: EdgeBatch, rows: Tensor, relation_CQD: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         decoder = self._decoder
         rows, relation_CQD = rows.requires_grad_(), relation_CQD.detach().requires_grad_()
         with torch.enable_grad():
@@ -106,7 +110,7 @@ class TorchGradients:
 
 
 def relation_prediction(
-    decoder: Decoder, entities_ED: Tensor, relations_RD: Tensor, batch: Batch, weight: float
+    decoder: Decoder, entities_ED: Tensor, relations_RD: Tensor, batch: EdgeBatch, weight: float
 ) -> Gradients:
     """A softmax over all relations, given each query's source and target.
 
@@ -126,7 +130,7 @@ def relation_prediction(
     return Gradients(loss.detach(), _gradient_of(source_CQD).flatten(0, 1), _gradient_of(relations_RD))
 
 
-def split_rows(batch: Batch, rows: Tensor) -> tuple[Tensor, Tensor]:
+def split_rows(batch: EdgeBatch, rows: Tensor) -> tuple[Tensor, Tensor]:
     """View rows that follow `batch.entity_ids` as sources [C, Q, D] and negatives [C, N, D]."""
     queries = batch.relation_ids_CQ.shape
     sources, negatives = rows[: queries.numel()], rows[queries.numel() :]

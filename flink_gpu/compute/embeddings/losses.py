@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.sampling import Batch
+from flink_gpu.compute.embeddings.sampling import EdgeBatch
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = torch.finfo(torch.float32).min / 4
@@ -31,7 +31,7 @@ class LossTerms(NamedTuple):
 
 
 def loss_terms(
-    config: TrainingConfig, batch: Batch, positives_CQ: Tensor, negatives_CQN: Tensor
+    config: TrainingConfig, batch: EdgeBatch, positives_CQ: Tensor, negatives_CQN: Tensor
 ) -> LossTerms:
     """Compute the configured loss. `negatives_CQN` is overwritten."""
     compute = _softmax if config.loss == "softmax" else _pairwise
@@ -42,7 +42,7 @@ def loss_terms(
 
 
 def _softmax(
-    config: TrainingConfig, batch: Batch, positives_CQ: Tensor, negatives_CQN: Tensor
+    config: TrainingConfig, batch: EdgeBatch, positives_CQ: Tensor, negatives_CQN: Tensor
 ) -> tuple[Tensor, ...]:
     logits_CQN = _weighted_logits(batch, negatives_CQN)
     peak_CQ = torch.maximum(logits_CQN.amax(-1), positives_CQ)
@@ -55,7 +55,7 @@ def _softmax(
 
 
 def _pairwise(
-    config: TrainingConfig, batch: Batch, positives_CQ: Tensor, negatives_CQN: Tensor
+    config: TrainingConfig, batch: EdgeBatch, positives_CQ: Tensor, negatives_CQN: Tensor
 ) -> tuple[Tensor, ...]:
     """The losses that average over negatives. Only self_adversarial has a temperature above 0."""
     assert config.margin is not None
@@ -73,7 +73,7 @@ def _pairwise(
     return losses_CQ, -misses_CQ.sigmoid(), shares_CQN.mul_(shifted_CQN.sigmoid_()), total_CQ
 
 
-def _weighted_logits(batch: Batch, logits_CQN: Tensor) -> Tensor:
+def _weighted_logits(batch: EdgeBatch, logits_CQN: Tensor) -> Tensor:
     """Add the negatives' log weights in place, and rule out each query's own target."""
     columns_CQ1 = batch.target_columns_CQ.unsqueeze(-1)
     penalty_CQ1 = torch.zeros_like(columns_CQ1, dtype=logits_CQN.dtype).masked_fill_(

@@ -18,7 +18,7 @@ _IDS_PER_SMALL_DRAW = 1 << 17
 _NEGATIVES_ALIGNMENT = 8
 
 
-class Batch(NamedTuple):
+class EdgeBatch(NamedTuple):
     """One step's input. Every batch of an epoch has the same shapes.
 
     A chunk's queries are its edges from head to tail, then the same edges from tail to head. So a
@@ -78,7 +78,7 @@ class Sampler:
         if self._log_weights_E is not None and candidates is not None and candidates.log_counts_E is not None:
             self._log_weights_E += candidates.log_counts_E
 
-    def epoch(self, generator: torch.Generator) -> Iterator[Batch]:
+    def epoch(self, generator: torch.Generator) -> Iterator[EdgeBatch]:
         """Yield every edge once. Batches are filled up with repeats of weight 0."""
         edges, device = len(self._triples_T3), self._triples_T3.device
         order_T = torch.randperm(edges, generator=generator, device=device)
@@ -92,7 +92,7 @@ class Sampler:
             chosen = order_T[places % edges]
             weights = self._weights_T[chosen] * (places < edges)
             for parts in zip(*self._draw(self._triples_T3[chosen], weights, generator), strict=True):
-                yield Batch(*parts)
+                yield EdgeBatch(*parts)
 
     def _draw(self, triples: Tensor, weights: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
         """The fields of S batches, each with a leading step axis."""

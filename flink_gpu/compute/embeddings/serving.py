@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.export import vector_table
 from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
@@ -65,5 +65,5 @@ def _as_list(names: Names) -> list[Any]:
 
 
 def _open(source: Source, device: torch.device | None) -> Trained:
-    model = source if isinstance(source, Trained) else storage.open_model(as_path(source))
+    model = source if isinstance(source, Trained) else model_files.open_model(as_path(source))
     return model.to(device or torch.device("cpu"))

@@ -14,7 +14,7 @@ from torch import Tensor
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN, Decoder
 from flink_gpu.compute.embeddings.gradients import Gradients, TorchGradients, relation_prediction
-from flink_gpu.compute.embeddings.sampling import Batch, Sampler
+from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.kernels import embedding_step_host, host, replay
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.kernels.sparse_update import SparseOptimizer
@@ -25,7 +25,7 @@ _TRIAL_ENTITIES = 20_000
 # bf16 products are good to about 1%; a wrong kernel is off by its whole size.
 _TRIAL_TOLERANCE = 0.05
 
-GradientsOf = Callable[[Tensor, Tensor, Batch], Gradients]
+GradientsOf = Callable[[Tensor, Tensor, EdgeBatch], Gradients]
 _log = logging.getLogger(__name__)
 
 
@@ -73,11 +73,11 @@ class Stepper:
         """The sum of the steps' losses. The caller reads it and sets it back to zero."""
         self._replay = replay.Replay[None](entities_ED.device) if path.graphed else None
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: EdgeBatch) -> None:
         if self._replay is None:
             self._step(batch)
         else:
-            self._replay(lambda *parts: self._step(Batch(*parts)), batch)
+            self._replay(lambda *parts: self._step(EdgeBatch(*parts)), batch)
 
     def state(self) -> dict[str, Tensor]:
         """The optimizers' own tensors, not copies."""
@@ -88,7 +88,7 @@ class Stepper:
         }
 
     @torch.no_grad()
-    def _step(self, batch: Batch) -> None:
+    def _step(self, batch: EdgeBatch) -> None:
         entities_ED, relations_RD = self._entities_ED, self._relations_RD
         loss, d_entities, d_relations = self._gradients(entities_ED, relations_RD, batch)
         relation_ids = batch.relation_ids_CQ.flatten()

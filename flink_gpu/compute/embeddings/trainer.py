@@ -12,11 +12,11 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, storage
-from flink_gpu.compute.embeddings.checkpoints import Checkpoint, Checkpoints
+from flink_gpu.compute.embeddings import model_files
+from flink_gpu.compute.embeddings.checkpoints import Checkpoints, TrainingState
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import make_decoder
-from flink_gpu.compute.embeddings.edges import Graph, encode_edges
+from flink_gpu.compute.embeddings.edges import EncodedGraph, encode_edges
 from flink_gpu.compute.embeddings.epochs import (
     REPORT_SECONDS,
     VALIDATION_CANDIDATES,
@@ -37,6 +37,7 @@ from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.discovery import free_host_memory
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 _EDGE_BYTES = 96
@@ -62,8 +63,8 @@ def train(
     """
     check_request(config, has_validation=validation is not None, has_output=output is not None, resume=resume)
     if output is not None:
-        folder.prepare(output)
-    graph = Graph.from_arrow(edges)
+        part_folders.prepare(output)
+    graph = EncodedGraph.from_arrow(edges)
     config = config.for_graph(len(graph.entities), len(graph.triples_T3))
     with memory.on_device(device, lambda: _too_large(config, graph, device)):
         run = _Run(graph, config, device, validation, known, module, emit)
@@ -77,7 +78,7 @@ def train(
                 run.adopt(warm_start)
         model = run.finish(checkpoints)
     if output is not None:
-        storage.save(model, output)
+        model_files.save(model, output)
     return model
 
 
@@ -91,7 +92,7 @@ def check_request(config: TrainingConfig, *, has_validation: bool, has_output: b
 class _Run:
     def __init__(
         self,
-        graph: Graph,
+        graph: EncodedGraph,
         config: TrainingConfig,
         device: torch.device,
         validation: pa.Table | None,
@@ -140,7 +141,7 @@ class _Run:
         validation = self._held_out_T3.numpy().tobytes()
         return hashlib.sha256(self._graph.fingerprint().encode() + validation).hexdigest()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: TrainingState) -> None:
         _copy_into(_weights(self.model), _weights(checkpoint.model))
         _copy_into(self._stepper.state(), checkpoint.optimizer)
         self._history.epochs = list(checkpoint.model.history)
@@ -168,7 +169,7 @@ class _Run:
                 self._remember_best()
             if checkpoints and history.wants_checkpoint:
                 best = self._best if history.kept_epoch < epoch.epoch else {}
-                checkpoint = Checkpoint(self._current(epoch.epoch), self._stepper.state(), best)
+                checkpoint = TrainingState(self._current(epoch.epoch), self._stepper.state(), best)
                 checkpoints.write(checkpoint, finished=history.is_done)
                 history.note_checkpoint()
             self._emit({"event": "epoch", **dataclasses.asdict(epoch), "epochs": config.epochs})
@@ -221,7 +222,7 @@ class _Run:
 
 
 def _initial_model(
-    graph: Graph, config: TrainingConfig, module: torch.nn.Module | None, device: torch.device
+    graph: EncodedGraph, config: TrainingConfig, module: torch.nn.Module | None, device: torch.device
 ) -> Embeddings:
     assert config.init_scale is not None
     module = trainable_copy(module, device)
@@ -264,11 +265,11 @@ def bytes_needed(config: TrainingConfig, entities: int, edges: int) -> int:
     return entities * row_bytes(config) + 4 * queries * (config.negatives or entities) + _EDGE_BYTES * edges
 
 
-def _bytes_needed(config: TrainingConfig, graph: Graph) -> int:
+def _bytes_needed(config: TrainingConfig, graph: EncodedGraph) -> int:
     return bytes_needed(config, len(graph.entities), len(graph.triples_T3))
 
 
-def _too_large(config: TrainingConfig, graph: Graph, device: torch.device) -> OutOfMemoryError:
+def _too_large(config: TrainingConfig, graph: EncodedGraph, device: torch.device) -> OutOfMemoryError:
     return OutOfMemoryError(
         f"Training {len(graph.entities):,} entities of dim {config.dim} needs at least "
         f"{_bytes_needed(config, graph) / 2**30:,.1f} GiB, and {device} has too little free memory. "

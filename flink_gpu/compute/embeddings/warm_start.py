@@ -6,7 +6,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Vocabulary
 from flink_gpu.errors import UsageError
@@ -17,7 +17,7 @@ _NAMES_AT_ONCE = 1 << 16
 
 class WarmStart:
     def __init__(self, path: AnyPath, config: TrainingConfig, module: torch.nn.Module | None) -> None:
-        self._old = storage.open_model(path)
+        self._old = model_files.open_model(path)
         stored = self._old.config
         if (stored.model, stored.dim) != (config.model, config.dim):
             raise UsageError(
@@ -25,7 +25,7 @@ class WarmStart:
                 f"a {config.model} model of dim {config.dim}. Use the same model and dim."
             )
         if module is not None:
-            self._old = storage.open_model(path, module)
+            self._old = model_files.open_model(path, module)
 
     def fill_entities(self, names: pa.Array, entities_ED: Tensor) -> None:
         for start in range(0, len(names), _NAMES_AT_ONCE):

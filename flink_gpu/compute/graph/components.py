@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from flink_gpu.compute.graph.edges import Graph
-from flink_gpu.compute.linalg.blocks import Shelf
+from flink_gpu.compute.graph.edges import SharedGraph
+from flink_gpu.compute.linalg.block_math import Shelf
 from flink_gpu.compute.linalg.exchange import reduce_integer
 
 
-def connected_components(graph: Graph) -> torch.Tensor:
+def connected_components(graph: SharedGraph) -> torch.Tensor:
     """Return, for each node, the lowest node of its component.
 
     A round is a product of the adjacency matrix and the labels, with min in place of the sum. Labels

@@ -9,8 +9,8 @@ import scipy.sparse
 import torch
 from scipy.sparse.csgraph import dijkstra
 
-from flink_gpu.compute.graph.edges import Graph
-from flink_gpu.compute.linalg.blocks import HOST
+from flink_gpu.compute.graph.edges import SharedGraph
+from flink_gpu.compute.linalg.block_math import HOST
 from flink_gpu.compute.linalg.exchange import in_step
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.runtime.discovery import free_host_memory
@@ -24,7 +24,7 @@ def fits(nodes: int, edges: int) -> bool:
 
 
 def on_first_rank(
-    graph: Graph, sources: torch.Tensor, max_distance: float
+    graph: SharedGraph, sources: torch.Tensor, max_distance: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The distances and predecessors, on every rank."""
     arcs = _gathered(graph)
@@ -38,7 +38,7 @@ def on_first_rank(
     return shared[0].to(graph.device), shared[1].to(graph.device, torch.int64)
 
 
-def _gathered(graph: Graph) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _gathered(graph: SharedGraph) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """All heads, tails and weights on the first rank, and none on the others."""
     ends = torch.empty(0, dtype=torch.int32)
     nothing: Any = (ends, ends, ends.double())

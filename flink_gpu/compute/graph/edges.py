@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 
 from flink_gpu.compute.linalg.sparse import Csr
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.runtime import memory
-from flink_gpu.runtime.collectives import Group
 
 # Heads, tails and weights. Unweighted edges have None.
 EdgeBlock = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
@@ -23,7 +23,7 @@ _MATRIX_EDGES = 1 << 26
 
 
 @dataclass(frozen=True)
-class Graph:
+class SharedGraph:
     """`read` yields this rank's edges, on the device. An edge that is not `directed` leads both ways."""
 
     group: Group

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from flink_gpu.compute.graph import components, pagerank, paths
-from flink_gpu.compute.graph.edges import EdgeBlock, Graph
+from flink_gpu.compute.graph import components, pagerank
+from flink_gpu.compute.graph.distances import shortest_paths
+from flink_gpu.compute.graph.edges import EdgeBlock, SharedGraph
 from flink_gpu.compute.linalg.exchange import even_bounds
 from flink_gpu.compute.linalg.ids import Ids, build_dictionary, holds_strings, read_ids
 from flink_gpu.compute.linalg.task import Gang
@@ -40,7 +41,7 @@ def run_paths(
 ) -> None:
     graph, ids = _read_graph(gang, **layout)
     own = _own_nodes(graph)
-    found = paths.shortest_paths(graph, _codes(gang, ids, sources), limit)
+    found = shortest_paths(graph, _codes(gang, ids, sources), limit)
     distances, predecessors = (part[own].cpu().numpy() for part in found)
     columns = {
         "node": ids[own],
@@ -54,7 +55,7 @@ def run_paths(
 
 def _read_graph(
     gang: Gang, head: str, tail: str, weight: str | None, node: str | None, directed: bool
-) -> tuple[Graph, pa.Array]:
+) -> tuple[SharedGraph, pa.Array]:
     edges = gang.inputs["input"]
 
     def all_ids() -> Iterator[Ids]:
@@ -72,7 +73,7 @@ def _read_graph(
         heads, tails = (map(dictionary.encode, read_ids(edges, name)) for name in (head, tail))
         return zip(heads, tails, weights, strict=False)
 
-    return Graph(gang.group, gang.device, len(dictionary), read, directed), dictionary.ids
+    return SharedGraph(gang.group, gang.device, len(dictionary), read, directed), dictionary.ids
 
 
 def _checked(weights: torch.Tensor, column: str) -> torch.Tensor:
@@ -96,6 +97,6 @@ def _codes(gang: Gang, ids: pa.Array, sources: Sequence[Any]) -> torch.Tensor:
     return torch.tensor(codes, device=gang.device)
 
 
-def _own_nodes(graph: Graph) -> slice:
+def _own_nodes(graph: SharedGraph) -> slice:
     bounds = even_bounds(graph.nodes, graph.group.size)
     return slice(bounds[graph.group.rank], bounds[graph.group.rank + 1])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from flink_gpu.compute.graph.edges import Graph
-from flink_gpu.compute.linalg.blocks import Shelf, sums
+from flink_gpu.compute.graph.edges import SharedGraph
+from flink_gpu.compute.linalg.block_math import Shelf, sums
 from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
@@ -13,7 +13,7 @@ from flink_gpu.errors import NumericalError
 
 
 def pagerank(
-    graph: Graph,
+    graph: SharedGraph,
     *,
     damping: float = 0.85,
     sources: torch.Tensor | None = None,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from flink_gpu import checks
 from flink_gpu.compute.linalg.task import Task
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime import checks
 from flink_gpu.runtime.types import Schema
 
 

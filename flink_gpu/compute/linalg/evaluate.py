@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 
-from flink_gpu.compute.linalg import blocks, expression, products
-from flink_gpu.compute.linalg.blocks import Block, Shelf
+from flink_gpu.compute.linalg import block_math, expression, products
+from flink_gpu.compute.linalg.block_math import Shelf, Tile
 from flink_gpu.compute.linalg.expression import Node
-from flink_gpu.compute.linalg.rows import Layout, Rows, zip_rows
+from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.compute.linalg.user_blocks import BlockCaller
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
-from flink_gpu.runtime.collectives import Group
 
-Value = Rows | Block
+Value = RowMatrix | Tile
 
 
 class Evaluator:
@@ -33,7 +33,7 @@ class Evaluator:
         self,
         group: Group,
         device: torch.device,
-        sources: Mapping[str, Rows],
+        sources: Mapping[str, RowMatrix],
         fall_back: Callable[[str], None] | None = None,
     ) -> None:
         self._group, self._device, self._sources, self._fall_back = group, device, sources, fall_back
@@ -49,7 +49,7 @@ class Evaluator:
             )
             depths[node] = 1 + max((depths[operand] for operand in node.inputs), default=0)
             # Each link of a chain holds a few tiles and stack frames, so a long one is cut.
-            if isinstance(value, Rows) and (uses[node] > 1 or depths[node] > 16):
+            if isinstance(value, RowMatrix) and (uses[node] > 1 or depths[node] > 16):
                 value, depths[node] = value.kept(), 0
             values[node] = value
             for operand in node.inputs:
@@ -58,11 +58,11 @@ class Evaluator:
                     del values[operand]
         return values[root]
 
-    def rows(self, value: Value, layout: Layout | None = None) -> Rows:
+    def rows(self, value: Value, layout: RowLayout | None = None) -> RowMatrix:
         """Return `value` spread over the ranks, and aligned with `layout` if one is given."""
-        if isinstance(value, Rows):
+        if isinstance(value, RowMatrix):
             return value if layout is None else value.aligned(layout)
-        return Rows.share(value, layout or Layout.even(self._group, self._device, len(value)))
+        return RowMatrix.share(value, layout or RowLayout.even(self._group, self._device, len(value)))
 
     def _apply(self, node: Node, operands: list[Value]) -> Value:
         if node.op in ("product", "outer", "cross", "elementwise"):
@@ -79,7 +79,7 @@ class Evaluator:
             case "cast":
                 return operands[0]
             case "transpose":
-                return operands[0].transposed() if isinstance(operands[0], Rows) else operands[0].T
+                return operands[0].transposed() if isinstance(operands[0], RowMatrix) else operands[0].T
             case "product" | "outer":
                 return _multiply(operands[0], whole(operands[1]), node)
             case "gram" | "cross":
@@ -92,7 +92,7 @@ class Evaluator:
                 return self._map_blocks(node, self.rows(operands[0]))
         raise AssertionError(node.op)
 
-    def _cross(self, left: Rows, other: Value) -> Block:
+    def _cross(self, left: RowMatrix, other: Value) -> Tile:
         right = self.rows(other, left.layout)
         if left.sparse and right.sparse:
             return products.sparse_cross(left, right)
@@ -102,32 +102,32 @@ class Evaluator:
         count, columns = torch.broadcast_shapes(tuple(left.shape), tuple(right.shape))
         left, right = (side if side.shape[0] == count else whole(side) for side in (left, right))
         symbol = node.detail
-        if not isinstance(left, Rows) and not isinstance(right, Rows):
-            return blocks.combine(symbol, left, right)
-        lead = left if isinstance(left, Rows) else self.rows(right)
+        if not isinstance(left, RowMatrix) and not isinstance(right, RowMatrix):
+            return block_math.combine(symbol, left, right)
+        lead = left if isinstance(left, RowMatrix) else self.rows(right)
         if left.shape[0] != count:
             first = whole(left)
             return lead.map(
-                lambda tile: blocks.combine(symbol, first, tile), columns=columns, sparse=node.sparse
+                lambda tile: block_math.combine(symbol, first, tile), columns=columns, sparse=node.sparse
             )
         if right.shape[0] != count:
             second = whole(right)
             return lead.map(
-                lambda tile: blocks.combine(symbol, tile, second), columns=columns, sparse=node.sparse
+                lambda tile: block_math.combine(symbol, tile, second), columns=columns, sparse=node.sparse
             )
         one, other = self.rows(left, lead.layout), self.rows(right, lead.layout)
 
         def read() -> Any:
             pairs = zip_rows(one.tiles(0 if node.sparse else columns), other)
-            return map_tiles(lambda pair: blocks.combine(symbol, *pair), pairs, self._device)
+            return map_tiles(lambda pair: block_math.combine(symbol, *pair), pairs, self._device)
 
         return replace(lead, columns=columns, sparse=node.sparse, read=read, derived=True)
 
-    def _map_blocks(self, node: Node, rows: Rows) -> Rows:
+    def _map_blocks(self, node: Node, rows: RowMatrix) -> RowMatrix:
         """Run the user's function once, now: it may be random, and it decides the number of columns."""
         function, library = node.detail
         call = BlockCaller(function, library, node.sparse, self._fall_back)
-        shelf: Shelf[Block] = Shelf(self._device)
+        shelf: Shelf[Tile] = Shelf(self._device)
         widths = set() if node.shape[1] is None else {node.shape[1]}
         for block in rows:
             result = call(block)
@@ -139,11 +139,11 @@ class Evaluator:
                 "The map_blocks function's results must all have one number of columns, not "
                 f"{sorted(widths)}."
             )
-        return Rows(rows.layout, widths.pop(), rows.dtype, node.sparse, shelf.__iter__)
+        return RowMatrix(rows.layout, widths.pop(), rows.dtype, node.sparse, shelf.__iter__)
 
 
-def whole(value: Value) -> Block:
-    return value.gather() if isinstance(value, Rows) else value
+def whole(value: Value) -> Tile:
+    return value.gather() if isinstance(value, RowMatrix) else value
 
 
 def _check_shapes(node: Node, operands: list[Value]) -> None:
@@ -158,15 +158,17 @@ def _check_shapes(node: Node, operands: list[Value]) -> None:
         expression.product(left, expression.transpose(right) if node.op == "outer" else right)
 
 
-def _multiply(left: Value, right: Block, node: Node) -> Value:
+def _multiply(left: Value, right: Tile, node: Node) -> Value:
     transpose = node.op == "outer"
     if transpose and node.sparse:
         # SciPy would convert the transpose again for each tile.
         right, transpose = right.T, False
-    if not isinstance(left, Rows):
-        return blocks.multiply(left, right, transpose)
+    if not isinstance(left, RowMatrix):
+        return block_math.multiply(left, right, transpose)
     columns = right.shape[0 if transpose else 1]
-    return left.map(lambda tile: blocks.multiply(tile, right, transpose), columns=columns, sparse=node.sparse)
+    return left.map(
+        lambda tile: block_math.multiply(tile, right, transpose), columns=columns, sparse=node.sparse
+    )
 
 
 def _reduce(value: Value, kind: str, axis: int) -> Value:
@@ -177,8 +179,8 @@ def _reduce(value: Value, kind: str, axis: int) -> Value:
             (sums.sqrt() if squared else sums / count if kind == "mean" else sums).unsqueeze(axis).to(dtype)
         )
 
-    if not isinstance(value, Rows):
-        return finish(blocks.sums(value, axis, squared))
+    if not isinstance(value, RowMatrix):
+        return finish(block_math.sums(value, axis, squared))
     if axis == 0:
         return finish(products.column_sums(value, squared))
-    return value.map(lambda tile: finish(blocks.sums(tile, 1, squared)), columns=1, sparse=False)
+    return value.map(lambda tile: finish(block_math.sums(tile, 1, squared)), columns=1, sparse=False)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import torch
 
-from flink_gpu.compute.linalg.blocks import HOST
+from flink_gpu.compute.linalg.block_math import HOST
 from flink_gpu.compute.linalg.sparse import Csr
-from flink_gpu.runtime.collectives import Group, Reduction
+from flink_gpu.distributed.collectives import Group, Reduction
 
 T = TypeVar("T")
 Entries = tuple[torch.Tensor, torch.Tensor, torch.Tensor]

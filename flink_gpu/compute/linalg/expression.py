@@ -34,7 +34,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Source:
+class MatrixSource:
     """How to read a matrix from the gang's input `name`. `form` says what `fields` are.
 
     "rows": (vector,). "sparse rows": (indices, entries). "entries": (row, column, entry).
@@ -46,7 +46,7 @@ class Source:
     index: str | None = None
 
 
-def source(detail: Source, shape: Shape, dtype: str) -> Node:
+def source(detail: MatrixSource, shape: Shape, dtype: str) -> Node:
     return Node("source", (), shape, dtype, detail.form != "rows", True, detail)
 
 

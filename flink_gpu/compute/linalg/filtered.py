@@ -16,9 +16,9 @@ import torch
 
 from flink_gpu.compute.linalg.corpus import Chunk, floats, prepare
 from flink_gpu.compute.linalg.knn import Best, workspace_bytes
-from flink_gpu.compute.linalg.stored_corpus import Part, StoredCorpus
+from flink_gpu.compute.linalg.stored_corpus import CorpusPart, StoredCorpus
 from flink_gpu.kernels.knn_bounds import Terms
-from flink_gpu.storage import keys
+from flink_gpu.storage import key_search
 
 # What a row costs beyond its products, in the time of one query's: where it lies, and when it is gathered.
 _READING, _GATHERING = 8, 40
@@ -26,7 +26,7 @@ _CPU_GATHERED_BYTES = 16 << 20
 
 
 class _Pick(NamedTuple):
-    part: Part
+    part: CorpusPart
     vectors_ND: torch.Tensor
     rows: np.ndarray
 
@@ -88,7 +88,7 @@ def _search_groups(
     best: Best, corpus: StoredCorpus, match: Mapping[str, pa.Array], count: int, device: torch.device
 ) -> None:
     wanted = [_in_type(values, corpus.schema[name].arrow) for name, values in match.items()]
-    order, starts = keys.grouped(wanted) if match else (np.arange(count), np.array([0, count]))
+    order, starts = key_search.grouped(wanted) if match else (np.arange(count), np.array([0, count]))
     values = [column.take(order[starts[:-1]]) for column in wanted]
     is_possible = np.logical_and.reduce([v.is_valid().to_numpy(zero_copy_only=False) for v in values])
     picks: defaultdict[int, list[_Pick]] = defaultdict(list)
@@ -122,17 +122,17 @@ def _search_groups(
     search_picks()
 
 
-def _allowed(part: Part) -> dict[int, np.ndarray]:
+def _allowed(part: CorpusPart) -> dict[int, np.ndarray]:
     assert part.allowed is not None
     return {0: np.flatnonzero(part.allowed)}
 
 
 def _matching(
-    corpus: StoredCorpus, part: Part, names: list[str], values: list[pa.Array], is_possible: np.ndarray
+    corpus: StoredCorpus, part: CorpusPart, names: list[str], values: list[pa.Array], is_possible: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each group of queries for which the part has rows, with those rows."""
     groups = corpus.groups(part, names)
-    asked = keys.find(groups.values, values)
+    asked = key_search.find(groups.values, values)
     for own in np.flatnonzero((asked >= 0) & is_possible[asked]):
         rows = groups.rows[groups.starts[own] : groups.starts[own + 1]]
         if len(rows := rows if part.allowed is None else rows[part.allowed[rows]]):

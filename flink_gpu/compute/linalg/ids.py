@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import torch
 
 from flink_gpu.compute.linalg.sparse import index_type
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
-from flink_gpu.runtime.collectives import Group
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 # Integer ids are tensors, on the device. Strings are Arrow arrays.
 Ids = Any

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.linalg import blocks, expression, kmeans, qr, solvers, svd
-from flink_gpu.compute.linalg.blocks import Block
+from flink_gpu.compute.linalg import block_math, expression, kmeans, qr, solvers, svd
+from flink_gpu.compute.linalg.block_math import Tile
 from flink_gpu.compute.linalg.evaluate import Evaluator, Value, whole
 from flink_gpu.compute.linalg.expression import Node, Shape
 from flink_gpu.compute.linalg.optimizer import Plan, optimize
-from flink_gpu.compute.linalg.rows import Rows
+from flink_gpu.compute.linalg.row_matrix import RowMatrix
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.tables import read_matrix, write_matrix
 from flink_gpu.compute.linalg.task import Gang
@@ -41,7 +41,7 @@ class _Actions:
     def _value(self, plan: Plan) -> Value:
         return self._evaluator.value(plan.by_rows())
 
-    def _rows(self, plan: Plan, action: str | None = None) -> Rows:
+    def _rows(self, plan: Plan, action: str | None = None) -> RowMatrix:
         """The matrix by rows. One that an `action` is to work on may not be empty."""
         rows = self._evaluator.rows(self._value(plan))
         if action and 0 in rows.shape:
@@ -57,7 +57,7 @@ class _Actions:
     def collect(self, plan: Plan) -> tuple[bool, np.ndarray, Any] | None:
         """Whether the result is the transpose of these rows, their positions, and the rows."""
         value = self._evaluator.value(plan.node)
-        if isinstance(value, Rows):
+        if isinstance(value, RowMatrix):
             return plan.transposed, value.layout.positions.numpy(), _exported(value.own())
         return (
             (plan.transposed, np.arange(len(value)), _exported(value)) if self._gang.group.rank == 0 else None
@@ -80,7 +80,7 @@ class _Actions:
         u = found.u
         if u is None and not repeatable:
             turn = self._gang.group.broadcast((found.vt.T / found.s).to(rows.dtype).contiguous())
-            u = rows.map(lambda tile: blocks.times(tile, turn), columns=k, sparse=False)
+            u = rows.map(lambda tile: block_math.times(tile, turn), columns=k, sparse=False)
         if u is None:
             self._gang.write("matrix", pa.table({"id": pa.array([], pa.int64())}))
         else:
@@ -109,14 +109,14 @@ class _Actions:
         rows, b = self._rows(plan, "lstsq"), self._value(targets)
         expression.check_system(rows.shape, (b.shape[0], b.shape[1]), square=False)
         aligned = self._evaluator.rows(b, rows.layout)
-        aligned = aligned.map(blocks.dense, sparse=False) if aligned.sparse else aligned
+        aligned = aligned.map(block_math.dense, sparse=False) if aligned.sparse else aligned
         return _exported(solvers.lstsq(rows, aligned, **options))
 
     def solve(self, plan: Plan, targets: Plan, **options: Any) -> np.ndarray:
         rows, b = self._rows(plan, "solve"), self._value(targets)
         expression.check_system(rows.shape, (b.shape[0], b.shape[1]), square=True)
-        b = b.aligned(rows.layout) if isinstance(b, Rows) else b
-        return _exported(solvers.solve(rows, blocks.dense(whole(b)), **options))
+        b = b.aligned(rows.layout) if isinstance(b, RowMatrix) else b
+        return _exported(solvers.solve(rows, block_math.dense(whole(b)), **options))
 
     def kmeans(self, plan: Plan, k: int, init: np.ndarray | None, **options: Any) -> dict[str, Any]:
         start = None if init is None else torch.tensor(init)
@@ -124,5 +124,5 @@ class _Actions:
         return {**vars(found), "centers": _exported(found.centers), "sizes": _exported(found.sizes)}
 
 
-def _exported(block: Block) -> Any:
+def _exported(block: Tile) -> Any:
     return block.scipy if isinstance(block, Csr) else block.cpu().numpy()

@@ -14,7 +14,7 @@ import torch
 
 from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.products import require_finite
-from flink_gpu.compute.linalg.rows import Rows, zip_rows
+from flink_gpu.compute.linalg.row_matrix import RowMatrix, zip_rows
 from flink_gpu.errors import DataError, NumericalError, UsageError
 from flink_gpu.kernels.kmeans import PRODUCT_CLUSTERS, Assigner, counts, direct_distances
 from flink_gpu.kernels.matmul import matmul
@@ -38,7 +38,7 @@ class Clustering:
 
 
 def kmeans(
-    rows: Rows,
+    rows: RowMatrix,
     k: int,
     *,
     init: torch.Tensor | None = None,
@@ -99,7 +99,7 @@ def kmeans(
     return Clustering(centers, total[:k].long(), float(total[k]), done)
 
 
-def _next_centers(rows: Rows, centers: torch.Tensor) -> torch.Tensor:
+def _next_centers(rows: RowMatrix, centers: torch.Tensor) -> torch.Tensor:
     k, assigner = len(centers), Assigner(centers, rows.dtype)
     if assigner.is_fused and k <= PRODUCT_CLUSTERS:
         # The kernels make nothing as large as their rows, so blocks need not be cut.
@@ -118,7 +118,7 @@ def _next_centers(rows: Rows, centers: torch.Tensor) -> torch.Tensor:
     return centers
 
 
-def _sample(rows: Rows, size: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _sample(rows: RowMatrix, size: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return up to `size` distinct rows, and how often each occurs."""
     factors = _hash_factors(rows, seed)
     keys = torch.cat([factors[:0], *rows.each(lambda tile: _hashes(tile, factors), width=4 * len(factors))])
@@ -127,7 +127,7 @@ def _sample(rows: Rows, size: int, seed: int) -> tuple[torch.Tensor, torch.Tenso
 
 
 def _outliers(
-    rows: Rows, middle: torch.Tensor, radius: torch.Tensor, size: int, seed: int
+    rows: RowMatrix, middle: torch.Tensor, radius: torch.Tensor, size: int, seed: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return up to `size` distinct rows beyond `radius`, the farthest first, and how often each occurs."""
     factors = _hash_factors(rows, seed)
@@ -146,7 +146,7 @@ def _distances(points: torch.Tensor, middle: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(points - middle, dim=1)
 
 
-def _hash_factors(rows: Rows, seed: int) -> torch.Tensor:
+def _hash_factors(rows: RowMatrix, seed: int) -> torch.Tensor:
     words = rows.columns * rows.dtype.itemsize // 4
     generator = torch.Generator().manual_seed(seed)
     return (torch.randint(-(2**62), 2**62, (words,), generator=generator) * 2 + 1).to(rows.device)
@@ -157,7 +157,7 @@ def _hashes(tile: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     return (mixed ^ (mixed >> 32)) * 0x2545F4914F6CDD1D
 
 
-def _lowest_rows(rows: Rows, keys: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _lowest_rows(rows: RowMatrix, keys: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a row for each of the `size` lowest distinct keys of all ranks, and how many rows share it."""
 
     def lowest(keys: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,8 +9,8 @@ from typing import Any
 import scipy.sparse
 import torch
 
-from flink_gpu.compute.linalg import blocks
-from flink_gpu.compute.linalg.rows import Rows, zip_rows
+from flink_gpu.compute.linalg import block_math
+from flink_gpu.compute.linalg.row_matrix import RowMatrix, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.errors import DataError
@@ -19,30 +19,30 @@ from flink_gpu.kernels import scatter
 _GRAM_TILE_VALUES = 1 << 21
 
 
-def gram(rows: Rows) -> torch.Tensor:
+def gram(rows: RowMatrix) -> torch.Tensor:
     """Return AᵀA of a dense matrix."""
     # Nothing else reads the tile, so it need not fit a cache, and syrk is faster on tall ones.
     tall = _GRAM_TILE_VALUES // max(1, rows.columns)
 
     def product(tile: torch.Tensor) -> torch.Tensor:
         totals = scatter.shifted_sums(tile, tile.new_zeros(rows.columns))
-        return blocks.transposed_times(tile, tile) if totals is None else totals[:-1]
+        return block_math.transposed_times(tile, tile) if totals is None else totals[:-1]
 
     return rows.total(product, (rows.columns, rows.columns), least_rows=tall)
 
 
-def cross(left: Rows, right: Rows) -> torch.Tensor:
+def cross(left: RowMatrix, right: RowMatrix) -> torch.Tensor:
     """Return AᵀB for two matrices of one layout and type, at least one of them dense."""
     if right.sparse:
         return cross(right, left).T
     total = left.zeros(left.columns, right.columns)
     pairs = zip_rows(left.tiles(right.columns, least_rows=4 * left.columns), right)
-    for part in map_tiles(lambda pair: blocks.transposed_times(*pair), pairs, left.device):
+    for part in map_tiles(lambda pair: block_math.transposed_times(*pair), pairs, left.device):
         total += part
     return left.group.all_reduce(total)
 
 
-def sparse_cross(left: Rows, right: Rows) -> Csr:
+def sparse_cross(left: RowMatrix, right: RowMatrix) -> Csr:
     """Return AᵀB, itself sparse, for two sparse matrices of one layout."""
 
     def product(pair: tuple[Csr, Csr]) -> Any:
@@ -54,8 +54,8 @@ def sparse_cross(left: Rows, right: Rows) -> Csr:
     return Csr.from_scipy(sum(left.group.all_gather_objects(own), nothing)).to(left.device)
 
 
-def column_sums(rows: Rows, squared: bool = False) -> torch.Tensor:
-    return rows.total(lambda tile: blocks.sums(tile, 0, squared), (rows.columns,))
+def column_sums(rows: RowMatrix, squared: bool = False) -> torch.Tensor:
+    return rows.total(lambda tile: block_math.sums(tile, 0, squared), (rows.columns,))
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Moments:
     scatter: torch.Tensor
 
 
-def moments(rows: Rows) -> Moments:
+def moments(rows: RowMatrix) -> Moments:
     """Return the mean and scatter of a dense matrix, in one pass, however far it lies from the origin."""
     count, columns = rows.shape
     sample = rows.zeros(columns + 1)
     for tile in itertools.islice(rows.tiles(), 1):
-        sample[:-1], sample[-1] = blocks.sums(tile, 0), len(tile)
+        sample[:-1], sample[-1] = block_math.sums(tile, 0), len(tile)
     rows.group.all_reduce(sample)
     shift = (sample[:-1] / sample[-1].clamp(min=1)).to(rows.dtype)
 
@@ -81,7 +81,7 @@ def moments(rows: Rows) -> Moments:
             return totals
         tile = tile - shift
         return torch.cat(
-            [blocks.transposed_times(left, tile) for left in (tile, tile.new_ones((len(tile), 1)))]
+            [block_math.transposed_times(left, tile) for left in (tile, tile.new_ones((len(tile), 1)))]
         )
 
     total = rows.total(shifted_sums, (columns + 1, columns))

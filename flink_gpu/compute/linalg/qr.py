@@ -11,16 +11,16 @@ from typing import Literal
 
 import torch
 
-from flink_gpu.compute.linalg import blocks
-from flink_gpu.compute.linalg.blocks import HOST, Block, Shelf
+from flink_gpu.compute.linalg import block_math
+from flink_gpu.compute.linalg.block_math import HOST, Shelf, Tile
 from flink_gpu.compute.linalg.products import require_finite
-from flink_gpu.compute.linalg.rows import Rows
+from flink_gpu.compute.linalg.row_matrix import RowMatrix
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.errors import UsageError
 from flink_gpu.kernels.matmul import matmul
 
 
-def qr(rows: Rows) -> tuple[Rows, torch.Tensor]:
+def qr(rows: RowMatrix) -> tuple[RowMatrix, torch.Tensor]:
     """Return Q, dense and laid out like `rows`, and R in float64, with no negative on its diagonal."""
     count, columns = rows.shape
     if count < columns:
@@ -47,7 +47,7 @@ def qr(rows: Rows) -> tuple[Rows, torch.Tensor]:
     return replace(rows, sparse=False, read=read, derived=True), (r * signs[:, None]).to(rows.device)
 
 
-def r_factor(rows: Rows) -> torch.Tensor:
+def r_factor(rows: RowMatrix) -> torch.Tensor:
     """Return R alone, square and in float64, in one pass that keeps nothing."""
     parts = [rows.zeros(0, rows.columns)]
     for _, tile_r in _factor_tiles(rows, "r"):
@@ -58,8 +58,10 @@ def r_factor(rows: Rows) -> torch.Tensor:
     return torch.linalg.qr(require_finite(torch.cat(parts)), mode="r").R
 
 
-def _factor_tiles(rows: Rows, mode: Literal["reduced", "r"]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    def factor(tile: Block) -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.linalg.qr(blocks.dense(tile).double(), mode=mode)
+def _factor_tiles(
+    rows: RowMatrix, mode: Literal["reduced", "r"]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def factor(tile: Tile) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.linalg.qr(block_math.dense(tile).double(), mode=mode)
 
     return rows.each(factor, width=2 * rows.columns, least_rows=16 * rows.columns)

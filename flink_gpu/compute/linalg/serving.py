@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import scipy.sparse
 import torch
 
-from flink_gpu.compute.linalg import models, stages
+from flink_gpu import checks
+from flink_gpu.compute.linalg import batch_functions, models
 from flink_gpu.compute.linalg.task import float_type
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.matmul import matmul
-from flink_gpu.runtime import checks
 from flink_gpu.runtime.batches import IrregularVectorError, arrow_from_dense, dense_view
 from flink_gpu.runtime.types import Schema
 from flink_gpu.storage.paths import AnyPath
@@ -32,7 +32,7 @@ def declared_predictor(folder: AnyPath, inputs: Schema, outputs: Schema, device:
     if model.kind == models.KMEANS:
         centers = torch.tensor(model.values["centers"], device=device)
         return _skipping_nulls(
-            lambda rows: stages.assign(
+            lambda rows: batch_functions.assign(
                 _dense(rows, column, centers.shape[1], device), centers=centers, column=column
             )
         )

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from flink_gpu.compute.linalg import blocks, products
+from flink_gpu.compute.linalg import block_math, products
 from flink_gpu.compute.linalg.products import require_finite
 from flink_gpu.compute.linalg.qr import r_factor
-from flink_gpu.compute.linalg.rows import Rows, zip_rows
+from flink_gpu.compute.linalg.row_matrix import RowMatrix, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import NumericalError
-from flink_gpu.runtime.collectives import Group
 
 Operator = Callable[[torch.Tensor], torch.Tensor]
 
@@ -25,7 +25,7 @@ _USE_RIDGE = "Pass ridge= with a positive value, or drop the redundant columns."
 
 
 def solve(
-    rows: Rows, targets: torch.Tensor, tolerance: float = 1e-10, max_iterations: int | None = None
+    rows: RowMatrix, targets: torch.Tensor, tolerance: float = 1e-10, max_iterations: int | None = None
 ) -> torch.Tensor:
     """Solve Ax = b for a symmetric positive definite A, until ‖Ax - b‖ ≤ tolerance ‖b‖ in each column."""
     noise = math.sqrt(torch.finfo(rows.dtype).eps)
@@ -34,7 +34,7 @@ def solve(
 
     def times(vectors: torch.Tensor) -> torch.Tensor:
         product = torch.zeros_like(vectors)
-        if parts := list(rows.each(lambda tile: blocks.times(tile, vectors))):
+        if parts := list(rows.each(lambda tile: block_math.times(tile, vectors))):
             product[positions] = torch.cat(parts)
         return rows.group.all_reduce(product)
 
@@ -59,7 +59,11 @@ def solve(
 
 
 def lstsq(
-    rows: Rows, targets: Rows, ridge: float = 0.0, tolerance: float = 1e-12, max_iterations: int | None = None
+    rows: RowMatrix,
+    targets: RowMatrix,
+    ridge: float = 0.0,
+    tolerance: float = 1e-12,
+    max_iterations: int | None = None,
 ) -> torch.Tensor:
     """Return the x that minimises ‖Ax - b‖² + ridge ‖x‖². `targets` is dense and laid out like `rows`.
 
@@ -86,7 +90,7 @@ def lstsq(
     )
 
 
-def _lstsq_by_qr(rows: Rows, targets: Rows, ridge: float) -> torch.Tensor:
+def _lstsq_by_qr(rows: RowMatrix, targets: RowMatrix, ridge: float) -> torch.Tensor:
     columns, width = rows.columns, rows.columns + targets.columns
     joined = replace(
         rows,
@@ -109,7 +113,7 @@ def _lstsq_by_qr(rows: Rows, targets: Rows, ridge: float) -> torch.Tensor:
     return torch.linalg.solve_triangular(factor, r[:columns, columns:], upper=True)
 
 
-def _diagonal(rows: Rows) -> torch.Tensor:
+def _diagonal(rows: RowMatrix) -> torch.Tensor:
     diagonal = rows.zeros(rows.columns)
     for positions, block in rows.positioned():
         positions = positions.to(rows.device)

@@ -21,13 +21,13 @@ from flink_gpu.compute.linalg.corpus import Chunk, excluding, floats, prepare
 from flink_gpu.kernels.knn_bounds import Terms
 from flink_gpu.runtime.batches import IrregularVectorError
 from flink_gpu.runtime.devices import to_tensor
-from flink_gpu.storage import keys
+from flink_gpu.storage import key_search
 from flink_gpu.storage.predicates import Predicate, Tree
 from flink_gpu.storage.runs import Run
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 
-class Part(NamedTuple):
+class CorpusPart(NamedTuple):
     """Neighbouring rows, and which of them are neither deleted nor filtered out. None stands for all."""
 
     run: Run
@@ -57,12 +57,12 @@ class StoredCorpus:
         self._first: Terms | None = None
         self._width: int | None = None
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[CorpusPart]:
         """The parts in which a row is allowed."""
         for run in self._table.batches(None, lambda: [self._vector], one_by_one=True):
             blocks = [self._blocks[opened.index] for opened in run.blocks]
             if not self._where and not any(block.deleted for block in blocks):
-                yield Part(run, None)
+                yield CorpusPart(run, None)
             elif not self._where or any(map(self._where.may_hold_in, blocks)):
                 allowed = run.kept(
                     ("allowed", self._where_key),
@@ -71,9 +71,9 @@ class StoredCorpus:
                     state=[block.stamp for block in blocks],
                 )
                 if not self._where or allowed.any():
-                    yield Part(run, allowed)
+                    yield CorpusPart(run, allowed)
 
-    def chunk(self, part: Part, only: np.ndarray | None = None) -> Chunk | None:
+    def chunk(self, part: CorpusPart, only: np.ndarray | None = None) -> Chunk | None:
         """The part's allowed rows, or `only` some of them, masked in place. None where all are NULL."""
         run, key = part.run, (self._vector, self.metric)
         given_ND, is_whole = self.vectors(part)
@@ -103,7 +103,7 @@ class StoredCorpus:
             excluded_N = None
         return Chunk(rows_ND, terms, run.first_row, is_cached, excluded_N)
 
-    def vectors(self, part: Part) -> tuple[torch.Tensor | None, bool]:
+    def vectors(self, part: CorpusPart) -> tuple[torch.Tensor | None, bool]:
         """The part's vectors, with NaNs for a NULL, and whether those of excluded rows are there too."""
         column, device = part.run.columns[self._vector], self._table.device
         valid = column.valid()
@@ -124,17 +124,17 @@ class StoredCorpus:
         spread[present] = vectors
         return self._checked(spread), False
 
-    def is_free_to_hold(self, part: Part) -> bool:
+    def is_free_to_hold(self, part: CorpusPart) -> bool:
         """Whether a cache holds the part's vectors in the form that `vectors` gives."""
         column = part.run.columns[self._vector]
         if self._table.device.is_accelerator:
             return column.on_device() is not None
         return column.valid() is None and all(block.is_cached(self._vector) for block in part.run.blocks)
 
-    def groups(self, part: Part, names: Sequence[str]) -> Groups:
+    def groups(self, part: CorpusPart, names: Sequence[str]) -> Groups:
         def build() -> Groups:
             columns = [part.run.arrow(name) for name in names]
-            rows, starts = keys.grouped(columns)
+            rows, starts = key_search.grouped(columns)
             return Groups([column.take(rows[starts[:-1]]) for column in columns], rows, starts)
 
         return part.run.kept(("groups", *names), build, attrgetter("nbytes"))

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from flink_gpu.compute.linalg import blocks, products
-from flink_gpu.compute.linalg.blocks import Block
+from flink_gpu.compute.linalg import block_math, products
+from flink_gpu.compute.linalg.block_math import Tile
 from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.expression import check_rank
 from flink_gpu.compute.linalg.products import require_finite
 from flink_gpu.compute.linalg.qr import qr, r_factor
-from flink_gpu.compute.linalg.rows import Rows
+from flink_gpu.compute.linalg.row_matrix import RowMatrix
 from flink_gpu.errors import NumericalError, UsageError
 from flink_gpu.kernels.matmul import matmul
 
@@ -48,7 +48,7 @@ class Iteration:
 class Decomposition:
     """`u` is None where `A @ vt.T / s` gives it accurately."""
 
-    u: Rows | None
+    u: RowMatrix | None
     s: torch.Tensor
     vt: torch.Tensor
 
@@ -63,7 +63,7 @@ class Components:
     total_squares: float
 
 
-def svd(rows: Rows, k: int, iteration: Iteration) -> Decomposition:
+def svd(rows: RowMatrix, k: int, iteration: Iteration) -> Decomposition:
     """Return the k largest singular values and their vectors. A row of vt has its largest value positive."""
     check_rank(rows.shape, k)
     operator = _Operator(rows if _is_narrow(rows) else rows.kept())
@@ -80,7 +80,7 @@ def svd(rows: Rows, k: int, iteration: Iteration) -> Decomposition:
     return Decomposition(u.to(rows.dtype), s, vectors.T)
 
 
-def pca(rows: Rows, k: int, iteration: Iteration) -> Components:
+def pca(rows: RowMatrix, k: int, iteration: Iteration) -> Components:
     """Return the SVD of the matrix less its column means, which is never stored."""
     check_rank(rows.shape, k)
     if rows.shape[0] < 2:
@@ -101,19 +101,19 @@ def pca(rows: Rows, k: int, iteration: Iteration) -> Components:
     return Components(mean, s, vectors.T, max(0.0, float(squares)))
 
 
-def _needs_float64(rows: Rows, squares: torch.Tensor) -> bool:
+def _needs_float64(rows: RowMatrix, squares: torch.Tensor) -> bool:
     least, most = _FLOAT32_SQUARES
     return rows.dtype == torch.float32 and not agree(rows.group, least < float(squares) < most)
 
 
-def _is_narrow(rows: Rows) -> bool:
+def _is_narrow(rows: RowMatrix) -> bool:
     return not rows.sparse and rows.columns <= GRAM_COLUMNS
 
 
 class _Operator:
     """A matrix less a mean row. Dense tiles are centred as they pass; sparse ones, through their products."""
 
-    def __init__(self, rows: Rows, mean: torch.Tensor | None = None) -> None:
+    def __init__(self, rows: RowMatrix, mean: torch.Tensor | None = None) -> None:
         self.rows, self._mean = rows, mean
         self._shift = None if mean is None or rows.sparse else mean.to(rows.dtype)
         # What the shift leaves: the whole mean of a sparse matrix, the rounding of a dense one's.
@@ -122,21 +122,21 @@ class _Operator:
     def in_float64(self) -> _Operator:
         return _Operator(self.rows.to(torch.float64), self._mean)
 
-    def centered(self) -> Rows:
+    def centered(self) -> RowMatrix:
         """The operator itself, for a dense float64 matrix."""
         return self.rows.map(self._shifted)
 
-    def _shifted(self, tile: Block) -> Block:
-        return tile if self._shift is None else blocks.dense(tile) - self._shift
+    def _shifted(self, tile: Tile) -> Tile:
+        return tile if self._shift is None else block_math.dense(tile) - self._shift
 
-    def _projector(self, vectors: torch.Tensor) -> Callable[[Block], torch.Tensor]:
+    def _projector(self, vectors: torch.Tensor) -> Callable[[Tile], torch.Tensor]:
         narrow = vectors.to(self.rows.dtype).contiguous()
         if self._rest is None:
-            return lambda tile: blocks.times(tile, narrow)
+            return lambda tile: block_math.times(tile, narrow)
         offset = matmul(self._rest[None], vectors).to(self.rows.dtype)
-        return lambda tile: blocks.times(tile, narrow).sub_(offset)
+        return lambda tile: block_math.times(tile, narrow).sub_(offset)
 
-    def times(self, vectors: torch.Tensor) -> Rows:
+    def times(self, vectors: torch.Tensor) -> RowMatrix:
         project = self._projector(vectors)
         return self.rows.map(
             lambda tile: project(self._shifted(tile)), columns=vectors.shape[1], sparse=False
@@ -145,10 +145,10 @@ class _Operator:
     def gram_times(self, vectors: torch.Tensor) -> torch.Tensor:
         project = self._projector(vectors)
 
-        def there_and_back(tile: Block) -> torch.Tensor:
+        def there_and_back(tile: Tile) -> torch.Tensor:
             tile = self._shifted(tile)
             # Centred projections sum to zero, so the way back needs no centring.
-            return blocks.transposed_times(tile, project(tile))
+            return block_math.transposed_times(tile, project(tile))
 
         width = vectors.shape[1]
         return require_finite(self.rows.total(there_and_back, (self.rows.columns, width), width))
@@ -156,11 +156,13 @@ class _Operator:
     def total_squares(self) -> torch.Tensor:
         assert self._rest is not None
         rows = self.rows
-        squares = rows.total(lambda tile: blocks.sums(self._shifted(tile), 0, squared=True), (rows.columns,))
+        squares = rows.total(
+            lambda tile: block_math.sums(self._shifted(tile), 0, squared=True), (rows.columns,)
+        )
         return squares.sum() - rows.shape[0] * self._rest.square().sum()
 
 
-def _is_trusted(rows: Rows, eigenvalues: torch.Tensor) -> bool:
+def _is_trusted(rows: RowMatrix, eigenvalues: torch.Tensor) -> bool:
     return agree(rows.group, eigenvalues[-1] > _TRUSTED_SHARES[rows.dtype] * eigenvalues[0])
 
 

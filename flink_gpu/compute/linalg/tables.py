@@ -11,26 +11,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from flink_gpu.compute.linalg.blocks import HOST, Block, Shelf
+from flink_gpu.compute.linalg.block_math import HOST, Shelf, Tile
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds, reduce_integer
-from flink_gpu.compute.linalg.expression import Node, Source
-from flink_gpu.compute.linalg.rows import Layout, Rows, zip_rows
+from flink_gpu.compute.linalg.expression import MatrixSource, Node
+from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr, index_type
 from flink_gpu.compute.linalg.task import Gang
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.batches import arrow_from_dense, dense_view
-from flink_gpu.runtime.collectives import Group
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 
-def read_matrix(gang: Gang, node: Node) -> Rows:
+def read_matrix(gang: Gang, node: Node) -> RowMatrix:
     """This rank's rows of the matrix that a source node describes."""
-    source: Source = node.detail
+    source: MatrixSource = node.detail
     table, dtype = gang.inputs[source.name], getattr(torch, node.dtype)
     if source.form == "entries":
         return _read_entries(gang, table, node, dtype)
     index = source.index
-    layout = Layout(
+    layout = RowLayout(
         gang.group, gang.device, table.rows, None if index is None else lambda: _index(table, index)
     )
     if source.form == "sparse rows":
@@ -49,7 +49,7 @@ def read_matrix(gang: Gang, node: Node) -> Rows:
             f"Column {source.fields[0]!r} holds a vector of {other[0]} values after vectors of {widths[0]}.\n"
             f"Filter on CARDINALITY({source.fields[0]})."
         )
-    return Rows(layout, widths[0], dtype, False, read)
+    return RowMatrix(layout, widths[0], dtype, False, read)
 
 
 def _index(table: StoredRows, column: str) -> pa.Array:
@@ -78,7 +78,7 @@ def _size(group: Group, column: str, indices: Iterator[torch.Tensor], declared: 
     return high + 1 if declared is None else declared
 
 
-def _read_entries(gang: Gang, table: StoredRows, node: Node, dtype: torch.dtype) -> Rows:
+def _read_entries(gang: Gang, table: StoredRows, node: Node, dtype: torch.dtype) -> RowMatrix:
     fields = node.detail.fields
     count, columns = (
         _size(gang.group, name, (part for (part,) in table.tensors([name])), declared)
@@ -86,10 +86,10 @@ def _read_entries(gang: Gang, table: StoredRows, node: Node, dtype: torch.dtype)
     )
     entries: Iterator[Entries] = ((row, column, value) for row, column, value in table.tensors(fields))
     own = collect_rows(gang.group, entries, even_bounds(count, gang.group.size), columns, dtype)
-    return Rows.of(own.summed(), Layout.even(gang.group, gang.device, count))
+    return RowMatrix.of(own.summed(), RowLayout.even(gang.group, gang.device, count))
 
 
-def _read_sparse_rows(table: StoredRows, layout: Layout, node: Node, dtype: torch.dtype) -> Rows:
+def _read_sparse_rows(table: StoredRows, layout: RowLayout, node: Node, dtype: torch.dtype) -> RowMatrix:
     names = node.detail.fields
     found = (_elements(batch.column(0), names[0]) for batch in table.arrow(names[:1]))
     columns = _size(layout.group, names[0], found, node.shape[1])
@@ -109,7 +109,7 @@ def _read_sparse_rows(table: StoredRows, layout: Layout, node: Node, dtype: torc
         offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()])).to(kind)
         shelf.add(Csr(offsets, indices.to(kind), values.to(dtype), columns).summed())
         start += batch.num_rows
-    return Rows(layout, columns, dtype, True, shelf.__iter__)
+    return RowMatrix(layout, columns, dtype, True, shelf.__iter__)
 
 
 def _elements(lists: pa.Array, column: str) -> torch.Tensor:
@@ -119,7 +119,7 @@ def _elements(lists: pa.Array, column: str) -> torch.Tensor:
     return torch.tensor(dense_view(elements))
 
 
-def write_matrix(gang: Gang, name: str, rows: Rows, form: str) -> None:
+def write_matrix(gang: Gang, name: str, rows: RowMatrix, form: str) -> None:
     """Write an output in a form that `Matrix.to_table` describes. A dense matrix's zeros are not entries."""
     index = rows.layout.own_index()
     nothing = torch.empty((0, rows.columns), dtype=rows.dtype)
@@ -128,7 +128,7 @@ def write_matrix(gang: Gang, name: str, rows: Rows, form: str) -> None:
         gang.write(name, pa.table(_columns(ids, block.to(HOST), form)))
 
 
-def _columns(ids: pa.Array, block: Block, form: str) -> dict[str, Any]:
+def _columns(ids: pa.Array, block: Tile, form: str) -> dict[str, Any]:
     if not isinstance(block, Csr):
         if form == "rows":
             return {"id": ids, "vector": arrow_from_dense(block.numpy())}

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
-    from flink_gpu.runtime.collectives import Group
+    from flink_gpu.distributed.collectives import Group
     from flink_gpu.runtime.types import SqlType
-    from flink_gpu.storage.stored import StoredRows
+    from flink_gpu.storage.table_rows import StoredRows
 
 METRICS = ("cosine", "dot", "l2")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from flink_gpu import checks
 from flink_gpu.compute.linalg import expression
-from flink_gpu.compute.linalg.expression import Node, Shape, Source
+from flink_gpu.compute.linalg.expression import MatrixSource, Node, Shape
 from flink_gpu.compute.linalg.task import Task, float_type
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime import checks
 from flink_gpu.runtime.types import Schema
 
 FIELDS = {
@@ -60,7 +60,7 @@ def kmeans(
         init = options["init"] = checks.real_array(init, "init").astype(np.float64)
         if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():
             raise UsageError(f"init must be {k} rows of finite numbers; this one has shape {init.shape}.")
-    root = expression.source(Source("input", "rows", (vector,)), (None, None), dtype)
+    root = expression.source(MatrixSource("input", "rows", (vector,)), (None, None), dtype)
     return replace(action("kmeans", [root], options), columns={"input": [vector]})
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from flink_gpu.compute.linalg.blocks import HOST, Block
+from flink_gpu.compute.linalg.block_math import HOST, Tile
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.errors import DataError, FunctionError, SetupError
 from flink_gpu.runtime import memory
@@ -32,7 +32,7 @@ class BlockCaller:
         self._function, self._library, self._sparse, self._fall_back = function, library, sparse, fall_back
         self._needs_host = False
 
-    def __call__(self, block: Block) -> Block:
+    def __call__(self, block: Tile) -> Tile:
         may_retry = isinstance(block, torch.Tensor) and block.is_cuda
         if not self._needs_host:
             try:
@@ -44,7 +44,7 @@ class BlockCaller:
                 self._needs_host = True
         return self._apply(block.to(HOST), block)
 
-    def _apply(self, given: Block, block: Block) -> Block:
+    def _apply(self, given: Tile, block: Tile) -> Tile:
         return _checked(_call(self._function, _copy_for(self._library, given)), block, self._sparse)
 
 
@@ -61,7 +61,7 @@ def _call(function: Callable[[Any], Any], argument: Any) -> Any:
         ) from None
 
 
-def _checked(result: Any, block: Block, sparse: bool) -> Block:
+def _checked(result: Any, block: Tile, sparse: bool) -> Tile:
     if scipy.sparse.issparse(result) != sparse:
         kind = "dense" if sparse else "sparse"
         raise DataError(
@@ -83,7 +83,7 @@ def _checked(result: Any, block: Block, sparse: bool) -> Block:
     return converted.to(block.dtype).to(block.device)
 
 
-def _copy_for(library: str, block: Block) -> Any:
+def _copy_for(library: str, block: Tile) -> Any:
     if isinstance(block, Csr):
         return block.scipy.copy()
     if library == "torch":

@@ -16,17 +16,17 @@ from itertools import compress
 
 import torch
 
-from flink_gpu.compute.linalg.blocks import Shelf
+from flink_gpu.compute.linalg.block_math import Shelf
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, reduce_integer
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, NumericalError
 from flink_gpu.kernels.matmul import matmul
 from flink_gpu.kernels.precision import float32_products
-from flink_gpu.runtime.collectives import Group
 
 # Own rows [B], their rating counts [B], whom they rated [B, L], and the ratings [B, L].
-Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+RatingBatch = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 
 _BATCH_VALUES = {"cpu": 1 << 19, "cuda": 1 << 25}
 # An explicit row is regularised as if it had this many more ratings, so one rating cannot make a favourite.
@@ -34,7 +34,7 @@ _PRIOR_RATINGS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class AlsSettings:
     rank: int = 32
     iterations: int = 10
     regularization: float = 0.1
@@ -44,7 +44,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Factors:
+class Solution:
     """A score is `mean + user_biases[u] + item_biases[i] + users[u] @ items[i]`."""
 
     users: torch.Tensor
@@ -59,8 +59,8 @@ def als(
     device: torch.device,
     read: Callable[[], Iterable[Entries]],
     shape: tuple[int, int],
-    settings: Settings,
-) -> Factors:
+    settings: AlsSettings,
+) -> Solution:
     """Fit float32 factors to the (user, item, rating) blocks that `read` yields on each rank."""
     totals = torch.zeros(2, dtype=torch.float64)
     for _, _, ratings in read():
@@ -90,7 +90,7 @@ def als(
         items = by_item.solve(users)
         users = by_user.solve(items)
     rank = settings.rank
-    return Factors(users[:, :rank], items[:, :rank], users[:, rank:].sum(1), items[:, rank:].sum(1), mean)
+    return Solution(users[:, :rank], items[:, :rank], users[:, rank:].sum(1), items[:, rank:].sum(1), mean)
 
 
 def rows_by_owner(
@@ -120,7 +120,7 @@ class _Side:
         device: torch.device,
         read: Callable[[], Iterable[Entries]],
         shape: tuple[int, int],
-        settings: Settings,
+        settings: AlsSettings,
     ) -> None:
         self._group, self._device, self._settings = group, device, settings
         _, matrix = rows_by_owner(group, device, read, shape, row_cost=2 * settings.rank)
@@ -130,7 +130,7 @@ class _Side:
         self._batch_ratings = max(1, _BATCH_VALUES[device.type] // (settings.rank + 2))
         self._batches = Shelf(device, self._pad(matrix))
 
-    def _pad(self, matrix: Csr) -> Iterator[Batch]:
+    def _pad(self, matrix: Csr) -> Iterator[RatingBatch]:
         lengths, order = matrix.offsets.diff().long().sort(stable=True)
         start = int((lengths == 0).sum())
         while start < len(order):
@@ -159,7 +159,7 @@ class _Side:
         features = torch.cat([features, torch.zeros_like(features[:1])])
         own = others.new_zeros((self._count, others.shape[1]))
 
-        def solve(batches: Iterable[Batch], dtype: torch.dtype) -> list[bool]:
+        def solve(batches: Iterable[RatingBatch], dtype: torch.dtype) -> list[bool]:
             """Say which batches failed, with one wait for the device."""
             failures = [own.new_zeros((), dtype=torch.bool)]
             solver = partial(self._solve_batch, features=features, shared=shared, dtype=dtype)
@@ -180,7 +180,7 @@ class _Side:
         return torch.cat(self._group.all_gather(own))
 
     def _solve_batch(
-        self, batch: Batch, features: torch.Tensor, shared: torch.Tensor | None, dtype: torch.dtype
+        self, batch: RatingBatch, features: torch.Tensor, shared: torch.Tensor | None, dtype: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         rows, counts, others_BL, ratings_BL = batch
         settings, step = self._settings, self._batch_ratings

@@ -13,18 +13,18 @@ import pyarrow.compute as pc
 import torch
 
 from flink_gpu.compute.bundles import Bundle
-from flink_gpu.compute.linalg.blocks import Shelf
+from flink_gpu.compute.linalg.block_math import Shelf
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds
 from flink_gpu.compute.linalg.ids import build_dictionary, holds_strings, locate, read_ids
 from flink_gpu.compute.linalg.task import Gang
-from flink_gpu.compute.recommend.als import Settings, als
-from flink_gpu.compute.recommend.als_storage import from_bundle, matrix_of
-from flink_gpu.compute.recommend.ranking import top_items
+from flink_gpu.compute.recommend.als import AlsSettings, als
+from flink_gpu.compute.recommend.als_files import from_bundle, matrix_of
 from flink_gpu.compute.recommend.specs import kind_of
+from flink_gpu.compute.recommend.top_items import top_items
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import arrow_schema, select_columns
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 
 def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -> float:
@@ -44,7 +44,7 @@ def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -
     for user_ids, item_ids in zip(read_ids(table, user), read_ids(table, item), strict=True):
         values = next(ratings)[0] if ratings else torch.ones(len(user_ids))
         entries.add((users.encode(user_ids), items.encode(item_ids), values))
-    factors = als(group, gang.device, entries.__iter__, (len(users), len(items)), Settings(**settings))
+    factors = als(group, gang.device, entries.__iter__, (len(users), len(items)), AlsSettings(**settings))
     sides = {
         "users": (users.ids, factors.users, factors.user_biases),
         "items": (items.ids, factors.items, factors.item_biases),
@@ -59,7 +59,7 @@ def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -
     return factors.mean
 
 
-class _Side:
+class _Vectors:
     """All users or all items. `features` has a last row for ids that the model does not know.
 
     The dot product of a user's features and an item's is the score less the mean, which would round it.
@@ -85,13 +85,13 @@ class _Side:
         return torch.from_numpy(places[encoded.indices.fill_null(-1).to_numpy()])
 
 
-class Predictor:
+class PairScorer:
     """The stage that scores (user, item) pairs."""
 
     def __init__(
         self, users: StoredRows | pa.Table, items: StoredRows | pa.Table, mean: float, device: torch.device
     ) -> None:
-        self._users, self._items = _Side(users, device, are_users=True), _Side(items, device)
+        self._users, self._items = _Vectors(users, device, are_users=True), _Vectors(items, device)
         self._mean = mean
 
     def __call__(self, user_ids: pa.Array, item_ids: pa.Array) -> pa.Array:
@@ -109,15 +109,15 @@ def declared_predictor(bundle: Bundle, inputs: pa.Schema, device: torch.device) 
     kinds = [kind_of(side["id"].type) for side in (users, items)]
     if list(map(kind_of, inputs.types))[::step] != kinds:
         raise UsageError(f"An ALS model takes a user and an item. This one's are {' and '.join(kinds)}.")
-    predictor = Predictor(users, items, factors.mean, device)
+    predictor = PairScorer(users, items, factors.mean, device)
     return lambda *ids: predictor(*ids[::step])
 
 
 def recommend(gang: Gang, user: str, item: str, mean: float, k: int, wanted: Sequence[Any] | None) -> None:
     """Write the best items of the `wanted` users, or of all, but for the pairs in the input "seen"."""
     users, items = (
-        _Side(gang.inputs["users"], gang.device, are_users=True),
-        _Side(gang.inputs["items"], gang.device),
+        _Vectors(gang.inputs["users"], gang.device, are_users=True),
+        _Vectors(gang.inputs["items"], gang.device),
     )
     chosen = torch.arange(len(users.ids)) if wanted is None else users.codes(pa.array(wanted, users.ids.type))
     if wanted and (chosen == len(users.ids)).any():

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.compute.recommend.specs import is_list
-from flink_gpu.compute.training.rows import offsets_of
+from flink_gpu.compute.training.batching import offsets_of
 from flink_gpu.errors import DataError
-from flink_gpu.kernels.keys import Coded, hash_strings, mix
+from flink_gpu.kernels.category_keys import Coded, hash_strings, mix
 
 _LARGEST = float(np.finfo(np.float32).max)
 # What a NULL contributes to a cross. Stored models depend on it.

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from flink_gpu.compute.fitting.settings import refuse_unknown
 from flink_gpu.compute.recommend import checks
-from flink_gpu.compute.settings import refuse_unknown
 from flink_gpu.errors import UsageError
 
 MODELS = ("wide_deep", "deepfm", "dlrm", "dcn_v2")

@@ -15,9 +15,9 @@ from flink_gpu.compute.recommend import checks, columns
 from flink_gpu.compute.recommend.columns import Values
 from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse
-from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.errors import UsageError
-from flink_gpu.kernels.keys import Coded, KeyIndex, hash_to_rows, interleave
+from flink_gpu.kernels.category_keys import Coded, KeyIndex, hash_to_rows, interleave
 
 NULL_ROW, UNSEEN_ROW, FIRST_VALUE_ROW = 0, 1, 2
 # In standard deviations. One wild value must not throw the dense layers off.

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.compute.recommend import columns
-from flink_gpu.compute.recommend.fitting import Share
+from flink_gpu.compute.recommend.feature_fitting import Share
 from flink_gpu.compute.recommend.specs import is_list
-from flink_gpu.kernels.keys import mix
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.distributed.collectives import Group
+from flink_gpu.kernels.category_keys import mix
 
 _NULL = np.uint64(0x9E3779B97F4A7C15)
 

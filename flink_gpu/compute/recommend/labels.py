@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from flink_gpu.compute.recommend import checks, columns
 from flink_gpu.compute.recommend.specs import NUMBERS, column_kind
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.runtime.collectives import Group
 
 Value = str | int | float
 

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from flink_gpu.compute.recommend import checks
 from flink_gpu.compute.recommend.lookups import Bags, Embedded, Lookup, integers
-from flink_gpu.compute.recommend.packs import Pack, Traffic, Update
-from flink_gpu.compute.recommend.stores import VECTORS, CachedStore, row_bytes
-from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.compute.recommend.packs import ExchangeCounts, Pack, Update
+from flink_gpu.compute.recommend.table_memory import VECTORS, CachedStore, row_bytes
+from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.compute.training.offload import default_budget, parse_bytes
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.sparse_update import RULES, empty
-from flink_gpu.runtime.collectives import Group
 
-Piece = dict[str, Any]
+Shard = dict[str, Any]
 """Rows `start`, `start + step`, ... of `table`: their `vectors`, and any state of the optimizer."""
 
 SHARD_ROWS = 2048
@@ -71,7 +71,7 @@ class EmbeddingLayer(nn.Module):
             raise UsageError("tables must be a dict from names to EmbeddingTable(rows, dim).")
         self.tables = dict(tables)
         self.device = torch.empty(0, device=device).device
-        self.traffic = Traffic()
+        self.traffic = ExchangeCounts()
         self._group = group or Group()
         self._rule = None if optimizer is None else checks.choice(optimizer, "optimizer", RULES)
         self._checks_ids, self._deduplicates = check_ids, deduplicate
@@ -175,7 +175,7 @@ class EmbeddingLayer(nn.Module):
             whole[start :: self._group.size] = part
         return whole
 
-    def pieces(self, *, state: bool, copies: bool) -> list[Piece]:
+    def pieces(self, *, state: bool, copies: bool) -> list[Shard]:
         """Views of this rank's rows. Without `copies`, only rank 0 lists the tables that all ranks have."""
         pieces = []
         for pack in self._packs:
@@ -187,7 +187,7 @@ class EmbeddingLayer(nn.Module):
                     pieces.append({"table": name, "start": held.rows[at], "step": held.rows.step, **parts})
         return pieces
 
-    def load_pieces(self, pieces: Iterable[Piece]) -> None:
+    def load_pieces(self, pieces: Iterable[Shard]) -> None:
         """Take this rank's rows from pieces that ranks of any number made."""
         tensors = {pack: pack.store.tensors() for pack in self._packs}
         counts = {name: len(pack.held(name).rows) for name, pack in self._pack_of.items()}
@@ -212,7 +212,7 @@ class EmbeddingLayer(nn.Module):
     def load_shards(self, states: Iterable[Mapping[str, Any]]) -> None:
         """Load the `state_dict`s of all ranks of a gang of another size. `ctx.resume` calls this."""
 
-        def pieces() -> Iterable[Piece]:
+        def pieces() -> Iterable[Shard]:
             for state in (each[_STATE] for each in states):
                 if self._rule not in (None, state["optimizer"]):
                     raise UsageError(
@@ -273,7 +273,7 @@ class EmbeddingLayer(nn.Module):
                     drawn.normal_(std=table.init_scale, generator=generator)
                     self._write({"table": name, "start": start, "step": 1, VECTORS: drawn}, tensors)
 
-    def _write(self, piece: Piece, tensors: Mapping[str, Tensor]) -> Tensor:
+    def _write(self, piece: Shard, tensors: Mapping[str, Tensor]) -> Tensor:
         """Store the rows of a piece that this rank holds, and return their places among its rows."""
         name, count = piece["table"], len(piece[VECTORS])
         table, held = self.tables[name], self._pack_of[name].held(name)

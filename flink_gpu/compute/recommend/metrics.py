@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, NumericalError
-from flink_gpu.runtime.collectives import Group
 
 _SAMPLES_A_RANK = 64
 

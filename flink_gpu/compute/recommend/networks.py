@@ -17,7 +17,7 @@ from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.lookups import Embedded
 from flink_gpu.compute.recommend.specs import Cross, FeatureSpecs
-from flink_gpu.compute.recommend.tables import EmbeddingTable
+from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.errors import UsageError
 from flink_gpu.kernels.pairwise_dots import dots_width, pairwise_dots
 

@@ -16,18 +16,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.recommend.stores import CachedStore, Store
-from flink_gpu.compute.recommend.tables import EmbeddingTable
-from flink_gpu.kernels.keys import deduplicate
+from flink_gpu.compute.recommend.table_memory import CachedStore, TableMemory
+from flink_gpu.compute.recommend.table_specs import EmbeddingTable
+from flink_gpu.distributed.collectives import Group
+from flink_gpu.kernels.category_keys import deduplicate
 from flink_gpu.kernels.sparse_update import sum_rows
-from flink_gpu.runtime.collectives import Group
 
 Update = Callable[[], tuple[Tensor, Tensor]]
 """Waits for the gradients of the rows that this rank stores, and returns those rows with them."""
 
 
 @dataclass
-class Traffic:
+class ExchangeCounts:
     """The bytes that this rank has handed to collectives for other ranks."""
 
     ids: int = 0
@@ -37,7 +37,7 @@ class Traffic:
     """The all-reduced gradients of small tables."""
 
 
-class Held(NamedTuple):
+class HeldRows(NamedTuple):
     """A table's `rows` on this rank, which lie together in its store from row `first`."""
 
     rows: range
@@ -78,22 +78,22 @@ class Pack:
     def allocate(self, device: torch.device, rule: str | None, rate: float, capacity: int) -> None:
         arguments = (self.stored_rows, self.width, device, rule, rate)
         self.is_cached = capacity < self.stored_rows
-        self.store = CachedStore(*arguments, capacity) if self.is_cached else Store(*arguments)
+        self.store = CachedStore(*arguments, capacity) if self.is_cached else TableMemory(*arguments)
 
     @property
     def is_direct(self) -> bool:
         """Whether keys index the device's table as they are, with nothing to fetch."""
         return self._group.size == 1 and not self.is_cached
 
-    def held(self, name: str) -> Held:
+    def held(self, name: str) -> HeldRows:
         rows, size = self.tables[name].rows, self._group.size
         if name not in self.sharded:
-            return Held(range(rows), self.first_keys[name])
+            return HeldRows(range(rows), self.first_keys[name])
         offset = self.first_keys[name] - self._replicated
         first_row = (self._group.rank - offset) % size
-        return Held(range(first_row, rows, size), self._replicated + (offset + first_row) // size)
+        return HeldRows(range(first_row, rows, size), self._replicated + (offset + first_row) // size)
 
-    def route(self, keys_M: Tensor, traffic: Traffic, deduplicates: bool) -> Route:
+    def route(self, keys_M: Tensor, traffic: ExchangeCounts, deduplicates: bool) -> Route:
         """Find the distinct keys, and begin to ask their owners for them."""
         if deduplicates:
             keys_U, inverse_M = deduplicate(keys_M)
@@ -114,7 +114,7 @@ class Pack:
         arrival = group.start_exchange(rows, asked, served)
         return Route(inverse_M, keys_U[:split], by_owner, asked, served, lambda: arrival().long())
 
-    def start_fetch(self, route: Route, traffic: Traffic) -> Callable[[], Tensor]:
+    def start_fetch(self, route: Route, traffic: ExchangeCounts) -> Callable[[], Tensor]:
         """Begin to serve the other ranks. The result waits for the vectors of this rank's distinct keys."""
         split = len(route.replicated)
         local = self.store.read(torch.cat([route.replicated, route.served()]))
@@ -132,7 +132,7 @@ class Pack:
         return finish
 
     def start_return(
-        self, route: Route, gradients_MD: Tensor, scale: float, traffic: Traffic
+        self, route: Route, gradients_MD: Tensor, scale: float, traffic: ExchangeCounts
     ) -> list[Update]:
         """Begin to send the gradients, times `scale`, to wherever their rows are stored."""
         group, split = self._group, len(route.replicated)

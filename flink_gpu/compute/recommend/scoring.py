@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from flink_gpu.compute.bundles import Bundle
+from flink_gpu.compute.recommend.feature_fitting import Share
 from flink_gpu.compute.recommend.features import Features
-from flink_gpu.compute.recommend.fitting import Share
 from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.metrics import Metrics, measure
+from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.recommend.networks import logits_of
-from flink_gpu.compute.recommend.storage import Recommender
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime.collectives import Group
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 
 _BATCH_ROWS = 8192
 

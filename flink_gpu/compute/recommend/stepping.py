@@ -14,9 +14,9 @@ from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.lookups import Embedded
 from flink_gpu.compute.recommend.networks import logits_of
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.kernels.replay import Replay, refusal
-from flink_gpu.runtime.collectives import Group
 
 
 class Stepper:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from flink_gpu import checks
 from flink_gpu.compute.linalg.task import Task
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime import checks
 from flink_gpu.runtime.types import Schema
 
 

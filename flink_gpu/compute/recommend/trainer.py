@@ -14,20 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from flink_gpu.compute import bundles
-from flink_gpu.compute.recommend import checks, networks, storage
+from flink_gpu.compute.recommend import checks, network_files, networks
 from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
+from flink_gpu.compute.recommend.feature_fitting import fit_features
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.fingerprint import fingerprint
-from flink_gpu.compute.recommend.fitting import fit_features
 from flink_gpu.compute.recommend.labels import Label
-from flink_gpu.compute.recommend.layer import EmbeddingLayer, Piece
+from flink_gpu.compute.recommend.layer import EmbeddingLayer, Shard
 from flink_gpu.compute.recommend.lookups import Embedded
-from flink_gpu.compute.recommend.parquet import ParquetRows
+from flink_gpu.compute.recommend.network_files import Epoch
+from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.compute.recommend.scoring import Scorer
 from flink_gpu.compute.recommend.specs import FeatureSpecs
 from flink_gpu.compute.recommend.stepping import Stepper
-from flink_gpu.compute.recommend.storage import Epoch
-from flink_gpu.compute.recommend.stores import VECTORS
+from flink_gpu.compute.recommend.table_memory import VECTORS
 from flink_gpu.compute.training import checkpoints
 from flink_gpu.compute.training.context import INPUT, Context
 from flink_gpu.compute.training.offload import parse_bytes
@@ -136,7 +136,7 @@ class _Best:
 
     def __init__(self, ctx: Context) -> None:
         self.weights: dict[str, Tensor] = {}
-        self.pieces: list[Piece] = []
+        self.pieces: list[Shard] = []
         self._ctx = ctx
 
     def state_dict(self) -> dict[str, Any]:
@@ -198,10 +198,10 @@ class _Run:
         pieces, weights = self._best.pieces, self._best.weights
         if self._validation is None or not self._validated():
             pieces, weights = self._layer.pieces(state=False, copies=False), self._weights()
-        files = storage.table_files(pieces, list(self._layer.tables), ctx.rank)
+        files = network_files.table_files(pieces, list(self._layer.tables), ctx.rank)
         if ctx.rank:
             return {}, files
-        description, others = storage.describe(self._config, self._features, weights, self._history)
+        description, others = network_files.describe(self._config, self._features, weights, self._history)
         return description, others | files
 
     def _pass(self) -> None:
@@ -266,7 +266,7 @@ class _Run:
         return bool(patience and losses and len(losses) - 1 - losses.index(min(losses)) >= patience)
 
     def _weights(self) -> dict[str, Tensor]:
-        return storage.host_copies(self._network.state_dict())
+        return network_files.host_copies(self._network.state_dict())
 
     def _objects(self) -> dict[str, Any]:
         optimizer = self._stepper.optimizer
@@ -342,7 +342,7 @@ class _Run:
         if module is None:
             network = networks.build(self._config, width, self._layer.tables)
             return networks.draw_weights(network, self._config.seed).to(ctx.device)
-        network = storage.copy_of(module).to(ctx.device)
+        network = network_files.copy_of(module).to(ctx.device)
         # A trial finds a wrong shape early, and gives lazy layers theirs.
         packs = self._layer(self._features.no_rows()).packs
         trial = Embedded(list(packs), [each.new_zeros(2, *each.shape[1:]) for each in packs.values()])

@@ -12,18 +12,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 
+from flink_gpu.compute.fitting.reports import Reporter
 from flink_gpu.compute.training import checkpoints, state
+from flink_gpu.compute.training.batching import Batch, Transform
 from flink_gpu.compute.training.lockstep import Lockstep
 from flink_gpu.compute.training.offload import Offload
 from flink_gpu.compute.training.parallel import GradientWeights, is_sharded, unwrap
+from flink_gpu.compute.training.persisted_input import StoredInput
 from flink_gpu.compute.training.position import Mark, Position
-from flink_gpu.compute.training.reports import Reporter
-from flink_gpu.compute.training.rows import Batch, Transform
-from flink_gpu.compute.training.steps import BatchOptions, Step
-from flink_gpu.compute.training.stored import StoredInput
-from flink_gpu.compute.training.streamed import StreamedInput
+from flink_gpu.compute.training.steps import BatchOptions, StepRows
+from flink_gpu.compute.training.streamed_input import StreamedInput
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime.collectives import Group
 from flink_gpu.storage.paths import AnyPath
 
 # The name of the persisted table among a gang's inputs.
@@ -358,7 +358,7 @@ class Context:
         ):
             checkpoints.note_epoch_ended(resting[0])
 
-    def _steps(self, options: BatchOptions) -> Generator[Step, None, None] | None:
+    def _steps(self, options: BatchOptions) -> Generator[StepRows, None, None] | None:
         position = self._position
         if isinstance(self._input, StreamedInput):
             position.begin_pass({}, self._reporter.warn)

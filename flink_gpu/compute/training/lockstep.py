@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import GangError, UsageError
-from flink_gpu.runtime.collectives import Group
 
 _CALLS = {"vote": "ctx.batches", "stop": "ctx.batches", "checkpoint": "ctx.checkpoint"}
 

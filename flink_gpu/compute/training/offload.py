@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flink_gpu.compute.training.activations import ActivationSwapper
 from flink_gpu.compute.training.parallel import is_sharded, unwrap
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime import memory
-from flink_gpu.runtime.collectives import Group
 from flink_gpu.runtime.discovery import free_host_memory
 
 # A trained parameter comes with a gradient and, as in Adam, two moments.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flink_gpu.compute.training.rows import Rows, Transform
+from flink_gpu.compute.training.batching import RowRun, Transform
 from flink_gpu.errors import UsageError
 
 
@@ -44,8 +44,8 @@ class BatchOptions:
         return self.size * self.prefetch + 1
 
 
-class Step(NamedTuple):
+class StepRows(NamedTuple):
     """This rank's rows, and the number that each rank has in the same step."""
 
-    rows: Rows
+    rows: RowRun
     sizes: Sequence[int]

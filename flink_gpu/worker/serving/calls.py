@@ -16,20 +16,20 @@ import pyarrow as pa
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema, schema_from_json, schema_to_json
 from flink_gpu.storage import leases
+from flink_gpu.storage.block_store import check_name, new_generation
 from flink_gpu.storage.changes import Change, Committer
 from flink_gpu.storage.cleanup import collect_table
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.paths import AnyPath, locate
-from flink_gpu.storage.store import check_name, new_generation
-from flink_gpu.storage.stored import StoredRows
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.targets import Target, check_declaration
-from flink_gpu.worker.context import Context
 from flink_gpu.worker.link import Link
 from flink_gpu.worker.plan import json_rows
+from flink_gpu.worker.session import Session
 
 if TYPE_CHECKING:
-    from flink_gpu.runtime.collectives import Group
-    from flink_gpu.worker.gang import Gang
+    from flink_gpu.distributed.collectives import Group
+    from flink_gpu.worker.gang import Rank
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class Outcome:
 class Call:
     """Every rank must make the same calls of `join`, `keep` and `gather`."""
 
-    gang: Gang
+    gang: Rank
 
-    def __init__(self, spec: Mapping[str, Any], context: Context, link: Link) -> None:
+    def __init__(self, spec: Mapping[str, Any], context: Session, link: Link) -> None:
         self._spec, self._context, self._link, self._store = spec, context, link, context.store
         self.output: str = spec["output"]
         self.run_id: str = spec["run"]
@@ -66,7 +66,7 @@ class Call:
         return self.inputs[key].schema
 
     def join(self, group: Group) -> dict[str, str]:
-        """Agree on the inputs' versions, and open the run's folder. Returns what `Gang` needs of that."""
+        """Agree on the inputs' versions, and open the run's folder. Returns what `Rank` needs of that."""
         self._group = group
         first = group.all_gather_objects({key: table.generation for key, table in self.inputs.items()})[0]
         for key, generation in first.items():
@@ -75,7 +75,7 @@ class Call:
         self._scratch = self._begin(None)
         return {"root": self._store.root, "generation": self._scratch}
 
-    def run(self, gang: Gang) -> None:
+    def run(self, gang: Rank) -> None:
         from flink_gpu.worker.serving.algorithms import ALGORITHMS
 
         self.gang = gang

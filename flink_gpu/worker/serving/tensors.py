@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.linalg.stages import project
+from flink_gpu.compute.linalg.batch_functions import project
 from flink_gpu.errors import DataError, SetupError, StorageError, UsageError
 from flink_gpu.runtime.types import SqlType, schema_from_json
 from flink_gpu.storage.paths import AnyPath, as_path, locate
-from flink_gpu.storage.stored import is_dense
-from flink_gpu.worker.context import logger
+from flink_gpu.storage.table_rows import is_dense
 from flink_gpu.worker.inference import refuse_training_graph
 from flink_gpu.worker.serving import SHARED_PATH, Columns
+from flink_gpu.worker.session import logger
 
 _ANY_ROWS = (1, 2**31)
 _ONNX_TYPES = {"float": "float32", "double": "float64"}

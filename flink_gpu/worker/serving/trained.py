@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from flink_gpu import checks
 from flink_gpu.compute import bundles
 from flink_gpu.errors import StorageError, UsageError
-from flink_gpu.runtime import checks
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json
 from flink_gpu.storage.folders import absolute_location

@@ -7,16 +7,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.gnn.inference import Inference
+from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
+from flink_gpu.compute.embeddings.gnn.layerwise import Layerwise
 from flink_gpu.compute.embeddings.gnn.planning import lay_out
-from flink_gpu.compute.embeddings.gnn.stored import StoredEncoder
 from flink_gpu.compute.embeddings.gnn.trainer import on_device
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, swap_folder_of
 from flink_gpu.errors import NumericalError
 from flink_gpu.kernels.precision import float32_products
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 
@@ -36,7 +37,7 @@ def apply(
             old.fill_inputs(graph, partition, learned_ND)
         return encoder.inputs(features_NF, learned_ND)
 
-    folder.prepare(output)
+    part_folders.prepare(output)
     with on_device(device) as stack, float32_products(device, tf32=False):
         sizes = {"outputs": len(encoder.layers[-1].bias), "seeds": 0, "task_bytes": 0}
         config = TrainingConfig(optimizer="sgd")
@@ -49,23 +50,23 @@ def apply(
             device=device,
             swap_folder=swap_folder_of(config, output),
         )
-        outputs_of = Inference(graph, encoder, layout, stack).run(inputs_of)
+        outputs_of = Layerwise(graph, encoder, layout, stack).run(inputs_of)
         kept = {name: entry for name, entry in contents.files.items() if not name.startswith("entities-")}
         files = {}
-        with folder.writer(output):
+        with part_folders.writer(output):
             for partition in range(graph.partitions):
                 name, outputs_ND = f"entities-{partition:05}", outputs_of(partition)
                 if not outputs_ND.isfinite().all():
                     raise NumericalError(
                         "Some outputs are not finite. Scale the features as they were in training."
                     )
-                files[name] = folder.write_part(
-                    output, name, storage.entity_shard(graph, partition, outputs_ND)
+                files[name] = part_folders.write_part(
+                    output, name, model_files.entity_shard(graph, partition, outputs_ND)
                 )
             for entry in kept.values():
-                folder.link_part(source, output, entry)
-            nodes = storage.describe(config, graph, {}, ())
+                part_folders.link_part(source, output, entry)
+            nodes = model_files.describe(config, graph, {}, ())
             description = contents.manifest | {
                 key: nodes[key] for key in ("entities", "entity_shards", "entity_keys")
             }
-            folder.commit(output, description, kept | files)
+            part_folders.commit(output, description, kept | files)

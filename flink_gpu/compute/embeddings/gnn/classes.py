@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.edges import name_part
 from flink_gpu.compute.embeddings.epochs import History
 from flink_gpu.compute.embeddings.gnn.classifier import ClassifierEpoch, NodeClasses, read_history
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
+from flink_gpu.compute.embeddings.gnn.encoder_files import CLASSIFICATION
 from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.gnn.regions import Region
-from flink_gpu.compute.embeddings.gnn.stored import CLASSIFICATION
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.errors import DataError, UsageError
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 _LABEL_BYTES = 48
@@ -41,7 +42,7 @@ class _History(History):
         return max(self.epochs, key=lambda epoch: (epoch.accuracy, -epoch.validation_loss)).epoch
 
 
-class ClassTask:
+class ClassObjective:
     is_classifier = True
 
     def __init__(
@@ -148,17 +149,17 @@ class ClassTask:
         }
 
     def describe(self, facts: Mapping[str, Any]) -> dict[str, Any]:
-        described = storage.describe(self.config, self.graph, facts, self.history.epochs)
+        described = model_files.describe(self.config, self.graph, facts, self.history.epochs)
         own = {"task": CLASSIFICATION, "config": self.settings(), "integer_labels": self._labels.are_integers}
         return described | own
 
-    def parts(self) -> folder.Parts:
+    def parts(self) -> part_folders.Parts:
         return {"classes": name_part(self._labels.classes.names)}
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return {}
 
-    def restore(self, checkpoint: folder.Contents) -> None:
+    def restore(self, checkpoint: part_folders.Contents) -> None:
         with checkpoint.interpreting():
             epochs: list[Any] = list(read_history(checkpoint.manifest))
         self.history.epochs = epochs

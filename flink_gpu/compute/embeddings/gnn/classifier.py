@@ -14,14 +14,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, keys
+from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.edges import Vocabulary, as_names, unpack_names
 from flink_gpu.compute.embeddings.export import vector_table
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
+from flink_gpu.compute.embeddings.gnn.encoder_files import CLASSIFICATION
 from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
-from flink_gpu.compute.embeddings.gnn.stored import CLASSIFICATION
 from flink_gpu.compute.embeddings.partitioned.graph import whole_number
 from flink_gpu.errors import UsageError
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 
@@ -66,13 +67,13 @@ class NodeClasses:
     """It stays usable when its folder is replaced or removed."""
 
     def __init__(self, path: AnyPath) -> None:
-        def read(contents: folder.Contents) -> tuple[folder.Contents, folder.Parts]:
+        def read(contents: part_folders.Contents) -> tuple[part_folders.Contents, part_folders.Parts]:
             if contents.manifest.get("task") != CLASSIFICATION:
                 raise UsageError(f"{path} holds a model for link prediction, not a node classifier.")
             names = [name for name in contents.files if not name.startswith(("optimizer", "best"))]
             return contents, {name: contents.part(name) for name in names}
 
-        contents, parts = folder.reading(path, read)
+        contents, parts = part_folders.reading(path, read)
         manifest = contents.manifest
         self._parts = parts
         self._description = {
@@ -100,7 +101,7 @@ class NodeClasses:
         self.nodes = len(self._keys)
 
     def save(self, path: AnyPath) -> None:
-        folder.write(path, self._description, self._parts)
+        part_folders.write(path, self._description, self._parts)
 
     def evaluate(self, labels: LabelPieces) -> ClassifierMetrics:
         truth = Labels.read(

@@ -12,7 +12,7 @@ from typing import Any, Self
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.config import _checked as checked
 from flink_gpu.compute.embeddings.config import _setting as setting
-from flink_gpu.compute.settings import refuse_unknown
+from flink_gpu.compute.fitting.settings import refuse_unknown
 from flink_gpu.errors import UsageError
 
 ENCODERS = ("graphsage", "gcn", "gat")

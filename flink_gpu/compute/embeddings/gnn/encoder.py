@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.layers import Gat, Gcn, GraphSage, Layer
-from flink_gpu.compute.embeddings.gnn.neighbors import Block
+from flink_gpu.compute.embeddings.gnn.neighborhoods import Hop
 from flink_gpu.kernels.sparse_update import SparseOptimizer
 
 _ROW = 128
@@ -70,7 +70,7 @@ class Encoder(torch.nn.Module):
         self,
         inputs_SD: Tensor,
         degrees_S: Tensor,
-        blocks: list[Block],
+        blocks: list[Hop],
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The outputs of the last block's targets. Dropout applies if there is a `generator`."""

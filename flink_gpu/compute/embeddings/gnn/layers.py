@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import embedding_bag, leaky_relu
 
-from flink_gpu.compute.embeddings.gnn.neighbors import Block
+from flink_gpu.compute.embeddings.gnn.neighborhoods import Hop
 
 # Stands for the log of zero, whose gradient would be NaN.
 _NOTHING = -1e30
@@ -45,7 +45,7 @@ class Layer(torch.nn.Module):
         self._maps_first = inputs > outputs
         self.message_dim = min(inputs, outputs)
 
-    def forward(self, sources_SD: Tensor, degrees_S: Tensor, block: Block) -> Tensor:
+    def forward(self, sources_SD: Tensor, degrees_S: Tensor, block: Hop) -> Tensor:
         targets = len(block.starts_U) - 1
         messages_SD, targets_UD = self.messages(sources_SD, degrees_S), sources_SD[:targets]
         # Each slice costs the backward pass a matrix as large as the sources.
@@ -56,7 +56,7 @@ class Layer(torch.nn.Module):
     def messages(self, nodes_ND: Tensor, degrees_N: Tensor) -> Tensor:
         return nodes_ND @ self.weight if self._maps_first else nodes_ND
 
-    def pool(self, block: Block, messages_SD: Tensor, own_UD: Tensor) -> Pooled:
+    def pool(self, block: Hop, messages_SD: Tensor, own_UD: Tensor) -> Pooled:
         """`own_UD` are the targets' own messages."""
         counts_U1 = block.counts().unsqueeze(1).to(messages_SD.dtype)
         means_UD = _sums(block, messages_SD) / counts_U1.clamp_min(1)
@@ -105,7 +105,7 @@ class Gat(Layer):
     def messages(self, nodes_ND: Tensor, degrees_N: Tensor) -> Tensor:
         return nodes_ND @ self.weight
 
-    def pool(self, block: Block, messages_SD: Tensor, own_UD: Tensor) -> Pooled:
+    def pool(self, block: Hop, messages_SD: Tensor, own_UD: Tensor) -> Pooled:
         heads, targets_M, sources_M = self._heads, block.targets(), block.sources_M
         offers_SH = self._attention(messages_SD, self.source_attention)
         asks_UH = self._attention(own_UD, self.target_attention)
@@ -145,5 +145,5 @@ def _means_or_own(pooled: Pooled, own_UD: Tensor, degrees_U: Tensor) -> Tensor:
     return own_UD.where(is_cut_off_U1, pooled.means_UHD.squeeze(1))
 
 
-def _sums(block: Block, messages_SD: Tensor) -> Tensor:
+def _sums(block: Hop, messages_SD: Tensor) -> Tensor:
     return embedding_bag(block.sources_M, messages_SD, block.starts_U[:-1], mode="sum")

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import make_decoder
 from flink_gpu.compute.embeddings.epochs import (
@@ -21,21 +21,22 @@ from flink_gpu.compute.embeddings.epochs import (
 )
 from flink_gpu.compute.embeddings.evaluation import tile_bytes
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
+from flink_gpu.compute.embeddings.gnn.encoder_files import copy_into
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
-from flink_gpu.compute.embeddings.gnn.stored import copy_into
 from flink_gpu.compute.embeddings.model import Epoch
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.ordering import schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
-from flink_gpu.compute.embeddings.sampling import Batch, Sampler
+from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.kernels.sparse_update import SparseOptimizer
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 
-class LinkTask:
+class LinkObjective:
     is_classifier = False
 
     def __init__(
@@ -109,7 +110,7 @@ class LinkTask:
                     self._step(batch, generator)
                     yield 2 * len(weights_T) / sampler.steps
 
-    def _step(self, batch: Batch, generator: torch.Generator) -> None:
+    def _step(self, batch: EdgeBatch, generator: torch.Generator) -> None:
         chunks, queries = batch.relation_ids_CQ.shape
         seeds_U, places = batch.entity_ids.unique(return_inverse=True)
         # An edge that is to be predicted must not be read off the neighbourhood, as a test edge cannot be.
@@ -137,19 +138,19 @@ class LinkTask:
         }
 
     def describe(self, facts: Mapping[str, Any]) -> dict[str, Any]:
-        return storage.describe(self.config, self.graph, facts, self.history.epochs)
+        return model_files.describe(self.config, self.graph, facts, self.history.epochs)
 
-    def parts(self) -> folder.Parts:
-        return storage.small_parts(self.graph.relations, self._relations_RD, self._module)
+    def parts(self) -> part_folders.Parts:
+        return model_files.small_parts(self.graph.relations, self._relations_RD, self._module)
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return self._stepper.state()
 
-    def restore(self, checkpoint: folder.Contents) -> None:
+    def restore(self, checkpoint: part_folders.Contents) -> None:
         if self._module is not None:
-            storage.restore_module(self._module, checkpoint.part("decoder"))
+            model_files.restore_module(self._module, checkpoint.part("decoder"))
         with checkpoint.interpreting():
-            self.history.epochs = list(storage.read_history(checkpoint.manifest))
+            self.history.epochs = list(model_files.read_history(checkpoint.manifest))
             copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
 
     def adopt(self, path: AnyPath) -> None:

@@ -11,13 +11,13 @@ from torch import Tensor
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.epochs import epoch_seed
 from flink_gpu.compute.embeddings.gnn.encoder import Encoder, EncoderOptimizer
-from flink_gpu.compute.embeddings.gnn.inference import Inference
-from flink_gpu.compute.embeddings.gnn.neighbors import NeighborSampler
-from flink_gpu.compute.embeddings.gnn.planning import Layout
+from flink_gpu.compute.embeddings.gnn.layerwise import Layerwise
+from flink_gpu.compute.embeddings.gnn.neighborhoods import NeighborSampler
+from flink_gpu.compute.embeddings.gnn.planning import MemoryPlan
 from flink_gpu.compute.embeddings.gnn.regions import Region
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, buffer_rows
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.stores import Rows
+from flink_gpu.compute.embeddings.partitioned.swapping import Tables
 from flink_gpu.kernels.sparse_update import SparseOptimizer
 
 FEATURES, LEARNED = "features", "learned"
@@ -32,7 +32,7 @@ class Network:
         graph: PartitionedGraph,
         encoder: Encoder,
         config: TrainingConfig,
-        layout: Layout,
+        layout: MemoryPlan,
         stack: ExitStack,
     ) -> None:
 
@@ -41,7 +41,7 @@ class Network:
         self._config, self._optimizer = config, EncoderOptimizer(encoder)
         self.state = {f"encoder.{name}": value for name, value in self._optimizer.state.items()}
         """The optimizers' tensors that have no row for each node."""
-        self.start: Callable[[int, Rows], None] = self.start_at_random
+        self.start: Callable[[int, Tables], None] = self.start_at_random
         """Fills a partition's learned tables when they are first needed."""
 
         rows, width = buffer_rows(graph.sizes, self.capacity), encoder.config.embedding_dim or 0
@@ -59,7 +59,7 @@ class Network:
         self.buffer = stack.enter_context(
             PartitionBuffer(graph.sizes, self.capacity, self._tables, store, self._fill, read_only=[FEATURES])
         )
-        self._inference = Inference(graph, encoder, layout, stack)
+        self._inference = Layerwise(graph, encoder, layout, stack)
         self._sampled: tuple[int, ...] = ()
 
     def visit(self, states: Sequence[Sequence[int]]) -> Iterator[Region]:
@@ -112,14 +112,14 @@ class Network:
 
         return self._inference.run(inputs_of)
 
-    def start_at_random(self, partition: int, rows: Rows) -> None:
+    def start_at_random(self, partition: int, rows: Tables) -> None:
         assert self._config.init_scale
         generator = torch.Generator(self.device).manual_seed(epoch_seed(self._config, 0, partition + 1))
         for values in rows.values():
             values.zero_()
         rows[LEARNED].normal_(0, self._config.init_scale, generator=generator)
 
-    def _fill(self, partition: int, rows: Rows) -> None:
+    def _fill(self, partition: int, rows: Tables) -> None:
         if FEATURES in rows:
             rows[FEATURES].copy_(self.graph.features(partition))
         if LEARNED in rows:

@@ -16,8 +16,8 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.partitioned import placement
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, Plan
-from flink_gpu.compute.embeddings.partitioned.stores import DiskStore, MemoryStore, PartitionStore
+from flink_gpu.compute.embeddings.partitioned.placement import Budget, BufferPlan, Footprint
+from flink_gpu.compute.embeddings.partitioned.swapping import DiskStore, MemoryStore, PartitionStore
 from flink_gpu.errors import OutOfMemoryError
 
 # At the peak of sorting an edge into both of its ends' lists, beside the edges in training.
@@ -27,7 +27,7 @@ _INFERENCE_COPIES, _STEP_COPIES = 6, 4
 _INFERENCE_SHARE = 8
 
 
-class Shelf:
+class OutputShelf:
     """A float32 matrix of `width` columns for each partition, wherever `store` keeps them."""
 
     def __init__(self, sizes: list[int], width: int, store: PartitionStore, device: torch.device) -> None:
@@ -46,8 +46,8 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class Layout:
-    plan: Plan
+class MemoryPlan:
+    plan: BufferPlan
     group: int
     """How many partitions make a region of inference."""
     device: torch.device
@@ -59,10 +59,10 @@ class Layout:
         extents = {partition: size * row_bytes for partition, size in enumerate(self.plan.sizes)}
         return DiskStore(self.swap_folder, extents, uncached=uncached)
 
-    def shelf(self, width: int, stack: ExitStack) -> Shelf:
+    def shelf(self, width: int, stack: ExitStack) -> OutputShelf:
         # Inference reads a partition once for each region, so the operating system may cache it.
         store = stack.enter_context(closing(self.store(4 * width, uncached=False)))
-        return Shelf(list(self.plan.sizes), width, store, self.device)
+        return OutputShelf(list(self.plan.sizes), width, store, self.device)
 
 
 def stored_row_bytes(config: TrainingConfig, encoder: EncoderConfig, outputs: int) -> int:
@@ -83,7 +83,7 @@ def lay_out(
     budget: Budget,
     device: torch.device,
     swap_folder: Path,
-) -> Layout:
+) -> MemoryPlan:
     """The largest buffer that fits with its neighbour lists, where a step encodes `seeds` nodes."""
     widths = encoder.widths(graph.feature_dim, outputs)
     partitions, largest, edges = graph.partitions, max(graph.sizes), graph.edge_counts["train"]
@@ -107,7 +107,7 @@ def lay_out(
     # Two matrices a layer, each with its gradient, and Adam's state and work.
     weight_bytes = 4 * 2 * 8 * sum(map(math.prod, pairwise(widths)))
 
-    def attempt(capacity: int) -> Layout:
+    def attempt(capacity: int) -> MemoryPlan:
         work = max(step_bytes(capacity), inference_bytes(group))
         footprint = Footprint(
             learned_row_bytes=stored_row_bytes(config, encoder, outputs),
@@ -116,7 +116,7 @@ def lay_out(
             name_bytes=graph.name_bytes,
         )
         fixed = config if capacity == 1 else dataclasses.replace(config, buffer_partitions=capacity)
-        return Layout(placement.choose(fixed, graph.sizes, footprint, budget), group, device, swap_folder)
+        return MemoryPlan(placement.choose(fixed, graph.sizes, footprint, budget), group, device, swap_folder)
 
     if config.buffer_partitions or partitions == 1 or config.placement == "device":
         return attempt(config.buffer_partitions or partitions)

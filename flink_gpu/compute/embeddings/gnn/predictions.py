@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 
 from flink_gpu.compute.embeddings.export import _ESCAPES
 from flink_gpu.compute.embeddings.gnn.classifier import NodeClasses
-from flink_gpu.compute.embeddings.staging import export_files
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.exports import export_files
 from flink_gpu.storage.paths import AnyPath
 
 

@@ -8,7 +8,7 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings.gnn.neighbors import Block
+from flink_gpu.compute.embeddings.gnn.neighborhoods import Hop
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.ordering import Bucket
 
@@ -31,13 +31,13 @@ class Region:
             weights.append(torch.ones(len(triples_T3)) if weights_T is None else weights_T)
         return torch.cat(triples).to(self._device), torch.cat(weights).to(self._device)
 
-    def neighbors_in(self, other: Region) -> Block:
+    def neighbors_in(self, other: Region) -> Hop:
         """Each node's neighbours in `other`, which is this region or shares no partition with it."""
         outgoing_T2 = self._pairs(other)
         if other.partitions == self.partitions:
-            return Block.undirected(outgoing_T2[:, 0], outgoing_T2[:, 1], self.nodes)
+            return Hop.undirected(outgoing_T2[:, 0], outgoing_T2[:, 1], self.nodes)
         targets_M, sources_M = torch.cat([outgoing_T2, other._pairs(self).flip(1)]).T
-        return Block.of(targets_M, sources_M, self.nodes, other.nodes)
+        return Hop.of(targets_M, sources_M, self.nodes, other.nodes)
 
     def _pairs(self, other: Region) -> Tensor:
         sizes = self._graph.bucket_sizes["train"]

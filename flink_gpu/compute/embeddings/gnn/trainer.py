@@ -13,29 +13,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.checkpoints import _FREE_SETTINGS, Checkpoints
 from flink_gpu.compute.embeddings.epochs import REPORT_SECONDS, Emit, epoch_seed
-from flink_gpu.compute.embeddings.gnn import stored
+from flink_gpu.compute.embeddings.gnn import encoder_files
 from flink_gpu.compute.embeddings.gnn.encoder import Encoder
+from flink_gpu.compute.embeddings.gnn.encoder_files import Part, StoredEncoder, copy_into
 from flink_gpu.compute.embeddings.gnn.network import LEARNED, Network, OutputsOf
+from flink_gpu.compute.embeddings.gnn.objective import Objective
 from flink_gpu.compute.embeddings.gnn.planning import lay_out
 from flink_gpu.compute.embeddings.gnn.scaling import scale_features
-from flink_gpu.compute.embeddings.gnn.stored import Part, StoredEncoder, copy_into
-from flink_gpu.compute.embeddings.gnn.task import Task
-from flink_gpu.compute.embeddings.partitioned.buffer import Traffic
+from flink_gpu.compute.embeddings.partitioned.buffer import SwapCounts
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, swap_folder_of
 from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
-from flink_gpu.compute.embeddings.partitioned.stores import Rows
+from flink_gpu.compute.embeddings.partitioned.swapping import Tables
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 
 def train(
-    task: Task,
+    task: Objective,
     device: torch.device,
     output: AnyPath,
     *,
@@ -88,7 +89,7 @@ def on_device(device: torch.device) -> Iterator[ExitStack]:
 
 
 class _Run:
-    def __init__(self, task: Task, network: Network, featureless: int, emit: Emit) -> None:
+    def __init__(self, task: Objective, network: Network, featureless: int, emit: Emit) -> None:
         self._task, self._network, self._emit = task, network, emit
         task.open(network)
         self._facts = {
@@ -101,8 +102,8 @@ class _Run:
             **task.facts(),
         }
 
-    def restore(self, checkpoint: folder.Contents) -> None:
-        def start(partition: int, rows: Rows) -> None:
+    def restore(self, checkpoint: part_folders.Contents) -> None:
+        def start(partition: int, rows: Tables) -> None:
             with checkpoint.interpreting():
                 learned = {LEARNED: checkpoint.part(f"inputs-{partition:05}")["vectors"]}
                 copy_into(
@@ -112,13 +113,13 @@ class _Run:
         self._network.start = start
         self._task.restore(checkpoint)
         with checkpoint.interpreting():
-            stored.copy_weights(self._network.encoder, checkpoint.part("encoder"))
+            encoder_files.copy_weights(self._network.encoder, checkpoint.part("encoder"))
             copy_into(self._optimizer_state(), checkpoint.part("optimizer"))
 
     def adopt(self, old: StoredEncoder) -> None:
         task, network = self._task, self._network
 
-        def start(partition: int, rows: Rows) -> None:
+        def start(partition: int, rows: Tables) -> None:
             network.start_at_random(partition, rows)
             old.fill_inputs(task.graph, partition, rows[LEARNED])
 
@@ -129,7 +130,7 @@ class _Run:
         old.check_features(task.graph)
         old.check_shape(task.encoder)
         task.adopt(old.contents.folder)
-        stored.copy_weights(network.encoder, old.encoder.state_dict())
+        encoder_files.copy_weights(network.encoder, old.encoder.state_dict())
         network.start = start
 
     def finish(self, snapshots: Snapshots, checkpoints: bool) -> None:
@@ -161,7 +162,7 @@ class _Run:
     def _train_epoch(self, epoch: int) -> dict[str, Any]:
         task, network, config = self._task, self._network, self._task.config
         started = reported = time.perf_counter()
-        traffic = network.buffer.traffic = Traffic()
+        traffic = network.buffer.traffic = SwapCounts()
         task.loss.zero_()
         done = 0.0
         with float32_products(network.device, tf32=config.gpu_precision != "fp32"):
@@ -202,13 +203,16 @@ class _Run:
     def _parts(self, outputs_of: OutputsOf, with_optimizer: bool) -> Iterator[Part]:
         graph, network = self._task.graph, self._network
         for partition in range(graph.partitions):
-            yield f"entities-{partition:05}", storage.entity_shard(graph, partition, outputs_of(partition))
+            yield (
+                f"entities-{partition:05}",
+                model_files.entity_shard(graph, partition, outputs_of(partition)),
+            )
             if network.learns_inputs:
                 rows = network.learned_rows(partition)
-                yield stored.inputs_part(graph, partition, rows.pop(LEARNED))
+                yield encoder_files.inputs_part(graph, partition, rows.pop(LEARNED))
                 if with_optimizer and rows:
                     yield f"optimizer-{partition:05}", rows
-        yield stored.weights_part(network.encoder)
+        yield encoder_files.weights_part(network.encoder)
         yield from self._task.parts().items()
         if with_optimizer:
             yield "optimizer", self._optimizer_state()
@@ -228,13 +232,16 @@ class _Run:
 
     def _description(self, kept_epoch: int) -> dict[str, Any]:
         described = self._task.describe(self._facts | {"kept_epoch": kept_epoch})
-        return described | stored.describe(self._network.encoder, self._task.graph)
+        return described | encoder_files.describe(self._network.encoder, self._task.graph)
 
 
-def _check_checkpoint(path: AnyPath, task: Task) -> None:
-    contents = folder.Contents(path)
+def _check_checkpoint(path: AnyPath, task: Objective) -> None:
+    contents = part_folders.Contents(path)
     manifest = contents.manifest
-    if "encoder" not in manifest or (manifest.get("task") == stored.CLASSIFICATION) != task.is_classifier:
+    if (
+        "encoder" not in manifest
+        or (manifest.get("task") == encoder_files.CLASSIFICATION) != task.is_classifier
+    ):
         raise UsageError(
             f"{path} is of another kind of model. Resume it as it was started, or choose another output."
         )

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings.partitioned.stores import PartitionStore, Rows
+from flink_gpu.compute.embeddings.partitioned.swapping import PartitionStore, Tables
 from flink_gpu.runtime import streams
 
-Fill = Callable[[int, Rows], None]
+Fill = Callable[[int, Tables], None]
 
 
 @dataclass
-class Traffic:
+class SwapCounts:
     """What has moved. The caller may replace it by a fresh one between epochs."""
 
     swaps: int = 0
@@ -51,7 +51,7 @@ class PartitionBuffer:
         self,
         sizes: Sequence[int],
         capacity: int,
-        tables: Rows,
+        tables: Tables,
         store: PartitionStore,
         fill: Fill,
         *,
@@ -59,7 +59,7 @@ class PartitionBuffer:
         ranks: int = 1,
     ) -> None:
         assert all(len(table) == buffer_rows(sizes, capacity, ranks) for table in tables.values())
-        self.sizes, self.tables, self.store, self.traffic = sizes, tables, store, Traffic()
+        self.sizes, self.tables, self.store, self.traffic = sizes, tables, store, SwapCounts()
         self.device = next(iter(tables.values())).device
         self._fill = fill
         self._learned = [name for name in tables if name not in read_only]
@@ -92,7 +92,7 @@ class PartitionBuffer:
         spans = [(self._starts[p], self._starts[p] + self.sizes[p]) for p in partitions]
         return torch.cat([torch.arange(*span, device=self.device) for span in spans or [(0, 0)]])
 
-    def rows(self, partition: int) -> Rows:
+    def rows(self, partition: int) -> Tables:
         """Views of a held partition's rows."""
         return self._views(self._starts[partition], partition)
 
@@ -114,13 +114,13 @@ class PartitionBuffer:
             self._changed.update(state)
             yield at
 
-    def latest(self, partition: int) -> Rows:
+    def latest(self, partition: int) -> Tables:
         """A partition's current rows, held or not. Only read them, and before the buffer's next call."""
         if partition not in self._starts:
             self._swap(partition, (), is_counted=False).result()
         return self.rows(partition)
 
-    def claim(self, partition: int) -> Rows:
+    def claim(self, partition: int) -> Tables:
         """Take a free slot for a partition, whose rows the caller fills in."""
         self._starts[partition] = sum(self.sizes[:partition]) if self._holds_all else self._free.pop()
         return self.rows(partition)
@@ -129,7 +129,7 @@ class PartitionBuffer:
         """Give up a partition's slot without writing it back."""
         self._free.append(self._starts.pop(partition))
 
-    def load(self, partition: int, into: Rows) -> None:
+    def load(self, partition: int, into: Tables) -> None:
         stored = self._learned if partition in self.store else []
         if stored:
             self.store.read(partition, {name: into[name] for name in stored})
@@ -137,7 +137,7 @@ class PartitionBuffer:
             self._fill(partition, {name: rows for name, rows in into.items() if name not in stored})
         self.traffic.loads += 1
 
-    def write_back(self, partition: int, rows: Rows) -> None:
+    def write_back(self, partition: int, rows: Tables) -> None:
         if self._learned:
             self.store.write(partition, {name: rows[name] for name in self._learned})
             self.traffic.write_backs += 1
@@ -172,5 +172,5 @@ class PartitionBuffer:
 
         return self._io.submit(move)
 
-    def _views(self, start: int, partition: int) -> Rows:
+    def _views(self, start: int, partition: int) -> Tables:
         return {name: table[start : start + self.sizes[partition]] for name, table in self.tables.items()}

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs
-from flink_gpu.compute.embeddings.partitioned.ordering import Bucket, Share, Visit
+from flink_gpu.compute.embeddings.partitioned.ordering import Bucket, PartitionShare, Visit
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime import streams
 
@@ -29,7 +29,7 @@ _BETWEEN_HUBS = -1
 _EDGES_SHUFFLED_AT_ONCE = 1 << 18
 
 
-class Piece(NamedTuple):
+class EdgePiece(NamedTuple):
     """Entities count as in `Hubs.places`."""
 
     triples_T3: Tensor
@@ -79,7 +79,9 @@ class EdgeFeed:
         turns = {partition: itertools.count() for partition in counts}
 
         def with_shares(visit: Visit) -> Visit:
-            return visit._replace(shares=tuple(Share(p, next(turns[p]), counts[p]) for p in held(visit)))
+            return visit._replace(
+                shares=tuple(PartitionShare(p, next(turns[p]), counts[p]) for p in held(visit))
+            )
 
         return [list(map(with_shares, visits)) for visits in rounds]
 
@@ -92,7 +94,7 @@ class EdgeFeed:
         """How many pieces the visit has."""
         return math.ceil(self.edges(visit) / self._edges_at_once)
 
-    def pieces(self, visits: Sequence[Visit], seed: int) -> Generator[Piece, None, None]:
+    def pieces(self, visits: Sequence[Visit], seed: int) -> Generator[EdgePiece, None, None]:
         random = np.random.default_rng(seed)
         with ThreadPoolExecutor(1, "edge-feed", streams.copy_for, (self._device,)) as reader:
             ahead = None
@@ -106,7 +108,7 @@ class EdgeFeed:
             if ahead is not None:
                 yield ahead.result()
 
-    def _read(self, visit: Visit, index: int, count: int) -> Piece:
+    def _read(self, visit: Visit, index: int, count: int) -> EdgePiece:
         """This uses NumPy, since torch would start a second team of threads."""
         partitions = visit.partitions
         sizes = (self._graph.sizes[partition] for partition in partitions)
@@ -137,7 +139,7 @@ class EdgeFeed:
                     triples[rows, column] = places[~edges[rows, column]]
             weights_T.numpy()[done : done + len(edges)] = edges[:, 3].view(np.float32)
             done += len(edges)
-        return Piece(triples_T3, weights_T)
+        return EdgePiece(triples_T3, weights_T)
 
     def _plain(self, bucket: Bucket, index: int, count: int) -> np.ndarray:
         """A part of the bucket's edges that have no hub."""

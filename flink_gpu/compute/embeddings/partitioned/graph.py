@@ -13,9 +13,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, keys
+from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.edges import Vocabulary, unpack_names
 from flink_gpu.compute.embeddings.partitioned.ordering import Bucket
+from flink_gpu.storage import part_folders
 
 SPLITS = ("train", "validation", "test")
 MOST_PARTITIONS = 1024
@@ -34,7 +35,7 @@ class PartitionedGraph:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._contents = contents = folder.Contents(path, folder.GRAPH)
+        self._contents = contents = part_folders.Contents(path, part_folders.GRAPH)
         contents.check_sizes()
         manifest = contents.manifest
         with contents.interpreting():

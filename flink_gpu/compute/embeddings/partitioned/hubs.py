@@ -16,7 +16,7 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.stores import Rows
+from flink_gpu.compute.embeddings.partitioned.swapping import Tables
 from flink_gpu.compute.embeddings.sampling import Candidates
 
 _MOST_HUBS = 2048
@@ -30,7 +30,7 @@ def hub_count(sizes: Sequence[int]) -> int:
 class Hubs:
     """Their rows are the last of `tables`. The rows that their partitions have for them are not trained."""
 
-    def __init__(self, graph: PartitionedGraph, count: int, tables: Rows) -> None:
+    def __init__(self, graph: PartitionedGraph, count: int, tables: Tables) -> None:
         ids, degrees = np.zeros((2, 0), np.int64)
         for partition in range(graph.partitions if count else 0):
             ids = np.concatenate([ids, graph.starts[partition] + np.arange(graph.sizes[partition])])
@@ -44,14 +44,14 @@ class Hubs:
         self._spans = list(map(slice, bounds, bounds[1:]))
         self._rows_H = ids - np.repeat(graph.starts[:-1], np.diff(bounds))
 
-    def of(self, partition: int) -> tuple[Tensor, Rows]:
+    def of(self, partition: int) -> tuple[Tensor, Tables]:
         """Which of a partition's rows are hubs, and views of their trained rows."""
         span = self._spans[partition]
         return torch.from_numpy(self._rows_H[span]), {
             name: table[span] for name, table in self.tables.items()
         }
 
-    def patched(self, partition: int, rows: Rows) -> Rows:
+    def patched(self, partition: int, rows: Tables) -> Tables:
         """Bring a partition's rows up to date, in place."""
         places, trained = self.of(partition)
         for name, table in rows.items():

@@ -18,10 +18,10 @@ from torch import Tensor
 from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.edges import EdgeSource, Vocabulary, name_columns, pieces_of, unpack_names
 from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates, nothing_to_rank, summarise
-from flink_gpu.compute.embeddings.folder import Contents
 from flink_gpu.compute.embeddings.model import Embeddings, Prediction, Trained, best_answers, row_of
 from flink_gpu.compute.embeddings.partitioned.ranking import ShardRanker, sample_rows
 from flink_gpu.errors import DataError
+from flink_gpu.storage.part_folders import Contents
 
 _ELEMENTS_AT_ONCE = 1 << 23
 

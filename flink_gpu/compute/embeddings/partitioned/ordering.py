@@ -13,7 +13,7 @@ import numpy as np
 Bucket = tuple[int, int]
 
 
-class Share(NamedTuple):
+class PartitionShare(NamedTuple):
     """Part `turn` of `turns`, of the edges between the hubs and one partition."""
 
     partition: int
@@ -26,7 +26,7 @@ class Visit(NamedTuple):
 
     partitions: tuple[int, ...]
     buckets: tuple[Bucket, ...]
-    shares: tuple[Share, ...] = ()
+    shares: tuple[PartitionShare, ...] = ()
 
 
 def schedule(partitions: int, capacity: int, ranks: int, seed: int) -> list[list[Visit]]:

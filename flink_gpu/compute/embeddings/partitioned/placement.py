@@ -13,7 +13,7 @@ import torch
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.partitioned.buffer import buffer_rows
 from flink_gpu.compute.embeddings.partitioned.graph import MOST_PARTITIONS
-from flink_gpu.compute.embeddings.partitioned.stores import DiskStore, MemoryStore, PartitionStore
+from flink_gpu.compute.embeddings.partitioned.swapping import DiskStore, MemoryStore, PartitionStore
 from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.runtime.discovery import free_host_memory, host_memory
@@ -86,7 +86,7 @@ class Budget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BufferPlan:
     placement: str
     capacity: int
     sizes: Sequence[int]
@@ -137,7 +137,7 @@ def partitions_for(entities: int, row_bytes: int, budget: int | None = None, wor
 
 def choose(
     config: TrainingConfig, sizes: Sequence[int], footprint: Footprint, budget: Budget, ranks: int = 1
-) -> Plan:
+) -> BufferPlan:
     """The fastest placement that fits, with the largest buffer, unless `config` fixes them."""
     partitions = len(sizes)
     if ranks > 1 and partitions < 2 * ranks:
@@ -178,7 +178,7 @@ def choose(
     for placement, capacity in options:
         device, host = needs(placement, capacity)
         if device <= (budget.device or 0) and host <= budget.host:
-            return Plan(
+            return BufferPlan(
                 placement=placement if capacity < partitions else "device",
                 capacity=capacity,
                 sizes=sizes,

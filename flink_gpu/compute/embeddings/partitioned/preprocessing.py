@@ -16,14 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from flink_gpu.compute.embeddings import folder, keys
+from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.edges import as_names, name_part
-from flink_gpu.compute.embeddings.partitioned import rows
+from flink_gpu.compute.embeddings.partitioned import keyed_rows
 from flink_gpu.compute.embeddings.partitioned.graph import EDGES_PER_FILE, SPLITS, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.spill import LEAST_KEY, SortedSpill, Spill, by_key
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.batches import IrregularVectorError, dense_view
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage import part_folders
 
 Read = Callable[[], Iterable[pa.Table]]
 """Gives this rank's rows, in batches, and the same each time."""
@@ -34,7 +35,7 @@ _ENDS = ("head", "relation", "tail")
 
 
 @dataclass(frozen=True)
-class Source:
+class GraphSource:
     edges: Read
     held_out: Sequence[tuple[str, Read]] = ()
     """Each with its split."""
@@ -44,14 +45,14 @@ class Source:
 
 
 def write_graph(
-    group: Group, path: Path, source: Source, partitions: Partitions, first_salt: int = 0
+    group: Group, path: Path, source: GraphSource, partitions: Partitions, first_salt: int = 0
 ) -> None:
     """Replace the graph in `path`, a folder that all ranks see."""
     with ExitStack() as stack:
-        stack.enter_context(folder.writing(path, folder.GRAPH))
+        stack.enter_context(part_folders.writing(path, part_folders.GRAPH))
         if group.rank == 0:
-            folder.prepare(path, folder.GRAPH)
-            stack.enter_context(folder.writer(path, folder.GRAPH))
+            part_folders.prepare(path, part_folders.GRAPH)
+            stack.enter_context(part_folders.writer(path, part_folders.GRAPH))
         # Other ranks may still be writing when one fails, so a gang's client tidies up after it.
         if group.size == 1:
             stack.enter_context(_tidied_on_failure(path))
@@ -81,11 +82,11 @@ def preprocess_arrow(
     """The graph of tables that this process holds."""
 
     def read(table: pa.Table | None) -> Read:
-        return lambda: () if table is None else rows.in_batches([table])
+        return lambda: () if table is None else keyed_rows.in_batches([table])
 
     held_out = [("validation", read(validation)), ("test", read(test))]
     has_features = nodes is not None and "vector" in nodes.column_names
-    source = Source(read(edges), held_out, read(nodes), "weight" in edges.column_names, has_features)
+    source = GraphSource(read(edges), held_out, read(nodes), "weight" in edges.column_names, has_features)
     write_graph(Group(), path, source, partitions, salt)
     return PartitionedGraph(path)
 
@@ -96,17 +97,17 @@ def _tidied_on_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        folder.sweep(path, before)
+        part_folders.sweep(path, before)
         raise
 
 
 class _Writer:
     """Its `write_` methods are collectives, after which every rank knows all that was written."""
 
-    def __init__(self, group: Group, path: Path, source: Source, salt: int) -> None:
+    def __init__(self, group: Group, path: Path, source: GraphSource, salt: int) -> None:
         self._group, self._path, self._source, self._salt = group, path, source, salt
-        self._files: dict[str, folder.Entry] = {}
-        self._unshared: dict[str, folder.Entry] = {}
+        self._files: dict[str, part_folders.Entry] = {}
+        self._unshared: dict[str, part_folders.Entry] = {}
         self._feature_dim = self._edge_hashes = 0
         self._weight_sums: list[float] = []
         self._unseen = np.zeros(len(SPLITS), np.int64)
@@ -114,8 +115,8 @@ class _Writer:
     def write_names(self, partitions: Partitions) -> bool:
         """False means that two names have one key. Another salt separates them."""
         named = itertools.chain(
-            (rows.name_rows(edges, self._salt) for edges in self._source.edges()),
-            (rows.node_rows(nodes, self._salt) for nodes in self._source.nodes()),
+            (keyed_rows.name_rows(edges, self._salt) for edges in self._source.edges()),
+            (keyed_rows.node_rows(nodes, self._salt) for nodes in self._source.nodes()),
         )
         collisions = []
 
@@ -123,7 +124,7 @@ class _Writer:
             for _, table in repeated.own_ranges():
                 summed = table.group_by(["key", "name"], use_threads=False).aggregate([("degree", "sum")])
                 collisions.append(pc.count_distinct(summed["key"]).as_py() < len(summed))
-                yield summed.select(["key", "name", "degree_sum"]).rename_columns(rows.NAMES.names)
+                yield summed.select(["key", "name", "degree_sum"]).rename_columns(keyed_rows.NAMES.names)
 
         with ExitStack() as stack:
             with SortedSpill(self._group, self._path, named) as repeated:
@@ -142,11 +143,11 @@ class _Writer:
     def write_features(self) -> None:
         if not self._source.has_features:
             return
-        given = (rows.feature_rows(nodes, self._salt) for nodes in self._source.nodes())
+        given = (keyed_rows.feature_rows(nodes, self._salt) for nodes in self._source.nodes())
         with SortedSpill(self._group, self._path, given) as features:
             for first in features.read(features.pieces[:1]):
                 self._feature_dim = len(first["vector"][0])
-            for partition, table in self._own_partitions(features, rows.FEATURES):
+            for partition, table in self._own_partitions(features, keyed_rows.FEATURES):
                 vectors = np.zeros((self._sizes[partition], self._feature_dim), np.float32)
                 places = keys.find(self._keys(partition), table["key"].to_numpy())
                 if len(np.unique(places)) < len(places):
@@ -162,7 +163,7 @@ class _Writer:
         source, partitions = self._source, self._partitions
         self._bucket_sizes = np.zeros((len(SPLITS), partitions, partitions), np.int64)
         placed = (
-            rows.edge_rows(edges, split, partitions, self._salt, source.is_weighted)
+            keyed_rows.edge_rows(edges, split, partitions, self._salt, source.is_weighted)
             for split, read in [("train", source.edges), *source.held_out]
             for edges in read()
         )
@@ -197,7 +198,7 @@ class _Writer:
             "edges_per_file": EDGES_PER_FILE,
             "fingerprint": hashlib.sha256(f"{checksums}{self._edge_hashes % 2**64}".encode()).hexdigest(),
         }
-        folder.commit(self._path, description, self._files, folder.GRAPH)
+        part_folders.commit(self._path, description, self._files, part_folders.GRAPH)
 
     def _write_relations(self, relations: pa.Table) -> None:
         names = as_names(relations["name"])
@@ -209,7 +210,7 @@ class _Writer:
 
     def _write_entities(self, names: SortedSpill) -> None:
         sizes = np.zeros(self._partitions, np.int64)
-        for partition, unsorted in self._own_partitions(names, rows.NAMES):
+        for partition, unsorted in self._own_partitions(names, keyed_rows.NAMES):
             if (size := len(unsorted)) >= 2**31:
                 raise DataError(f"A partition would hold {size:,} entities. Use more partitions.")
             order = np.argsort(unsorted["key"].to_numpy())
@@ -232,7 +233,7 @@ class _Writer:
             table = by_key(unsorted)
             edges = {name: table[name].to_numpy() for name in table.column_names}
             self._edge_hashes += int(keys.combine(edges["place"]).view(np.uint64).sum())
-            buckets = edges["place"] >> rows.SHUFFLE_BITS
+            buckets = edges["place"] >> keyed_rows.SHUFFLE_BITS
             columns = dict(zip(_ENDS, self._rows_of(buckets, edges), strict=True))
             is_seen = np.minimum.reduce(list(columns.values())) >= 0
             splits = buckets // self._partitions**2
@@ -296,11 +297,11 @@ class _Writer:
 
     def _keys(self, partition: int) -> np.ndarray:
         path = self._path / self._files[f"entities-{partition:05}"]["name"]
-        return folder.map_file(path)["keys"].numpy()
+        return part_folders.map_file(path)["keys"].numpy()
 
     def _write(self, name: str, arrays: Mapping[str, Any]) -> None:
         tensors = {key: torch.as_tensor(value) for key, value in arrays.items()}
-        self._unshared[name] = folder.write_part(self._path, name, tensors, folder.GRAPH)
+        self._unshared[name] = part_folders.write_part(self._path, name, tensors, part_folders.GRAPH)
 
     def _share_files(self) -> None:
         """The fingerprint depends on the order of the files: by step, and then by name."""

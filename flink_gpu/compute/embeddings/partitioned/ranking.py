@@ -19,9 +19,9 @@ from torch import Tensor
 from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.decoders import Decoder
 from flink_gpu.compute.embeddings.evaluation import count_above, scorer, tile_for
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import StorageError
 from flink_gpu.kernels.precision import float32_products
-from flink_gpu.runtime.collectives import Group
 
 _ANSWERS_IN_MEMORY = 1 << 20
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder
 from flink_gpu.compute.embeddings.checkpoints import Checkpoints
 from flink_gpu.compute.embeddings.sizes import describe_size
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import StorageError
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
-Files = dict[str, folder.Entry]
+Files = dict[str, part_folders.Entry]
 _BEST = "best-"
 
 
@@ -34,15 +34,15 @@ class Snapshots:
         """The names of this run's parts, which `tidy` need not read to know them from the user's files."""
         self.best: Files = {}
         """The parts of the model that the run would keep if it ended now."""
-        folder.prepare(output)
-        folder.prepare(self._path)
-        if (self._path / folder.MANIFEST).exists():
-            self._committed = folder.Contents(self._path).files
+        part_folders.prepare(output)
+        part_folders.prepare(self._path)
+        if (self._path / part_folders.MANIFEST).exists():
+            self._committed = part_folders.Contents(self._path).files
         group.barrier()
         self.tidy()
 
-    def resume(self) -> folder.Contents:
-        contents = folder.Contents(self._path)
+    def resume(self) -> part_folders.Contents:
+        contents = part_folders.Contents(self._path)
         contents.check_sizes()
         files = contents.files
         older = {name.removeprefix(_BEST): entry for name, entry in files.items() if name.startswith(_BEST)}
@@ -64,7 +64,7 @@ class Snapshots:
 
     def write(self, parts: Iterable[tuple[str, Mapping[str, Tensor]]]) -> Files:
         """Write this rank's parts, and return those of all ranks."""
-        own = {name: folder.write_part(self._path, name, tensors) for name, tensors in parts}
+        own = {name: part_folders.write_part(self._path, name, tensors) for name, tensors in parts}
         written = dict(
             sorted(item for files in self._group.all_gather_objects(own) for item in files.items())
         )
@@ -81,23 +81,25 @@ class Snapshots:
             {} if is_best else {_BEST + name: entry for name, entry in self.best.items()}
         )
         if self._group.rank == 0:
-            with folder.writer(self._path):
+            with part_folders.writer(self._path):
                 marks = self._checkpoints.description(finished=finished)
-                folder.commit(self._path, {**description, **marks}, self._committed)
+                part_folders.commit(self._path, {**description, **marks}, self._committed)
         self._group.barrier()
 
     def publish(self, description: Mapping[str, Any]) -> None:
         if self._group.rank == 0:
-            with folder.writer(self._output):
+            with part_folders.writer(self._output):
                 for entry in self.best.values() if self._path != self._output else ():
-                    folder.link_part(self._path, self._output, entry)
-                folder.commit(self._output, description, self.best)
+                    part_folders.link_part(self._path, self._output, entry)
+                part_folders.commit(self._output, description, self.best)
         self._group.barrier()
 
     def tidy(self) -> None:
         """Remove the parts of superseded epochs, and of killed runs."""
         if self._group.rank == 0:
-            with folder.writer(self._path):
-                folder.sweep(self._path, [*self._committed.values(), *self.best.values()], self._written)
+            with part_folders.writer(self._path):
+                part_folders.sweep(
+                    self._path, [*self._committed.values(), *self.best.values()], self._written
+                )
         self._written &= {entry["name"] for entry in (*self._committed.values(), *self.best.values())}
         self._group.barrier()

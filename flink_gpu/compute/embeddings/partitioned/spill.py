@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import GangError
-from flink_gpu.runtime.collectives import Group
 from flink_gpu.storage.replacing import partial_for
 
 PIECE_BYTES = 32 << 20
@@ -21,7 +21,7 @@ LEAST_KEY, MOST_KEY = -(2**63), 2**63 - 1
 _SAMPLE_EVERY = 1024
 
 
-class Piece(NamedTuple):
+class SpilledPiece(NamedTuple):
     tag: Any
     rows: int
     file: str
@@ -46,7 +46,7 @@ class Spill:
             if error is None:
                 self._group.barrier()
 
-    def read(self, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
+    def read(self, pieces: Iterable[SpilledPiece]) -> Iterator[pa.RecordBatch]:
         """They are mapped, and only take memory where they are looked at and while they are held."""
         for file, own in itertools.groupby(pieces, lambda piece: piece.file):
             try:
@@ -115,11 +115,11 @@ def _sample(run: pa.Table) -> np.ndarray:
     return run.column(0).to_numpy()[::_SAMPLE_EVERY].copy()
 
 
-def _write(file: Path, tagged: Iterable[tuple[Any, pa.Table]]) -> Iterator[Piece]:
+def _write(file: Path, tagged: Iterable[tuple[Any, pa.Table]]) -> Iterator[SpilledPiece]:
     with ExitStack() as stack:
         writer, numbers = None, itertools.count()
         for tag, table in tagged:
             writer = writer or stack.enter_context(pa.ipc.new_file(str(file), table.schema))
             for batch in table.combine_chunks().to_batches():
                 writer.write_batch(batch)
-                yield Piece(tag, len(batch), file.name, next(numbers))
+                yield SpilledPiece(tag, len(batch), file.name, next(numbers))

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import folder, storage
+from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.checkpoints import Checkpoints
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import make_decoder
@@ -29,24 +29,25 @@ from flink_gpu.compute.embeddings.epochs import (
 from flink_gpu.compute.embeddings.evaluation import tile_bytes
 from flink_gpu.compute.embeddings.model import Epoch
 from flink_gpu.compute.embeddings.partitioned import placement
-from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, Traffic, buffer_rows
-from flink_gpu.compute.embeddings.partitioned.exchange import Exchange, Replicas
-from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed, Piece
+from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, SwapCounts, buffer_rows
+from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed, EdgePiece
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.handover import Handover, Replicas
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs, hub_count
 from flink_gpu.compute.embeddings.partitioned.ordering import Visit, schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, swap_folder_of
 from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
-from flink_gpu.compute.embeddings.partitioned.stores import Rows
+from flink_gpu.compute.embeddings.partitioned.swapping import Tables
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
-from flink_gpu.compute.embeddings.sampling import Batch, Sampler
+from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.trainer import check_request
 from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import OutOfMemoryError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 # Between two merges of the relations. A GPU's step is too short to hide a collective behind a few.
@@ -136,7 +137,7 @@ class _Run:
         self._relations_RD = self._randomise(self._entities_ED.new_empty(shape), 0)
         self._stepper = Stepper(config, self._decoder, self._entities_ED, self._relations_RD, path)
         self._history = History(config)
-        self._checkpoint: folder.Contents | None = None
+        self._checkpoint: part_folders.Contents | None = None
         self._warm_start: WarmStart | None = None
         self._facts = {
             "edges": self._edges,
@@ -161,18 +162,18 @@ class _Run:
         self._buffer = PartitionBuffer(
             self._graph.sizes, self._plan.capacity, tables, store, self._fill, ranks=self._group.size
         )
-        self._exchange = Exchange(self._buffer, self._group)
+        self._exchange = Handover(self._buffer, self._group)
         stack.enter_context(self._buffer)
         plan = self._plan
         self._feed = EdgeFeed(self._graph, plan.edges_at_once, keep=plan.keeps_edges, device=self._device)
         stack.enter_context(self._feed.with_hubs(self._hubs, swap_folder))
 
-    def restore(self, checkpoint: folder.Contents) -> None:
+    def restore(self, checkpoint: part_folders.Contents) -> None:
         self._checkpoint = checkpoint
         if self._module is not None:
-            storage.restore_module(self._module, checkpoint.part("decoder"))
+            model_files.restore_module(self._module, checkpoint.part("decoder"))
         with checkpoint.interpreting():
-            self._history.epochs = list(storage.read_history(checkpoint.manifest))
+            self._history.epochs = list(model_files.read_history(checkpoint.manifest))
             _copy({"vectors": self._relations_RD}, checkpoint.part("relations"))
             _copy(self._shared_state, checkpoint.part("optimizer") if self._shared_state else {})
             for partition in range(self._graph.partitions):
@@ -227,7 +228,7 @@ class _Run:
     def _train_epoch(self, epoch: int, replicas: Replicas, emit: Emit) -> Epoch:
         config, group, buffer, stepper = self._config, self._group, self._buffer, self._stepper
         started = reported = time.perf_counter()
-        buffer.traffic = Traffic()
+        buffer.traffic = SwapCounts()
         stepper.loss.zero_()
         rounds = schedule(self._graph.partitions, self._plan.capacity, group.size, epoch_seed(config, epoch))
         rounds = self._feed.deal(rounds)
@@ -269,8 +270,8 @@ class _Run:
         )
 
     def _batches(
-        self, visit: Visit, pieces: Iterator[Piece], generator: torch.Generator
-    ) -> Iterator[tuple[Batch, float]]:
+        self, visit: Visit, pieces: Iterator[EdgePiece], generator: torch.Generator
+    ) -> Iterator[tuple[EdgeBatch, float]]:
         """A visit's batches, each with its share of the edges. Negatives are hubs, or in the buffer."""
         candidates = self._hubs.candidates(self._buffer, visit.partitions)
         for _ in range(self._feed.count(visit)):
@@ -301,15 +302,15 @@ class _Run:
         )
         return dataclasses.replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
 
-    def _latest(self, partition: int) -> Rows:
+    def _latest(self, partition: int) -> Tables:
         return self._hubs.patched(partition, self._buffer.latest(partition))
 
-    def _stored(self, partition: int) -> Rows:
+    def _stored(self, partition: int) -> Tables:
         assert self._checkpoint is not None
         state = self._checkpoint.part(f"optimizer-{partition:05}") if len(self._hubs.tables) > 1 else {}
         return state | {"vectors": self._checkpoint.part(f"entities-{partition:05}")["vectors"]}
 
-    def _fill(self, partition: int, rows: Rows) -> None:
+    def _fill(self, partition: int, rows: Tables) -> None:
         """A partition's first rows in this run."""
         if self._checkpoint is not None:
             with self._checkpoint.interpreting():
@@ -331,11 +332,13 @@ class _Run:
             vectors = rows.pop("vectors")
             # The last update is in no loss yet. Zero times a sum is NaN if any weight is not finite.
             checked_loss(0 * (vectors.sum() + self._relations_RD.sum()).item(), epoch, self._config)
-            yield f"entities-{partition:05}", storage.entity_shard(self._graph, partition, vectors)
+            yield f"entities-{partition:05}", model_files.entity_shard(self._graph, partition, vectors)
             if with_optimizer and rows:
                 yield f"optimizer-{partition:05}", rows
         if self._group.rank == 0:
-            yield from storage.small_parts(self._graph.relations, self._relations_RD, self._module).items()
+            yield from model_files.small_parts(
+                self._graph.relations, self._relations_RD, self._module
+            ).items()
             if with_optimizer and self._shared_state:
                 yield "optimizer", self._shared_state
 
@@ -350,10 +353,10 @@ class _Run:
 
     def _description(self, kept_epoch: int) -> dict[str, object]:
         facts = self._facts | {"kept_epoch": kept_epoch}
-        return storage.describe(self._config, self._graph, facts, self._history.epochs)
+        return model_files.describe(self._config, self._graph, facts, self._history.epochs)
 
 
-def _copy(targets: Rows, sources: Rows) -> None:
+def _copy(targets: Tables, sources: Tables) -> None:
     for name, target in targets.items():
         if sources[name].shape != target.shape:
             raise ValueError(name)

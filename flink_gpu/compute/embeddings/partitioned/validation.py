@@ -13,7 +13,7 @@ from flink_gpu.compute.embeddings.decoders import Decoder
 from flink_gpu.compute.embeddings.evaluation import Metrics, nothing_to_rank, summarise
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.ranking import ShardRanker, sample_rows
-from flink_gpu.runtime.collectives import Group
+from flink_gpu.distributed.collectives import Group
 
 
 class Validator:

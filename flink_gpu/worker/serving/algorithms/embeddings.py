@@ -6,13 +6,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from flink_gpu.compute.embeddings import export, folder, ranks, requests, storage, trainer
+from flink_gpu.compute.embeddings import export, jobs, model_files, requests, trainer
 from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.evaluation import check_candidates, nothing_to_rank
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.errors import UsageError
+from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import locate
 from flink_gpu.worker.serving.algorithms.declaring import algorithm
 from flink_gpu.worker.serving.calls import Call, Outcome
@@ -57,13 +58,13 @@ def train_embeddings(call: Call, *, entities: str | None, **settings: Any) -> Ou
     }
     if resume and not config.partitions:
         config = dataclasses.replace(config, partitions=checkpoint_partitions(output))
-    if gang.size > 1 or requests.wants_partitions(config) or ranks.train(gang, **arguments) is None:
-        ranks.train_partitioned(gang, graph=_partitioned(call, config), checkpoints=True, **arguments)
+    if gang.size > 1 or requests.wants_partitions(config) or jobs.train(gang, **arguments) is None:
+        jobs.train_partitioned(gang, graph=_partitioned(call, config), checkpoints=True, **arguments)
     if gang.rank:
         call.gather()
         return Outcome()
 
-    trained = storage.open_model(output)
+    trained = model_files.open_model(output)
     for names, vectors in trained.shards() if entities is not None else ():
         gang.write("entities", export.vector_table(names, vectors.numpy()))
     call.gather()
@@ -81,8 +82,8 @@ def evaluate_embeddings(call: Call, **settings: Any) -> Outcome:
     """Ranks the head and the tail of each edge of a table among all entities of a model."""
     _check_inputs(call, "test")
     check_candidates(**settings)
-    model, gang = storage.open_model(call.folder), call.gang
-    return Outcome(vars(ranks.evaluate_model(gang, model, None, may_use_cpu=gang.may_fall_back, **settings)))
+    model, gang = model_files.open_model(call.folder), call.gang
+    return Outcome(vars(jobs.evaluate_model(gang, model, None, may_use_cpu=gang.may_fall_back, **settings)))
 
 
 def _check_inputs(call: Call, role: str) -> None:
@@ -105,10 +106,10 @@ def _partitioned(call: Call, config: TrainingConfig) -> Path:
         )
     path = scratch / "graph"
     if gang.rank == 0:
-        folder.prepare(call.folder)
+        part_folders.prepare(call.folder)
         path.mkdir(parents=True, exist_ok=True)
     gang.group.barrier()
-    ranks.write_graph(gang, path=path, partitions=choose)
+    jobs.write_graph(gang, path=path, partitions=choose)
     graph = PartitionedGraph(path)
     if "validation" in gang.inputs and not (graph.edge_counts["validation"] or graph.unseen["validation"]):
         raise nothing_to_rank(0)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu import checks
 from flink_gpu.compute import bundles
 from flink_gpu.compute.linalg import expression, models, tasks
-from flink_gpu.compute.linalg.expression import Node, Source
+from flink_gpu.compute.linalg.expression import MatrixSource, Node
 from flink_gpu.compute.linalg.task import float_type
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime import checks
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema
 from flink_gpu.worker.serving.algorithms.declaring import algorithm
@@ -95,7 +95,7 @@ def lstsq(call: Call, *, matrix: list[str] | None, target: str = "target", **set
     dtype = float_type(
         checks.column_type(schema, target, "numbers" if has_one else "arrays of numbers", "target")
     )
-    targets = expression.source(Source("target", "rows", (target,)), (None, None), dtype)
+    targets = expression.source(MatrixSource("target", "rows", (target,)), (None, None), dtype)
     task = tasks.action("lstsq", [rows, targets], tasks.lstsq_options(rows.sparse, **settings))
     bundles.prepare(call.folder, bundles.LINALG)
     call.gang.inputs["target"] = call.gang.inputs["input"]
@@ -126,7 +126,7 @@ def _matrix(
     if has_ids and index is None and form != "entries" and "id" in schema:
         index = "id"
     dtype = tasks.element_type(schema, form, columns, index)
-    return expression.source(Source("input", form, tuple(columns), index), (None, None), dtype)
+    return expression.source(MatrixSource("input", form, tuple(columns), index), (None, None), dtype)
 
 
 def _model_inputs(rows: Node) -> tuple[str, ...]:

@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from flink_gpu.compute import bundles
-from flink_gpu.compute.recommend import als_storage, scoring, tasks, trainer
+from flink_gpu.compute.recommend import als_files, scoring, tasks, trainer
 from flink_gpu.compute.recommend.config import TrainingConfig
-from flink_gpu.compute.recommend.storage import Recommender
+from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema, arrow_schema
@@ -33,8 +33,8 @@ def als(call: Call, *, users: str | None, items: str | None, **settings: Any) ->
     mean = task(call.gang)
     rows, columns = call.gather(), (settings["user"], settings["item"])
     if call.gang.rank == 0:
-        factors = als_storage.Factors({name: call.table(name) for name in rows}, mean, *columns)
-        bundles.write(als_storage.to_bundle(factors), call.folder)
+        factors = als_files.Factors({name: call.table(name) for name in rows}, mean, *columns)
+        bundles.write(als_files.to_bundle(factors), call.folder)
     figures = {"users": rows["users"], "items": rows["items"], "ratings": rows["seen"], "mean": mean}
     return Outcome(figures, columns, "FLOAT")
 

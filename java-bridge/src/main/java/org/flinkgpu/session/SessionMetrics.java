@@ -8,7 +8,7 @@ import org.apache.flink.metrics.Gauge;
 import org.apache.flink.metrics.MetricGroup;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 
-/** Publishes a session's counters. The worker counts them in {@code runtime/metrics.py}. */
+/** Publishes a session's counters. The worker counts them in {@code runtime/counters.py}. */
 public final class SessionMetrics {
   private static final List<String> COUNTERS =
       List.of(

@@ -1,0 +1,1 @@
+"""A Flink cluster on this machine, and the configuration that it shares with the Docker image."""

@@ -1,0 +1,225 @@
+"""How embeddings map onto a folder. A checkpoint is a model with further parts.
+
+Entities are stored as a list of shards, each with its own names and vectors, in row order. A partitioned
+graph's model has a shard for each partition, with the names' keys, so a name is found without loading it.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from flink_gpu.compute.embeddings.config import CUSTOM_MODEL, TrainingConfig
+from flink_gpu.compute.embeddings.decoders import make_decoder
+from flink_gpu.compute.embeddings.edges import Vocabulary, name_part, unpack_names
+from flink_gpu.compute.embeddings.model import Embeddings, Epoch, Extras, Trained
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph, whole_number
+from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
+from flink_gpu.errors import UsageError
+from flink_gpu.storage import part_folders
+from flink_gpu.storage.paths import AnyPath
+
+LARGEST_IN_MEMORY = 256 << 20
+"""The most bytes of entities that travel to the client, or that it loads."""
+
+_SHARD_BYTES = 1 << 30
+_OWN_FIELDS = {"format", "version", "files", "config", "entities", "relations", "run", "history"}
+_OWN_FIELDS |= {"entity_shards", "entity_keys", "checkpoint"}
+_OWN_PARTS = ("entities-", "relations", "decoder", "optimizer", "best")
+
+
+def save(
+    model: Trained,
+    path: AnyPath,
+    extra_description: Mapping[str, Any] | None = None,
+    extra_parts: part_folders.Parts | None = None,
+) -> None:
+    if isinstance(model, StoredEmbeddings):
+        return _copy(model.contents, path)
+    assert isinstance(model, Embeddings)
+    stride = max(1, _SHARD_BYTES // (4 * model.config.dim))
+    shards = {
+        f"entities-{index:05}": named_rows(
+            model.entity_names.names[start : start + stride], model.entities_ED[start : start + stride]
+        )
+        for index, start in enumerate(range(0, len(model.entity_names), stride))
+    }
+    parts = shards | small_parts(model.relation_names, model.relations_RD, model.module)
+    sizes = {"entities": model.entity_count, "relations": len(model.relation_names)}
+    description = (
+        _description(model.config, model.run, model.history) | sizes | {"entity_shards": list(shards)}
+    )
+    part_folders.write(
+        path,
+        model.extras.description | description | dict(extra_description or {}),
+        model.extras.parts | parts | (extra_parts or {}),
+    )
+
+
+def describe(
+    config: TrainingConfig, graph: PartitionedGraph, run: Mapping[str, Any], history: Sequence[Epoch]
+) -> dict[str, Any]:
+    """The description of a model whose parts `entities-00000` and so on come from `entity_shard`."""
+    return _description(config, run, history) | {
+        "entities": graph.entities,
+        "relations": len(graph.relations),
+        "entity_shards": [f"entities-{partition:05}" for partition in range(graph.partitions)],
+        "entity_keys": {"salt": graph.salt, "sizes": graph.sizes},
+    }
+
+
+def entity_shard(graph: PartitionedGraph, partition: int, vectors: Tensor) -> dict[str, Tensor]:
+    part = graph.entity_part(partition)
+    return {name: part[name] for name in ("keys", "name_offsets", "name_bytes")} | {"vectors": vectors}
+
+
+def small_parts(
+    names: Vocabulary, relations_RD: Tensor, module: torch.nn.Module | None
+) -> part_folders.Parts:
+    parts = {"relations": named_rows(names.names, relations_RD)}
+    if module is not None:
+        # Tied parameters share memory, which safetensors refuses.
+        parts["decoder"] = {name: value.clone() for name, value in module.state_dict().items()}
+    return parts
+
+
+def named_rows(names: pa.Array, vectors: Tensor) -> dict[str, Tensor]:
+    return {"vectors": vectors, **name_part(names)}
+
+
+def load(path: AnyPath, module: torch.nn.Module | None = None) -> Embeddings:
+    """Load a model onto the CPU. A custom decoder's weights go into a copy of `module`.
+
+    Without `module`, such a model gives its vectors but no scores.
+    """
+    return part_folders.reading(path, lambda contents: _load(contents, module))
+
+
+def open_model(path: AnyPath, module: torch.nn.Module | None = None) -> Embeddings | StoredEmbeddings:
+    """`load`, except that the entities of a large model stay in their files."""
+    return part_folders.reading(path, lambda contents: _open(contents, module))
+
+
+def assemble(
+    manifest: Mapping[str, Any], parts: part_folders.Parts, module: torch.nn.Module | None
+) -> Embeddings:
+    shared = _shared_fields(manifest, parts)
+    shards = [parts[name] for name in manifest["entity_shards"]]
+    model = Embeddings(
+        entity_names=Vocabulary(pa.concat_arrays([_names(shard) for shard in shards])),
+        entities_ED=torch.cat([shard["vectors"] for shard in shards]),
+        module=_restored(module, shared["config"], parts),
+        **shared,
+    )
+    if model.entities_ED.shape != (len(model.entity_names), model.config.dim):
+        raise ValueError("The vectors do not match their description.")
+    return model
+
+
+def restore_module(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UsageError(
+            f"The stored weights do not fit this {type(module).__name__}. "
+            f"Build the module as it was built for training.\n{error}"
+        ) from error
+
+
+def _open(contents: part_folders.Contents, module: torch.nn.Module | None) -> Embeddings | StoredEmbeddings:
+    manifest = contents.manifest
+    size = sum(entry["bytes"] for name, entry in contents.files.items() if name.startswith("entities-"))
+    if "entity_keys" not in manifest or size <= LARGEST_IN_MEMORY:
+        return _load(contents, module)
+    contents.check_sizes()
+    parts = {name: contents.part(name) for name in _needed(contents) if not name.startswith("entities-")}
+    with contents.interpreting():
+        sizes = [whole_number(size) for size in manifest["entity_keys"]["sizes"]]
+        if sum(sizes) != manifest["entities"] or len(sizes) != len(manifest["entity_shards"]):
+            raise ValueError
+        salt = whole_number(manifest["entity_keys"]["salt"])
+        shared = _shared_fields(manifest, parts)
+    module = _restored(module, shared["config"], parts)
+    return StoredEmbeddings(contents=contents, sizes=sizes, salt=salt, module=module, **shared)
+
+
+def _load(contents: part_folders.Contents, module: torch.nn.Module | None) -> Embeddings:
+    parts = {name: contents.part(name) for name in _needed(contents)}
+    with contents.interpreting():
+        model = assemble(contents.manifest, parts, None)
+    return dataclasses.replace(model, module=_restored(module, model.config, parts))
+
+
+def _needed(contents: part_folders.Contents) -> list[str]:
+    return [name for name in contents.files if not name.startswith(("optimizer", "best"))]
+
+
+def _copy(contents: part_folders.Contents, path: AnyPath) -> None:
+    part_folders.prepare(path)
+    files = {name: contents.files[name] for name in _needed(contents)}
+    description = {
+        key: value for key, value in contents.manifest.items() if key not in ("files", "checkpoint")
+    }
+    contents.check_sizes()
+    with part_folders.writer(path):
+        for entry in files.values():
+            part_folders.link_part(contents.folder, path, entry)
+        part_folders.commit(path, description, files)
+
+
+def _description(config: TrainingConfig, run: Mapping[str, Any], history: Sequence[Epoch]) -> dict[str, Any]:
+    epochs = [dataclasses.asdict(epoch) for epoch in history]
+    return {"config": dataclasses.asdict(config), "run": dict(run), "history": epochs}
+
+
+def _shared_fields(manifest: Mapping[str, Any], parts: part_folders.Parts) -> dict[str, Any]:
+    config, relations = TrainingConfig.create(**manifest["config"]), parts["relations"]
+    names, vectors = Vocabulary(_names(relations)), relations["vectors"].clone()
+    width = (
+        vectors.shape[1]
+        if config.model == CUSTOM_MODEL
+        else make_decoder(config.model).relation_dim(config.dim)
+    )
+    if vectors.shape != (2 * len(names), width):
+        raise ValueError("The relations do not match their description.")
+    return {
+        "config": config,
+        "relation_names": names,
+        "relations_RD": vectors,
+        "history": read_history(manifest),
+        "run": dict(manifest["run"].items()),
+        "extras": Extras(
+            {key: value for key, value in manifest.items() if key not in _OWN_FIELDS},
+            {name: part for name, part in parts.items() if not name.startswith(_OWN_PARTS)},
+        ),
+    }
+
+
+def read_history(manifest: Mapping[str, Any]) -> tuple[Epoch, ...]:
+    history = tuple(Epoch(**epoch) for epoch in manifest["history"])
+    for number, epoch in enumerate(history, start=1):
+        optional = (value for value in dataclasses.astuple(epoch) if value is not None)
+        if epoch.epoch != number or not all(map(math.isfinite, (epoch.loss, epoch.seconds, *optional))):
+            raise ValueError("An epoch is out of order, or not finite.")
+    return history
+
+
+def _restored(
+    module: torch.nn.Module | None, config: TrainingConfig, parts: part_folders.Parts
+) -> torch.nn.Module | None:
+    if module is not None:
+        make_decoder(config.model, module)
+        module = copy.deepcopy(module).cpu().eval()
+        restore_module(module, parts.get("decoder", {}))
+    return module
+
+
+def _names(part: Mapping[str, Tensor]) -> pa.Array:
+    return unpack_names(part["name_offsets"].numpy().copy(), part["name_bytes"].numpy().copy())
