@@ -46,6 +46,8 @@ def write_all():
     Path("ratings").mkdir()
     for path in ("ratings.csv", "ratings/part-1.csv"):
         pyarrow.csv.write_csv(ratings, path)
+    movies = pa.table({"movieId": range(40), "title": [f"Film {number}" for number in range(40)]})
+    pyarrow.csv.write_csv(movies, "movies.csv")
     vectors = random.random((20, 4), np.float32)
     Path("base-1.fvecs").write_bytes(b"".join(np.int32(4).tobytes() + row.tobytes() for row in vectors))
     np.save("weights.npy", vectors[:4])
