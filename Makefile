@@ -9,6 +9,7 @@ CUDA ?= $(word 1,$(BUILD))
 TORCH_INDEX ?= $(word 2,$(BUILD))
 PIP_TORCH = $(BIN)/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 JAVAC := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/javac,javac)
+TORCH := $(shell sed -n 's/.*"\(torch>=[^"]*\)".*/\1/p' pyproject.toml)
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLDEST_FLINK := $(shell sed -n 's/.*"apache-flink>=\([0-9.]*\).*/\1/p' pyproject.toml)
 BIN := .venv/bin
@@ -113,7 +114,7 @@ $(JAR): $(shell find java-bridge/src/main -type f) flink_gpu/runtime/options.jso
 
 .venv/installed: pyproject.toml | check-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(PIP_TORCH) "torch>=$(OLDEST_TORCH)")
+	$(if $(TORCH_INDEX),$(PIP_TORCH) "$(TORCH)")
 	$(BIN)/pip install --quiet "setuptools>=77" --editable ".$(if $(CUDA),[$(CUDA)])"
 	touch $@
 

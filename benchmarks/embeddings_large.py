@@ -21,15 +21,16 @@ import torch
 
 import flink_gpu as gpu
 from benchmarks import figures
+from benchmarks.arrow_graphs import preprocess_arrow
 from benchmarks.clock import less_start_up
 from benchmarks.preprocessing import power_law_edges
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.model import Epoch
 from flink_gpu.compute.embeddings.partitioned import trainer
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
-from flink_gpu.storage import part_folders
+from flink_gpu.compute.fitting.request import TrainingRequest
 
 MIB = 1 << 20
 OVERHEAD = 768 * MIB
@@ -80,7 +81,7 @@ def under_budget(report: figures.Report, t_env: Any, home: Path, quick: bool) ->
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         idle, peak = fresh.submit(_train_within_limit, graph.folder, config, home).result()
-    (epoch,) = model_files.read_history(part_folders.read_manifest(home / "model"))
+    (epoch,) = model_files.read_history(model_files.MODEL.at(home / "model").open().manifest, Epoch)
     state, waiting = graph.entities * row_bytes(config), epoch.waited_seconds / epoch.seconds
     report.add(
         f"Vectors and optimizer state of {graph.entities:,} entities",
@@ -143,10 +144,10 @@ def _train_within_limit(graph: Path, config: TrainingConfig, home: Path) -> tupl
     """The resident bytes before training and at their peak."""
     cpu = torch.device("cpu")
     tiny = preprocess_arrow(pa.table({"head": [1, 2], "tail": [2, 3]}), home / "tiny", 2)
-    trainer.train(tiny, TrainingConfig(dim=2, epochs=1), cpu, home / "warm-up")
+    trainer.train(tiny, TrainingConfig(dim=2, epochs=1), cpu, TrainingRequest(output=home / "warm-up"))
     idle, limit = _status("VmRSS"), _status("VmData") + (config.memory_budget or 0) + _RESERVED
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
-    trainer.train(PartitionedGraph(graph), config, cpu, home / "model")
+    trainer.train(PartitionedGraph(graph), config, cpu, TrainingRequest(output=home / "model"))
     return idle, _status("VmHWM")
 
 

@@ -19,6 +19,7 @@ import pyarrow as pa
 import torch
 from torch.nn.functional import cross_entropy, dropout
 
+from benchmarks.arrow_graphs import preprocess_arrow
 from benchmarks.figures import Report, data_folder, parser
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
@@ -27,7 +28,7 @@ from flink_gpu.compute.embeddings.gnn.classifier import NodeClasses
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
 from flink_gpu.compute.embeddings.gnn.links import LinkObjective
 from flink_gpu.compute.embeddings.gnn.trainer import train
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.formats.edges import scan_edges
 from flink_gpu.runtime.batches import arrow_from_dense
 
@@ -59,7 +60,7 @@ class Cora:
             task = ClassObjective(
                 graph, ClassifierConfig(seed=seed, **settings), [self.table(0)], [self.table(1)]
             )
-            train(task, device, folder / "model", checkpoints=False)
+            train(task, device, TrainingRequest(scratch=folder / "model"))
             models.append(NodeClasses(folder / "model"))
         return models
 
@@ -136,8 +137,7 @@ def links(report: Report, options: argparse.Namespace, device: torch.device) -> 
             train(
                 LinkObjective(graph, config, EncoderConfig(encoder="graphsage")),
                 device,
-                folder / "model",
-                checkpoints=False,
+                TrainingRequest(scratch=folder / "model"),
             )
             model = model_files.load(folder / "model").to(device)
         mrr = model.evaluate(test, [edges, validation]).mrr

@@ -33,7 +33,7 @@ MARIUS_PAPER = TrainingConfig(
 
 def eager_epochs(edges: pa.Table, config: TrainingConfig, device: torch.device) -> list[float]:
     """The seconds of each epoch, as a careful user would write it: with TF32 and no synchronisation."""
-    with float32_products(device, tf32=True), torch.sparse.check_sparse_tensor_invariants(False):
+    with float32_products(device, "tf32"), torch.sparse.check_sparse_tensor_invariants(False):
         return _train_distmult(edges, config, device)
 
 

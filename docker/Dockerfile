@@ -18,7 +18,7 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:/opt/flink/bin:$PATH PIP_NO_CACHE_DIR=1
 
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --index-url "$TORCH_INDEX" "torch>=2.11"
+RUN pip install --index-url "$TORCH_INDEX" "torch>=2.11,<2.17"
 # Where PyFlink has no wheels, it is compiled, with tools that leave again.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends openjdk-17-jdk-headless g++ \

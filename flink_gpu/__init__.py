@@ -29,6 +29,7 @@ _NAMES_BY_MODULE = {
         "UsageError",
         "WorkerError",
     ),
+    "operators.algorithms": ("call",),
     "operators.environment": ("attach", "environment"),
     "operators.explain": ("explain",),
     "operators.readers": (

@@ -16,7 +16,7 @@ from pyflink.table import Table
 
 from flink_gpu.checks import Ids
 from flink_gpu.compute.graph.tasks import GraphTasks
-from flink_gpu.compute.linalg.task import Task
+from flink_gpu.distributed.gang import Task
 from flink_gpu.errors import UsageError
 from flink_gpu.operators import algorithms
 from flink_gpu.operators.flow import schema_of_table

@@ -11,13 +11,30 @@ import sys
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
+from flink_gpu import embeddings, graph, linalg, recommend
+from flink_gpu.compute.fitting.settings import help_of
 from flink_gpu.worker.serving.algorithms import ALGORITHMS
-from flink_gpu.worker.serving.algorithms.declaring import Algorithm
+from flink_gpu.worker.serving.declaring import Algorithm
 
 MAIN = Path(__file__).parent / "src" / "main"
+# These algorithms also take the arguments of a Python function, with its defaults and its help.
+_PUBLIC: dict[str, Callable[..., Any]] = {
+    "als": recommend.als,
+    "bfs": graph.bfs,
+    "connected_components": graph.connected_components,
+    "evaluate_embeddings": embeddings.Model.evaluate,
+    "evaluate_recommender": recommend.Model.evaluate,
+    "kmeans": linalg.kmeans,
+    "lstsq": linalg.Matrix.lstsq,
+    "pagerank": graph.pagerank,
+    "pca": linalg.Matrix.pca,
+    "shortest_paths": graph.shortest_paths,
+    "svd": linalg.Matrix.svd,
+    "train_embeddings": embeddings.train,
+    "train_recommender": recommend.train,
+}
 # The input and the output are no settings, and the others show progress on a Python client.
 _NO_SETTINGS = ("output", "progress", "on_log")
 _COMMON_HELP = {
@@ -67,14 +84,20 @@ def siblings_help(function: Callable[..., Any]) -> dict[str, str]:
     return found | help_in(module)
 
 
+def _any_gang(table: Any, *, workers: int | None = None, device: str | None = None) -> None:
+    """Stands for the function of an algorithm that has none."""
+
+
 def declare(name: str, algorithm: Algorithm) -> dict[str, Any]:
-    public = resolve_name(f"flink_gpu.{algorithm.python}")
+    public = _PUBLIC.get(name, _any_gang)
     texts = _COMMON_HELP | siblings_help(algorithm.run) | siblings_help(public)
     texts |= help_in(public) | help_in(algorithm.run)
     settings, defaults = {}, dict(algorithm.fixed)
     for function in (public, algorithm.run):
         _, *parameters = inspect.signature(function).parameters.values()
-        if algorithm.output == "trained" and function is public:  # After the model comes the input.
+        if algorithm.output == "trained" and function is _PUBLIC.get(
+            name
+        ):  # After the model comes the input.
             del parameters[0]
         for each in parameters:
             if each.kind is each.VAR_KEYWORD or each.name in (*_NO_SETTINGS, *algorithm.leaves_out):
@@ -85,9 +108,8 @@ def declare(name: str, algorithm: Algorithm) -> dict[str, Any]:
             if not is_required and settings[each.name]["kind"] not in ("table", "tables"):
                 defaults[each.name] = default
     for each in dataclasses.fields(algorithm.config) if algorithm.config else ():
-        choices = each.metadata.get("choices") or each.metadata.get("rules", {}).get("choices")
-        text = each.metadata["help"] + (f" One of {', '.join(choices)}." if choices else "")
-        settings.setdefault(each.name, setting(each.name, each.metadata["kind"].__name__, each.default, text))
+        kind = each.metadata["kind"].__name__
+        settings.setdefault(each.name, setting(each.name, kind, each.default, help_of(each)))
     return {
         "name": name,
         "help": (inspect.getdoc(algorithm.run) or "").partition("\n")[0],

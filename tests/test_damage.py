@@ -15,7 +15,6 @@ from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.linalg.models import Fitted
 from flink_gpu.compute.training import checkpoints, state
 from flink_gpu.formats.delimited import scan_csv
-from flink_gpu.storage import part_folders
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.table_rows import StoredRows
 from tests.support.fuzzing import check_damaged_files, flipped_bit, randoms, success_or_a_clear_error
@@ -52,8 +51,9 @@ def embeddings_left_on_disk(path):
 
 
 def every_part(path):
-    manifest, parts = part_folders.read(path)
-    return manifest, {name: plain(part) for name, part in parts.items()}
+    return model_files.MODEL.at(path).read(
+        lambda found: (found.manifest, [plain(found.part(n)) for n in found.files])
+    )
 
 
 def classifier(path):
@@ -69,7 +69,7 @@ def graph(path):
 
 
 def recommender(path):
-    bundle = bundles.read(path)
+    bundle = bundles.Bundle.read(path)
     return bundle.description, bundle.files
 
 

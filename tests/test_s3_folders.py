@@ -16,6 +16,8 @@ import torch
 from typer.testing import CliRunner
 
 import flink_gpu as gpu
+from benchmarks.arrow_graphs import preprocess_arrow
+from flink_gpu.checks import check_local_path
 from flink_gpu.cli.main import app
 from flink_gpu.compute import bundles
 from flink_gpu.compute.embeddings import model_files
@@ -24,7 +26,7 @@ from flink_gpu.compute.embeddings.gnn import trainer as gnn_trainer
 from flink_gpu.compute.embeddings.gnn.classes import ClassObjective
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.training import checkpoints
 from flink_gpu.operators import event_files, parquet_remote
 from flink_gpu.runtime.types import schema_of, schema_to_json
@@ -112,7 +114,7 @@ def test_a_bad_uri_is_explained_without_its_credentials(uri):
         (lambda: model.save(uri().replace("secret", "12/secret")), "%2F"),
         (lambda: model.save(Path(uri())), "Pass the URI as a string"),
         (lambda: TrainingConfig(swap_dir=uri()), "local or mounted path, not a URI"),
-        (lambda: gpu.embeddings.arguments.graph_path(uri(), "output"), "mapped into memory"),
+        (lambda: check_local_path(uri(), "output"), "memory-mapped"),
     ]:
         with pytest.raises(gpu.FlinkGpuError, match=message) as caught:
             call()
@@ -210,9 +212,9 @@ def test_a_model_is_replaced_whole_among_the_users_files(uri, monkeypatch, tmp_p
 def test_a_file_system_with_folders_and_renames_takes_the_same_route():
     # PyArrow's file system in memory, which stands in for HDFS.
     folder = as_path("mock:///models/one")
-    bundles.write(bundle := bundles.read(SAMPLES / "als-v1"), folder)
+    (bundle := bundles.Bundle.read(SAMPLES / "als-v1")).write(folder)
     checkpoints.save(folder, 0, {"n": 1}, lambda value: [value])
-    assert bundles.read(folder).files == bundle.files and gpu.load_checkpoint(folder) == {"n": 1}
+    assert bundles.Bundle.read(folder).files == bundle.files and gpu.load_checkpoint(folder) == {"n": 1}
     for count in (2, 1):
         publish(folder / "rows", count)
     assert [part.read_bytes() for part in (folder / "rows").iterdir()] == [b"new"]
@@ -260,7 +262,7 @@ def test_a_model_trained_out_of_core_resumes_and_stays_in_its_bucket(uri, tmp_pa
 
     def train(output, epochs, **keywords):
         config = TrainingConfig(dim=4, epochs=epochs, placement="disk", buffer_partitions=2)
-        partitioned_trainer.train(graph, config, CPU, as_path(output), **keywords)
+        partitioned_trainer.train(graph, config, CPU, TrainingRequest(output=as_path(output), **keywords))
         return gpu.embeddings.load(output)
 
     monkeypatch.setattr(model_files, "LARGEST_IN_MEMORY", 0)
@@ -280,7 +282,7 @@ def test_a_classifier_resumes_and_starts_another(uri, tmp_path):
 
     def train(output, epochs, **keywords):
         task = ClassObjective(graph, ClassifierConfig.create(epochs=epochs), [labels], None)
-        gnn_trainer.train(task, CPU, as_path(output), **keywords)
+        gnn_trainer.train(task, CPU, TrainingRequest(output=as_path(output), **keywords))
         return gpu.embeddings.load(output).history
 
     first = train(uri(), 1)

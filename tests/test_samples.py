@@ -12,6 +12,7 @@ import torch
 import flink_gpu as gpu
 from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.table_rows import StoredRows
 from tests.training.gangs import alone, samples
@@ -74,7 +75,7 @@ def test_embeddings_and_their_checkpoint_of_format_1(tmp_path):
 def train_embeddings(epochs, **arguments):
     edges = pa.table({"head": list("abc"), "relation": list("rrs"), "tail": list("bca")})
     config = TrainingConfig(dim=2, epochs=epochs, fused=False)
-    return trainer.train(edges, config, torch.device("cpu"), **arguments)
+    return trainer.train(edges, config, torch.device("cpu"), TrainingRequest(**arguments))
 
 
 def remaining_ids(ctx):

@@ -114,7 +114,7 @@ def test_a_report_keeps_a_link_and_its_mode_and_passes_over_the_users_page(tmp_p
     "save",
     [
         lambda folder: model_files.save(model_files.load(SAMPLES / "embeddings-v1"), folder),
-        lambda folder: bundles.write(bundles.read(SAMPLES / "als-v1"), folder),
+        lambda folder: bundles.Bundle.read(SAMPLES / "als-v1").write(folder),
     ],
 )
 def test_saving_a_model_keeps_weights_whose_names_look_like_its_own(tmp_path, save):

@@ -10,9 +10,10 @@ import typer
 
 import flink_gpu as gpu
 from flink_gpu.cli import embed_nodes, embed_preprocess
-from flink_gpu.cli.embed_options import ConfigFile, with_training_settings
+from flink_gpu.cli.embed_options import ConfigFile
 from flink_gpu.cli.embed_preprocess import Columns, Parallelism
 from flink_gpu.cli.flink_options import Cluster, FlinkOptions, environment
+from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.errors import UsageError
@@ -37,7 +38,7 @@ _ONLY_LINKS = "applies to link prediction, and this model classifies nodes"
 
 
 @app.command()
-@with_training_settings
+@with_settings({"Training settings": TrainingConfig, "Encoder settings": EncoderConfig})
 def train(
     edges: Annotated[
         str, typer.Argument(help="A file of edges, or the folder that `embed preprocess` wrote.")

@@ -1,46 +1,16 @@
-"""Options of `flink-gpu embed` that are generated: the training settings, and any option from a TOML file."""
+"""Taking the options of `flink-gpu embed` from a TOML file."""
 
-import dataclasses
-import difflib
-import inspect
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
+from flink_gpu.checks import suggestion
 from flink_gpu.errors import UsageError
 
 _PATH_OPTIONS = {"edges", "validation", "test", "known", "output", "warm_start", "report", "folder"}
 _PATH_OPTIONS |= {"features", "labels", "swap_dir"}
-
-
-def with_training_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the command's `**settings` by a flag for each field of `TrainingConfig` and `EncoderConfig`."""
-    signature = inspect.signature(command)
-    parameters = [own for own in signature.parameters.values() if own.kind is not own.VAR_KEYWORD]
-    for setting in (*dataclasses.fields(TrainingConfig), *dataclasses.fields(EncoderConfig)):
-        rules = setting.metadata
-        option = typer.Option(
-            help=rules["help"] + (f" One of: {', '.join(rules['choices'])}." if "choices" in rules else ""),
-            show_default=False if setting.default is None else str(setting.default),
-            rich_help_panel="Encoder settings"
-            if setting.name in EncoderConfig.names()
-            else "Training settings",
-        )
-        optional = rules["kind"] | None
-        annotation = Annotated[optional, option]  # type: ignore[valid-type]
-        parameters.append(
-            inspect.Parameter(
-                setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-            )
-        )
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
 
 
 def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
@@ -67,8 +37,7 @@ def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
     for key, value in values.items():
         name = _key(key)
         if name not in parameters:
-            close = difflib.get_close_matches(name, list(parameters), n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "The keys are the command's flags."
+            hint = suggestion(name, parameters, "The keys are the command's flags.")
             raise UsageError(f"{path}: `embed {context.command.name}` has no option {key!r}. {hint}")
         texts = [
             _as_flag(name, part, path.parent) for part in (value if isinstance(value, list) else [value])

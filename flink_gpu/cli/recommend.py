@@ -1,16 +1,16 @@
 """`flink-gpu recommend`: train, evaluate and apply wide-and-deep models on CSV or Parquet files."""
 
 import dataclasses
-import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import flink_gpu as gpu
 from flink_gpu.cli.flink_options import Cluster, FlinkOptions, environment
+from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.errors import UsageError
 
@@ -35,30 +35,8 @@ Workers = Annotated[int, typer.Option(help="The number of workers.")]
 Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 
-def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the command's `**settings` by a flag for each field of `TrainingConfig`."""
-    signature = inspect.signature(command)
-    parameters = [own for own in signature.parameters.values() if own.kind is not own.VAR_KEYWORD]
-    for setting in dataclasses.fields(TrainingConfig):
-        kind, choices = setting.metadata["kind"], setting.metadata["rules"].get("choices")
-        default = (
-            ",".join(map(str, setting.default)) if isinstance(setting.default, tuple) else setting.default
-        )
-        option = typer.Option(
-            help=setting.metadata["help"] + (f" One of: {', '.join(choices)}." if choices else ""),
-            show_default=False if default is None else str(default),
-            rich_help_panel="Training settings",
-        )
-        annotation = Annotated[(str if kind is tuple else kind) | None, option]  # type: ignore[valid-type]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters.append(inspect.Parameter(setting.name, keyword, default=None, annotation=annotation))
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
-
-
 @app.command()
-@_with_settings
+@with_settings({"Training settings": TrainingConfig})
 def train(
     data: Data,
     label: Annotated[str, typer.Option(help="The column to predict.")],

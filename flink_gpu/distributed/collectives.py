@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from flink_gpu.distributed import torch_internals
 from flink_gpu.distributed.peers import Peers
 
 T = TypeVar("T")
@@ -104,16 +104,7 @@ class Group:
 
     def count_collectives(self) -> int:
         """How many collectives this rank has begun, those made directly through torch included."""
-        backends = [] if self._backend is None else [self._backend]
-        if isinstance(self._backend, dist.ProcessGroup):
-            # Beside NCCL, tensors on the CPU have a backend of their own.
-            each = map(self._backend._get_backend, self._backend._device_types)
-            backends = list({backend.name(): backend for backend in each}.values())
-        total = 0
-        for backend in backends:
-            with suppress(RuntimeError):  # Not every backend counts.
-                total += backend._get_sequence_number_for_group()
-        return total
+        return 0 if self._backend is None else torch_internals.count_collectives(self._backend)
 
     def close(self) -> None:
         """Let go of the backend, whose connections close with its last reference."""

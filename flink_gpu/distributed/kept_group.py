@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from flink_gpu.distributed import torch_internals
 from flink_gpu.distributed.peers import Peers
 
 # A rank that makes one collective too many only finds out when the others hang up.
@@ -38,7 +39,7 @@ def describe(group: KeptGroup | None, rank: int, size: int, timeout: float) -> l
     """What a rank tells the others. None where the group does not suit its place in the new gang."""
     if group is None or (group.backend.rank(), group.backend.size(), group.timeout) != (rank, size, timeout):
         return None
-    return [group.name, group.backend._get_sequence_number_for_group()]
+    return [group.name, torch_internals.count_collectives(group.backend)]
 
 
 def is_whole(members: Sequence[Mapping[str, Any]]) -> bool:

@@ -10,6 +10,7 @@ import secrets
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -18,9 +19,8 @@ from typing import Any, Literal
 import psutil
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
-from flink_gpu.distributed import kept_group
+from flink_gpu.distributed import kept_group, torch_internals
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.peers import Peers, listen
 from flink_gpu.errors import GangError
@@ -35,6 +35,19 @@ _BACKEND_FAILURES = (
     *("gloo/transport", "pair closure"),
     *("NCCL operation", "NCCL communicator was aborted", "NCCL Async Error"),
 )
+
+
+_default_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def outlives_its_gang() -> bool:
+    """Whether something still holds the default group of a gang that has ended. The process must then go.
+
+    DTensor's caches do, through a device mesh. A later gang's equal mesh would be given its stale rank.
+    """
+    if _default_groups:
+        gc.collect()  # DistributedDataParallel holds its group in a reference cycle.
+    return bool(_default_groups)
 
 
 def choose_backend(members: Sequence[Mapping[str, Any]]) -> Backend:
@@ -133,7 +146,9 @@ def join_group(
                     members[0]["host"], members[0]["store_port"], timeout=_patience(timeout)
                 )
             if is_private:
-                backend = _private_group(store, rank, size, address, timeout) if is_new else backend
+                backend = (
+                    torch_internals.gloo_group(store, rank, size, address, timeout) if is_new else backend
+                )
                 group = Group(backend, None, peers)
             else:
                 cleanup.enter_context(_default_group(name, store, rank, size, address, device, timeout))
@@ -143,7 +158,7 @@ def join_group(
             if is_new:
                 group.barrier()
             if name == "nccl" and size > 1:
-                with aborting_when_deserted(peers, device, dist.distributed_c10d._abort_process_group):
+                with aborting_when_deserted(peers, device, torch_internals.abort_default_group):
                     yield group
                     _check_nccl(device)
             else:
@@ -227,14 +242,6 @@ def _serve_store(listener: socket.socket, timeout: float) -> Any:
     )
 
 
-def _private_group(store: Any, rank: int, size: int, address: str, timeout: float) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]
-    options._timeout = timedelta(seconds=timeout)
-    return gloo(store, rank, size, options)
-
-
 @contextmanager
 def _default_group(
     name: Backend, store: Any, rank: int, size: int, address: str, device: torch.device, timeout: float
@@ -267,12 +274,13 @@ def _default_group(
             # Without it, NCCL takes the GPU whose index is the rank's.
             device_id=device if name == "nccl" else None,
         )
+        _default_groups.add(dist.group.WORLD)
         yield
     except BaseException:
         if name == "nccl" and dist.is_initialized():
             # An orderly shutdown would wait for collectives that can no longer finish.
             with suppress(RuntimeError):
-                dist.distributed_c10d._abort_process_group()
+                torch_internals.abort_default_group()
         raise
     finally:
         sys.excepthook = excepthook
@@ -280,22 +288,13 @@ def _default_group(
             os.environ.pop(key, None)
         if dist.is_initialized():
             dist.destroy_process_group()
-        _release_groups()
-
-
-def _release_groups() -> None:
-    """Drop torch's last references to the gang's groups, whose sockets close with them."""
-    # DistributedDataParallel holds its group in a reference cycle.
-    gc.collect()
-    # DTensor's caches keep device meshes. One that still equalled a later gang's would lend it a stale rank.
-    for value in gc.get_objects():
-        if type(value) is DeviceMesh:
-            vars(value).update(_pg_registry={}, _thread_id=object())
 
 
 def _check_nccl(device: torch.device) -> None:
     """NCCL reports a failure at the next collective, so the last one needs a check of its own."""
     torch.cuda.synchronize(device)
-    world: Any = dist.group.WORLD
-    if world is not None and (error := world._get_backend(device).get_error()).name != "SUCCESS":
-        raise dist.DistBackendError(f"NCCL reported {error.name}")
+    if (
+        dist.is_initialized()
+        and (error := torch_internals.backend_error(dist.group.WORLD, device)) != "SUCCESS"
+    ):
+        raise dist.DistBackendError(f"NCCL reported {error}")

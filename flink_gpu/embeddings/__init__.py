@@ -13,12 +13,12 @@ from flink_gpu.compute.embeddings.evaluation import Metrics
 from flink_gpu.compute.embeddings.gnn.classifier import ClassifierEpoch, ClassifierMetrics
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
 from flink_gpu.compute.embeddings.model import Epoch, Prediction
-from flink_gpu.embeddings.classifier import Classifier, train_classifier
-from flink_gpu.embeddings.encoders import encode
-from flink_gpu.embeddings.model import Model, load
+from flink_gpu.embeddings.classifier import Classifier
+from flink_gpu.embeddings.loading import load
+from flink_gpu.embeddings.model import Model
 from flink_gpu.embeddings.preprocessing import Graph, load_graph, preprocess
 from flink_gpu.embeddings.splitting import split
-from flink_gpu.embeddings.training import train
+from flink_gpu.embeddings.training import encode, train, train_classifier
 
 __all__ = [
     "PRESETS",

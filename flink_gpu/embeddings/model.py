@@ -7,36 +7,40 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
+from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.compute.embeddings import export, jobs, model_files, report
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.edges import EdgeSource, pieces_of
+from flink_gpu.compute.embeddings.edges import NAME_COLUMNS, EdgeSource, pieces_of
 from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
+from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
 from flink_gpu.compute.embeddings.model import Epoch, Prediction, Trained
-from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
+from flink_gpu.compute.embeddings.model_files import MODEL
 from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
-from flink_gpu.embeddings.inputs import allows_cpu, check_edges, listed, model_path
+from flink_gpu.embeddings.inputs import check_edges, listed
 from flink_gpu.embeddings.preprocessing import Graph
-from flink_gpu.embeddings.scratch import snapshot
+from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.errors import UsageError
+from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.flow import bridge_of, schema_of_table
+from flink_gpu.operators.gang import run_gang
+from flink_gpu.operators.interchange import from_arrow
+from flink_gpu.operators.mapping import flat_map_batches, map_batches
+from flink_gpu.operators.persistence import blocks_of
+from flink_gpu.operators.scalar import udf
 from flink_gpu.runtime import pickling
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
-from flink_gpu.storage import part_folders as folders
-from flink_gpu.storage.paths import AnyPath, Location
-from flink_gpu.storage.replacing import read_while_replaced
+from flink_gpu.storage.paths import AnyPath, Location, locate
 from flink_gpu.storage.table_rows import StoredRows
 
-if TYPE_CHECKING:
-    from pyflink.table import Table, TableEnvironment
-
-    Edges: TypeAlias = Table | EdgeSource
+Edges: TypeAlias = Table | EdgeSource
 
 
 class Model:
@@ -66,6 +70,16 @@ class Model:
     def run(self) -> dict[str, Any]:
         """How training ran: its `device`, `placement`, `step_path`, `kept_epoch` and more."""
         return dict(self._embeddings.run)
+
+    @property
+    def decoder(self) -> torch.nn.Module | None:
+        """The trained copy of the user's own decoder, if the model has one."""
+        return self._embeddings.module
+
+    @property
+    def stays_in_its_folder(self) -> bool:
+        """Whether the model is too large for memory, and so needs its folder for as long as it is used."""
+        return isinstance(self._embeddings, StoredEmbeddings)
 
     def evaluate(
         self,
@@ -116,11 +130,8 @@ class Model:
 
     def score(self, edges: Table, *, output: str = "score", device: str | None = None) -> Table:
         """The table's columns plus each edge's score, which is NaN where a name is unknown. Lazy."""
-        from flink_gpu.operators.flow import schema_of_table
-        from flink_gpu.operators.mapping import map_batches
-
         check_edges(edges, "edges")
-        inputs = [name for name in ("head", "relation", "tail") if name in schema_of_table(edges)]
+        inputs = [name for name in NAME_COLUMNS if name in schema_of_table(edges)]
         if "relation" not in inputs:
             self._embeddings.only_relation()
         return map_batches(
@@ -129,15 +140,10 @@ class Model:
 
     def udf(self, *, device: str | None = None) -> Any:
         """The score as a SQL function of head, relation and tail. It is NULL where a name is unknown."""
-        from flink_gpu.operators.scalar import udf
-
         return udf("FLOAT", **self._serving(device))(TripleScorer)
 
     def entities(self, t_env: TableEnvironment) -> Table:
         """A table of `id STRING` and `vector ARRAY<FLOAT>`. Workers read a large model's from its folder."""
-        from flink_gpu.operators.interchange import from_arrow
-        from flink_gpu.operators.mapping import flat_map_batches
-
         model = self._embeddings
         if not isinstance(model, StoredEmbeddings):
             ((names, vectors),) = model.shards()
@@ -163,25 +169,19 @@ class Model:
 
     def save(self, folder: Location) -> None:
         """Store the model for `load`, atomically replacing a model that is there."""
-        model_files.save(self._embeddings, model_path(folder, "folder"))
+        model_files.save(self._embeddings, locate(folder, "folder"))
 
     def export(self, folder: Location, format: str = "parquet") -> list[AnyPath]:
         """Write the vectors as "parquet", "npy", "tsv" or "projector" files, and return their paths."""
-        return export.export(self._embeddings, model_path(folder, "folder"), format)
+        return export.export(self._embeddings, locate(folder, "folder"), format)
 
     def report(self, path: Location, test: Metrics | None = None) -> None:
         """Write an HTML page with the loss and MRR curves, a map of the entities and the `test` metrics."""
-        report.write_report(self._embeddings, model_path(path, "path"), test)
+        report.write_report(self._embeddings, locate(path, "path"), test)
 
     def _evaluate_in_job(
         self, test: Table | Graph, known: list[Edges], device: str | None, stack: ExitStack, **keywords: Any
     ) -> Metrics:
-        from flink_gpu.operators.bridge import Bridge
-        from flink_gpu.operators.flow import bridge_of
-        from flink_gpu.operators.gang import run_gang
-        from flink_gpu.operators.interchange import from_arrow
-        from flink_gpu.operators.persistence import discard
-
         graph = test if isinstance(test, Graph) else None
         bridge, inputs = (bridge_of(test), {"test": test}) if graph is None else (Bridge.of(graph.t_env), {})
         if graph is not None and not (graph.edges["test"] or graph.unseen["test"]):
@@ -194,23 +194,19 @@ class Model:
             check_edges(table, name)
         inputs = {name: stack.enter_context(snapshot(table)) for name, table in inputs.items()}
         # Vectors are too large to travel inside a job's graph.
-        store = bridge.store()
-        lease = store.begin()
-        stack.callback(discard, store, lease)
-        key, name = pickling.new_key(), jobs.SHIPPED_MODEL
+        file, key = stack.enter_context(Scratch()).folder(bridge.t_env), pickling.new_key()
         model, contents = self._embeddings, None
         if isinstance(model, StoredEmbeddings):
             # Its folder's URI may hold credentials, which no file may.
             model, contents = dataclasses.replace(model, contents=cast(Any, None)), model.contents
-        store.folder(lease.generation).write(name, pickling.signed(pickling.dumps(model), key, name))
+        with MODEL.writing(file.parent):
+            file.write_bytes(pickling.signed(pickling.dumps(model), key, file.name))
         body = partial(
-            jobs.evaluate,
-            root=store.root,
-            generation=lease.generation,
+            jobs.evaluate_shipped,
+            file=file,
             key=key,
             contents=contents,
-            graph=None if graph is None else graph.folder,
-            may_use_cpu=allows_cpu(bridge.t_env, device),
+            graph=graph.folder if graph else None,
             **keywords,
         )
         (metrics,) = run_gang(
@@ -229,25 +225,6 @@ class Model:
         return {"constants": {"folder": self._embeddings}, "library": "torch", "device": device, "keep": True}
 
 
-def load(folder: Location, *, decoder: torch.nn.Module | None = None) -> Any:
-    """Load a `Model`, checking every file's checksum before its first use. No code is stored or run.
-
-    A model that was trained with a torch module needs an instance of it as `decoder` to give scores.
-    """
-    path = model_path(folder, "folder")
-    return read_while_replaced(path / folders.MANIFEST, lambda: _load(path, decoder))
-
-
-def _load(path: AnyPath, decoder: torch.nn.Module | None) -> Any:
-    if folders.read_manifest(path).get("task") == "node_classification":
-        from flink_gpu.embeddings.classifier import load_classifier
-
-        if decoder is not None:
-            raise UsageError("This model classifies nodes, and takes no module. Leave out decoder=.")
-        return load_classifier(path)
-    return Model(model_files.open_model(path, decoder))
-
-
 def _is_local(edges: object) -> bool:
     return isinstance(edges, pa.Table) or callable(edges)
 
@@ -256,8 +233,6 @@ def _source(edges: Edges, stack: ExitStack) -> EdgeSource:
     """Edges that this process can read until `stack` closes."""
     if _is_local(edges):
         return edges
-    from flink_gpu.operators.persistence import blocks_of
-
     check_edges(edges, "known")
     return partial(jobs.read_pieces, StoredRows(stack.enter_context(blocks_of(edges, "disk", "known"))))
 

@@ -2,35 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from pyflink.table import Table, TableEnvironment
+
+from flink_gpu.checks import check_local_path
 from flink_gpu.compute.embeddings import jobs
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.edges import EDGE_COLUMNS, NODE_COLUMNS
+from flink_gpu.compute.embeddings.evaluation import nothing_to_rank
+from flink_gpu.compute.embeddings.partitioned.graph import GRAPH, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
 from flink_gpu.compute.embeddings.partitioned.preprocessing import Partitions
-from flink_gpu.embeddings.inputs import (
-    PathLike,
-    check_edges,
-    check_nodes,
-    graph_path,
-    listed,
-    require_batch_mode,
-)
+from flink_gpu.embeddings.inputs import graph_tables
 from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.embeddings.splitting import split_table
 from flink_gpu.errors import UsageError
-from flink_gpu.storage import part_folders as folders
-
-if TYPE_CHECKING:
-    from pyflink.table import Table, TableEnvironment
+from flink_gpu.operators.algorithms import narrowed
+from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.flow import bridge_of, common_bridge, manifest_of, schema_of_table
+from flink_gpu.operators.gang import run_gang
+from flink_gpu.operators.persistence import unpersist
+from flink_gpu.storage.manifests import Manifest
 
 # A rank is only worth its start for this many rows.
 _ROWS_PER_RANK = 1 << 20
+ChoosePartitions = Callable[[Mapping[str, Manifest]], Partitions]
+"""Given the tables, once they have been run."""
 
 
 class Graph:
@@ -55,14 +57,10 @@ class Graph:
             f"{self.relations:,} relations, {self.edges['train']:,} training edges>"
         )
 
-    @property
-    def validates(self) -> bool:
-        return bool(self.edges["validation"] or self.unseen["validation"])
-
 
 def preprocess(
     edges: Table,
-    output: PathLike,
+    output: str | os.PathLike[str],
     *,
     validation: Table | None = None,
     test: Table | None = None,
@@ -79,106 +77,58 @@ def preprocess(
         nodes: A column `id` of further entities, which need no edge, and optionally features as `vector`.
         partitions: Unset, enough for a few to fit in memory at the default `dim`.
     """
-    from flink_gpu.operators.persistence import unpersist
-
     config = TrainingConfig(partitions=partitions, seed=seed)
     if split is not None and (validation is not None or test is not None):
         raise UsageError("split holds out edges itself. Leave out either it, or validation and test.")
     if split is None and seed:
         raise UsageError("seed only draws a split. Pass split, or leave out seed.")
-    path = graph_path(output, "output")
-    _check(edges, validation, [] if test is None else [test], nodes)
-    folders.prepare(path, folders.GRAPH)
+    path = Path(check_local_path(output, "output"))
+    graph_tables(edges, validation, [] if test is None else [test], nodes=nodes)
+    GRAPH.at(path).prepare()
     with ExitStack() as stack:
         if split is not None:
             (edges, validation, test), persisted = split_table(edges, split, seed)
             for table in persisted:
                 stack.callback(unpersist, table)
         count = config.partitions or partial(partitions_for, row_bytes=row_bytes(config))
-        return _write(path, edges, validation, [] if test is None else [test], nodes, count)
+        return _write(
+            path,
+            graph_tables(edges, validation, [] if test is None else [test], nodes=nodes),
+            lambda _: count,
+        )
 
 
-def load_graph(t_env: TableEnvironment, folder: PathLike) -> Graph:
+def load_graph(t_env: TableEnvironment, folder: str | os.PathLike[str]) -> Graph:
     """The graph that `preprocess` left in `folder`. Jobs on it run in `t_env`."""
-    from flink_gpu.operators.bridge import Bridge
-
-    return Graph(Bridge.of(t_env).t_env, graph_path(folder, "folder"))
+    return Graph(Bridge.of(t_env).t_env, Path(check_local_path(folder, "folder")))
 
 
-@contextmanager
-def temporary_graph(
-    edges: Table,
-    *,
-    validation: Table | None = None,
-    test: Table | Sequence[Table] = (),
-    nodes: Table | None = None,
-    partitions: Partitions,
-) -> Iterator[Graph]:
-    """A graph in the persist folder, for as long as the block runs."""
-    from flink_gpu.operators.flow import bridge_of
-
-    _check(edges, validation, listed(test), nodes)
-    with Scratch(bridge_of(edges).t_env) as scratch:
-        path = scratch.folder()
-        folders.prepare(path, folders.GRAPH)
-        yield _write(path, edges, validation, listed(test), nodes, partitions)
+def temporary_graph(tables: Mapping[str, Table], choose: ChoosePartitions, scratch: Scratch) -> Graph:
+    """The graph of what `graph_tables` gave, in the persist folder."""
+    if not isinstance(path := scratch.folder(bridge_of(tables["edges"]).t_env), Path):
+        raise UsageError(
+            "A partitioned graph needs a local or mounted folder, and gpu.persist.dir is a URI. Call "
+            "embeddings.preprocess with such a folder, and train on the graph that it returns."
+        )
+    GRAPH.at(path).prepare()
+    graph = _write(path, tables, choose)
+    if "validation" in tables and not graph.stored.validates:
+        raise nothing_to_rank(0)
+    return graph
 
 
-def _check(edges: Table, validation: Table | None, tests: Sequence[Table], nodes: Table | None) -> None:
-    from flink_gpu.operators.flow import bridge_of
-
-    require_batch_mode(bridge_of(edges).t_env, "Partitioning a graph")
-    named = [
-        ("edges", edges),
-        ("validation", validation),
-        ("nodes", nodes),
-        *(("test", test) for test in tests),
-    ]
-    for name, table in named:
-        if table is not None or name == "edges":
-            if bridge_of(table) is not bridge_of(edges):
-                raise UsageError("The tables belong to different environments. Make them all from one.")
-            check_nodes(table) if name == "nodes" else check_edges(table, name)
-
-
-def _write(
-    path: Path,
-    edges: Table,
-    validation: Table | None,
-    tests: Sequence[Table],
-    nodes: Table | None,
-    partitions: Partitions,
-) -> Graph:
-    from flink_gpu.operators.flow import bridge_of, manifest_of
-    from flink_gpu.operators.gang import run_gang
-
-    bridge = bridge_of(edges)
-    tables = {"edges": edges, "validation": validation, "nodes": nodes}
-    tables |= {f"test[{index}]": test for index, test in enumerate(tests)}
+def _write(path: Path, tables: Mapping[str, Table], choose: ChoosePartitions) -> Graph:
+    bridge, inputs = common_bridge(tables.values()), {}
     with ExitStack() as stack:
-        inputs = {
-            name: stack.enter_context(snapshot(_only_read_columns(table, name)))
-            for name, table in tables.items()
-            if table is not None
-        }
-        rows = sum(manifest.rows for table in inputs.values() if (manifest := manifest_of(table)))
+        for name, table in tables.items():
+            read = (NODE_COLUMNS if name == "nodes" else EDGE_COLUMNS).keys() & schema_of_table(table)
+            inputs[name] = stack.enter_context(snapshot(narrowed(table, sorted(read))))
+        manifests = {name: manifest for name, table in inputs.items() if (manifest := manifest_of(table))}
+        rows = sum(manifest.rows for manifest in manifests.values())
         workers = min(bridge.parallelism(), max(1, rows // _ROWS_PER_RANK))
         if workers > 1 and (slots := bridge.jobs().freeSlots()) is not None:
             workers = max(1, min(workers, slots))
-        body = partial(jobs.write_graph, path=path, partitions=partitions)
-        try:
-            run_gang(
-                body, name="embeddings.preprocess", inputs=inputs, workers=workers, device="cpu", restarts=0
-            )
-        except BaseException:
-            folders.tidy(path, folders.GRAPH)
-            raise
+        body = partial(jobs.write_graph, path=path, partitions=choose(manifests))
+        with GRAPH.at(path).tidied_on_failure():
+            run_gang(body, name="embeddings.preprocess", inputs=inputs, workers=workers, device="cpu")
     return Graph(bridge.t_env, path)
-
-
-def _only_read_columns(table: Table, role: str) -> Table:
-    from flink_gpu.operators.algorithms import narrowed
-    from flink_gpu.operators.flow import schema_of_table
-
-    read = ("id", "vector") if role == "nodes" else ("head", "relation", "tail", "weight")
-    return narrowed(table, [name for name in read if name in schema_of_table(table)])

@@ -1,37 +1,48 @@
-"""`train`."""
+"""`train`, `train_classifier` and `encode`: the calls that run a gang and return a model."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar, cast
 
+import pyarrow.compute as pc
 import torch
+from pyflink.table import Table
 
-from flink_gpu.checks import check_count
-from flink_gpu.compute.embeddings import jobs, model_files, trainer
-from flink_gpu.compute.embeddings.checkpoints import checkpoint_partitions
+from flink_gpu.compute.embeddings import jobs, requests
+from flink_gpu.compute.embeddings.checkpoints import with_resumed_partitions
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.evaluation import nothing_to_rank
-from flink_gpu.compute.embeddings.model import Trained
-from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
+from flink_gpu.compute.embeddings.gnn import jobs as encoder_jobs
+from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
+from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
+from flink_gpu.compute.embeddings.gnn.planning import stored_row_bytes
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
-from flink_gpu.compute.embeddings.requests import choose_partitions, configuration, wants_partitions
-from flink_gpu.embeddings.inputs import allows_cpu, check_edges, listed, model_path
+from flink_gpu.compute.embeddings.partitioned.preprocessing import Partitions
+from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.compute.fitting.settings import refuse_unknown
+from flink_gpu.embeddings.classifier import Classifier
+from flink_gpu.embeddings.inputs import check_labels, graph_tables, listed
+from flink_gpu.embeddings.loading import load
 from flink_gpu.embeddings.model import Model
 from flink_gpu.embeddings.preprocessing import Graph, temporary_graph
-from flink_gpu.embeddings.progress import TrainingDisplay
 from flink_gpu.embeddings.scratch import Scratch, snapshot
-from flink_gpu.embeddings.splitting import split as split
-from flink_gpu.errors import UsageError
-from flink_gpu.runtime.options import check_device
-from flink_gpu.storage import part_folders
-from flink_gpu.storage.paths import AnyPath, Location
+from flink_gpu.errors import DataError, UsageError
+from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.flow import bridge_of
+from flink_gpu.operators.progress import LogRecord, ProgressDisplay
+from flink_gpu.operators.training_calls import TrainingCall
+from flink_gpu.storage.manifests import Manifest
+from flink_gpu.storage.paths import Location
+from flink_gpu.storage.table_rows import StoredRows
 
-if TYPE_CHECKING:
-    from pyflink.table import Table
+AnyModel = TypeVar("AnyModel", Model, Classifier)
+# An encoder's graph stays in one partition where its tables, and its nodes' rows, are no larger than this.
+_SMALL_TABLES, _ONE_PARTITION_BYTES = 64 << 20, 512 << 20
+# Partitions are cut before the labels are read.
+_ASSUMED_CLASSES = 64
 
 
 def train(
@@ -48,7 +59,9 @@ def train(
     warm_start: Location | None = None,
     device: str | None = None,
     workers: int = 1,
+    restarts: int | None = None,
     progress: bool | None = None,
+    on_log: Callable[[LogRecord], None] | None = None,
     **settings: Any,
 ) -> Model:
     """Train a vector for each entity and relation, now. A graph that is too large is partitioned first.
@@ -62,150 +75,214 @@ def train(
             against a validation rank.
         encoder: "graphsage", "gcn" or "gat", to compute vectors from neighbours. See docs/gnn.md.
         features: The nodes' features, as `id` and `vector`, for an encoder.
-        output: A folder or URI for the model and its checkpoint, as the TaskManager sees it.
+        output: A folder or URI for the model, checkpoint and TensorBoard files. TaskManagers must see it.
         preset: "fast" or "best". Other settings override it.
         resume: Go on from the checkpoint in `output`, if there is one.
         warm_start: A model's folder. Names that it knows start from its vectors.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
         workers: How many ranks share the partitions and train at once.
+        restarts: How often training starts again from its checkpoint after a failure. Unset, Flink's
+            restart strategy decides.
         progress: Whether to show progress. Unset, only in a terminal or notebook.
+        on_log: Called on the client with the losses and each epoch's figures.
         settings: Fields of `TrainingConfig`, such as `dim`, `epochs` and `memory_budget`.
     """
+    request = TrainingRequest.checked(output, resume, restarts, warm_start)
+    call = TrainingCall(request, ProgressDisplay(progress, on_log), workers, device)
+    validates = edges.stored.validates if isinstance(edges, Graph) else validation is not None
+    network = None
     if encoder is not None or features is not None:
-        from flink_gpu.embeddings.encoders import train_with_encoder
+        refuse_unknown(settings, [*TrainingConfig.names(), *EncoderConfig.names()])
+        own = {name: settings.pop(name) for name in EncoderConfig.names() if name in settings}
+        network = EncoderConfig.create(encoder=encoder, **own)
+    config, module = requests.configuration(model, preset, settings, validates=validates)
+    job = _GraphCall(call, config, edges, validation, known, features, has_encoder=network is not None)
+    if network is not None:
+        network = network.for_links(config.dim, has_features=job.has_features)
+    with job.checked(validates=validates):
+        if network is None:
+            return job.train_plain(module)
+        body = partial(encoder_jobs.train_links, config=config, encoder=network, module=module)
+        return cast(Model, job.run(body, stored_row_bytes(config, network, config.dim), module))
 
-        return train_with_encoder(
-            edges,
-            model,
-            encoder=encoder,
-            features=features,
-            validation=validation,
-            known=known,
-            output=output,
-            preset=preset,
-            resume=resume,
-            warm_start=warm_start,
-            device=device,
-            workers=workers,
-            progress=progress,
-            **settings,
+
+def train_classifier(
+    edges: Table | Graph,
+    labels: Table,
+    *,
+    features: Table | None = None,
+    validation: Table | None = None,
+    output: Location | None = None,
+    resume: bool = False,
+    warm_start: Location | None = None,
+    device: str | None = None,
+    workers: int = 1,
+    restarts: int | None = None,
+    progress: bool | None = None,
+    on_log: Callable[[LogRecord], None] | None = None,
+    **settings: Any,
+) -> Classifier:
+    """Train a graph neural network to predict the label of every node from those of some, now.
+
+    Args:
+        edges: Columns `head` and `tail`, or what `preprocess` made.
+        labels: Columns `id` and `label`, for the nodes to learn from.
+        features: Columns `id` and `vector`. Without them, each node learns an input vector.
+        validation: Labels of other nodes, which are predicted after each epoch. The best epoch is kept.
+        output: A folder or URI for the model, checkpoint and TensorBoard files. TaskManagers must see it.
+        resume: Go on from the checkpoint in `output`, if there is one.
+        warm_start: The folder of a classifier with the same layers and classes, to start from.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
+        restarts: How often training starts again from its checkpoint after a failure. Unset, Flink's
+            restart strategy decides.
+        progress: Whether to show progress. Unset, only in a terminal or notebook.
+        on_log: Called on the client with the losses and each epoch's figures.
+        settings: Fields of `ClassifierConfig`, such as `encoder`, `layers` and `epochs`.
+    """
+    request = TrainingRequest.checked(output, resume, restarts, warm_start)
+    call = TrainingCall(request, ProgressDisplay(progress, on_log), workers, device)
+    config = ClassifierConfig.create(**settings)
+    job = _GraphCall(call, config.training(), edges, features=features)
+    labelled = {"labels": labels} if validation is None else {"labels": labels, "validation": validation}
+    check_labels(labelled)
+    filled = config.for_nodes(1, has_features=job.has_features)
+    with job.checked(validates=validation is not None):
+        size = stored_row_bytes(config.training(), filled, _ASSUMED_CLASSES)
+        return cast(
+            Classifier, job.run(partial(encoder_jobs.train_classes, config=config), size, inputs=labelled)
         )
-    config, module = configuration(model, preset, device, settings)
-    request = _Request(
-        config=config,
-        module=module,
-        output=None if output is None else model_path(output, "output"),
-        resume=resume,
-        warm_start=None if warm_start is None else model_path(warm_start, "warm_start"),
-        device=None if device is None else check_device(device),
-        workers=check_count(workers, "workers"),
-    )
-    inputs = checked_inputs(edges, validation, known, config)
-    validates = edges.validates if isinstance(edges, Graph) else validation is not None
-    trainer.check_request(config, has_validation=validates, has_output=output is not None, resume=resume)
-    with TrainingDisplay(progress) as display:
-        if isinstance(edges, Graph):
-            return Model(_train_partitioned(edges, request, display))
-        return Model(_train_tables(inputs, request, display))
 
 
-def checked_inputs(
-    edges: Table | Graph, validation: Table | None, known: Sequence[Table], config: TrainingConfig
-) -> dict[str, Table]:
-    """The tables by name: "edges", "validation" and "known[0]" onwards. A graph has none."""
-    from flink_gpu.operators.flow import bridge_of
+def encode(
+    model: AnyModel,
+    edges: Table | Graph,
+    *,
+    features: Table | None = None,
+    output: Location | None = None,
+    device: str | None = None,
+    memory_budget: int | str | None = None,
+    device_budget: int | str | None = None,
+) -> AnyModel:
+    """Run a trained encoder over another graph, now, and return a model of that graph's nodes.
 
-    if isinstance(edges, Graph):
-        if validation is not None or listed(known):
+    Args:
+        model: A `Classifier`, or a `Model` that was trained with an encoder.
+        edges: The whole new graph. Its nodes may be ones that training never saw.
+        features: As in training, for the new graph's nodes.
+        output: A folder or URI for the new model, as the TaskManager sees it.
+    """
+    if not isinstance(model, Model | Classifier) or "encoder" not in model.run:
+        raise UsageError("encode needs a model with an encoder. Train one with encoder='graphsage'.")
+    config = TrainingConfig.create(optimizer="sgd", memory_budget=memory_budget, device_budget=device_budget)
+    call = TrainingCall(TrainingRequest.checked(output, False, None), ProgressDisplay(False, None), 1, device)
+    job = _GraphCall(call, config, edges, features=features, name="embeddings.encode")
+    with job.checked(validates=False), Scratch() as shipped:
+        model.save(source := shipped.folder(job.t_env))
+        stored = StoredEncoder(source)
+        size = stored_row_bytes(config, stored.config, len(stored.encoder.layers[-1].bias))
+        module = model.decoder if isinstance(model, Model) else None
+        return cast(
+            AnyModel, job.run(partial(encoder_jobs.apply, config=config, source=source), size, module)
+        )
+
+
+class _GraphCall:
+    """One call's graph, from the check of its tables to the model that its gang leaves."""
+
+    def __init__(
+        self,
+        call: TrainingCall,
+        config: TrainingConfig,
+        edges: Table | Graph,
+        validation: Table | None = None,
+        known: Sequence[Table] = (),
+        features: Table | None = None,
+        *,
+        has_encoder: bool = True,
+        name: str = "embeddings.train",
+    ) -> None:
+        self._call, self._config, self._has_encoder, self._name = call, config, has_encoder, name
+        if has_encoder and (call.workers or 1) > 1:
             raise UsageError(
-                "A preprocessed graph holds its own splits. Give validation and test to preprocess."
+                f"An encoder trains on one worker, so workers={call.workers} cannot be used. Leave it out. "
+                "A graph that exceeds the worker's memory trains from the partition buffer."
             )
-        if config.partitions not in (None, edges.partitions):
+        self._graph = graph = edges if isinstance(edges, Graph) else None
+        self._tables = {} if graph else graph_tables(edges, validation, known, features=features)
+        self.t_env = graph.t_env if graph else bridge_of(edges).t_env
+        self.has_features = graph.stored.feature_dim > 0 if graph else features is not None
+        if graph and (validation is not None or listed(known) or features is not None):
             raise UsageError(
-                f"{edges.folder} has {edges.partitions} partitions, not {config.partitions}. Leave out "
+                "A preprocessed graph holds its own splits and features. Give them to preprocess, as "
+                "validation, test and nodes."
+            )
+        if graph and config.partitions not in (None, graph.partitions):
+            raise UsageError(
+                f"{graph.folder} has {graph.partitions} partitions, not {config.partitions}. Leave out "
                 "partitions, or preprocess again."
             )
-        return {}
-    inputs = {"edges": edges} if validation is None else {"edges": edges, "validation": validation}
-    for index, table in enumerate(listed(known)):
-        if validation is None:
-            raise UsageError("known only filters the ranking of validation edges. Pass validation too.")
-        inputs[f"known[{index}]"] = table
-    for name, table in inputs.items():
-        bridge_of(table)
-        check_edges(table, name)
-    return inputs
 
+    def checked(self, *, validates: bool) -> ProgressDisplay:
+        """Make the last checks, and return the display to enter."""
+        request = self._call.request
+        requests.check_request(self._config, request, self._tables, self._call.device, validates=validates)
+        self._layout = with_resumed_partitions(self._config, request)
+        return self._call.display
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Request:
-    config: TrainingConfig
-    module: torch.nn.Module | None
-    output: AnyPath | None
-    resume: bool
-    warm_start: AnyPath | None
-    device: str | None
-    workers: int
+    def train_plain(self, module: torch.nn.Module | None) -> Model:
+        """Whole if the graph fits, and otherwise in partitions."""
+        with ExitStack() as stack:
+            if self._tables and self._call.workers == 1 and not requests.wants_partitions(self._layout):
+                self._tables = {
+                    name: stack.enter_context(snapshot(each)) for name, each in self._tables.items()
+                }
+                whole = partial(jobs.train_whole, config=self._config, module=module)
+                if (trained := self._call.run(self._name, whole, inputs=self._tables)[0]) is not None:
+                    return Model(trained)
+            body = partial(jobs.train_partitioned, config=self._config, module=module)
+            return cast(Model, self.run(body, row_bytes(self._config), module, once_partitioned=stack.close))
 
-    def run(self, body: Callable[..., Any], display: TrainingDisplay, **keywords: Any) -> Any:
-        from flink_gpu.operators.gang import run_gang
+    def run(
+        self,
+        body: Callable[..., None],
+        size: int,
+        module: torch.nn.Module | None = None,
+        inputs: Mapping[str, Table] | None = None,
+        once_partitioned: Callable[[], None] = lambda: None,
+    ) -> Model | Classifier:
+        """Run `body` on the partitioned graph, whose nodes take `size` bytes each beside their features."""
+        call, graph = self._call, self._graph
+        with Scratch() as for_graph, Scratch() as for_model:
+            if graph is None:
+                call.display.note("Preprocessing the edges into partitions")
+                graph = temporary_graph(self._tables, partial(self._partitions, size), for_graph)
+            once_partitioned()
+            request = replace(call.request, scratch=call.request.output or for_model.folder(self.t_env))
+            body = partial(body, graph=graph.folder)
+            replace(call, request=request).run(self._name, body, inputs=inputs, t_env=self.t_env)
+            model = load(request.folder, decoder=module)
+            if isinstance(model, Model) and model.stays_in_its_folder:
+                for_model.keep()
+            return model
 
-        shared = {name: getattr(self, name) for name in ("config", "module", "resume", "warm_start")}
-        return run_gang(
-            partial(body, **shared),
-            name="embeddings.train",
-            workers=self.workers,
-            device=self.device,
-            clears_card=True,
-            # Bad data or a diverging loss would only fail again.
-            restarts=0,
-            on_event=lambda _, event: display.show(event),
-            **keywords,
-        ).values[0]
-
-
-def _train_tables(inputs: Mapping[str, Table], request: _Request, display: TrainingDisplay) -> Trained:
-    from flink_gpu.operators.flow import bridge_of
-
-    config, output = request.config, request.output
-    if request.resume and output is not None and not config.partitions:
-        config = dataclasses.replace(config, partitions=checkpoint_partitions(output))
-    limit = bridge_of(inputs["edges"]).options()["gpu.memory.limit"]
-    partitions = choose_partitions(config, row_bytes(config), request.workers, limit)
-    with ExitStack() as stack:
-        with ExitStack() as snapshots:
-            if request.workers == 1 and not wants_partitions(config):
-                inputs = {name: snapshots.enter_context(snapshot(table)) for name, table in inputs.items()}
-                may_use_cpu = allows_cpu(bridge_of(inputs["edges"]).t_env, request.device)
-                body = partial(jobs.train, output=output, may_use_cpu=may_use_cpu)
-                if (model := request.run(body, display, inputs=inputs)) is not None:
-                    return model
-            if output is not None:
-                part_folders.prepare(output)
-            display.note("Preprocessing the edges into partitions")
-            known = [table for name, table in inputs.items() if name.startswith("known")]
-            graph = stack.enter_context(
-                temporary_graph(
-                    inputs["edges"], validation=inputs.get("validation"), test=known, partitions=partitions
-                )
-            )
-        if "validation" in inputs and not graph.validates:
-            raise nothing_to_rank(0)
-        return _train_partitioned(graph, request, display)
-
-
-def _train_partitioned(graph: Graph, request: _Request, display: TrainingDisplay) -> Trained:
-    with Scratch(graph.t_env) as scratch:
-        output = request.output or scratch.folder()
-        body = partial(
-            jobs.train_partitioned,
-            graph=graph.folder,
-            output=output,
-            checkpoints=request.output is not None,
-            may_use_cpu=allows_cpu(graph.t_env, request.device),
+    def _partitions(self, size: int, tables: Mapping[str, Manifest]) -> Partitions:
+        config, limit = self._layout, Bridge.of(self.t_env).options()["gpu.memory.limit"]
+        size += 4 * _feature_dim(StoredRows(tables["nodes"])) if "nodes" in tables else 0
+        choose = requests.choose_partitions(config, size, self._call.workers or 1, limit)
+        is_limited = (
+            limit or config.memory_budget or config.device_budget or requests.wants_partitions(config)
         )
-        request.run(body, display, t_env=graph.t_env)
-        model = model_files.open_model(output, request.module)
-        if isinstance(model, StoredEmbeddings):
-            scratch.keep()
-        return model
+        if (
+            is_limited
+            or not self._has_encoder
+            or sum(table.bytes for table in tables.values()) > _SMALL_TABLES
+        ):
+            return choose
+        return lambda nodes: 1 if nodes * size <= _ONE_PARTITION_BYTES else choose(nodes)
+
+
+def _feature_dim(features: StoredRows) -> int:
+    for batch in features.arrow(["vector"]):
+        if longest := pc.max(pc.list_value_length(batch["vector"])).as_py():
+            return longest
+    raise DataError("features holds no vector. Check the file or the query's filter, or leave features out.")

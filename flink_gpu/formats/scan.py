@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from flink_gpu.checks import require_columns
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.formats.files import File
 
@@ -94,9 +95,7 @@ def runs(sizes: Sequence[int], enough: int) -> Iterator[tuple[int, int, int]]:
 def check_columns(wanted: Sequence[str], present: Sequence[str], path: str) -> None:
     if isinstance(wanted, str) or len({name for name in wanted if isinstance(name, str)}) < len(wanted):
         raise UsageError(f"Columns are given as a list of strings that names each once, not as {wanted!r}.")
-    for name in sorted(set(wanted) - set(present)):
-        shown = ", ".join(present[:30]) + (", ..." if len(present) > 30 else "")
-        raise UsageError(f"{path} has no column {name!r}. Its columns are {shown}.")
+    require_columns(present, wanted, path)
 
 
 def check_bytes(name: str, size: int) -> None:

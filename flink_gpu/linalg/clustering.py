@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pyflink.table import Table
 
-from flink_gpu.compute.linalg import models, tasks
+from flink_gpu.compute.linalg import batch_functions, models, tasks
 from flink_gpu.operators import algorithms
 from flink_gpu.operators.flow import Placement, add_stage, schema_of_table
 from flink_gpu.runtime.blobs import pack
@@ -44,7 +44,7 @@ class KMeansModel:
             inputs=[vector],
             outputs={output: parse_type("INT")},
             library="torch",
-            function="flink_gpu.compute.linalg.batch_functions:assign",
+            function=batch_functions.assign,
             pickled=pack((None, {"centers": self.centers})),
             constants={"column": vector},
             trusted=True,

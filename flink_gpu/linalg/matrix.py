@@ -10,9 +10,10 @@ import numpy as np
 import scipy.sparse
 from pyflink.table import Table
 
-from flink_gpu.checks import check_count, check_stopping, real_array
+from flink_gpu.checks import check_count, check_stopping
 from flink_gpu.compute.linalg import expression, models, optimizer, tasks
 from flink_gpu.compute.linalg.expression import MatrixSource, Node, Shape
+from flink_gpu.compute.linalg.inputs import real_array
 from flink_gpu.errors import UsageError
 from flink_gpu.linalg import operands
 from flink_gpu.linalg.operands import Operand
@@ -294,7 +295,7 @@ class Matrix:
         """The `k` principal components of the rows. The options are `svd`'s, and sparse stays sparse."""
         options = self._spectral_options(k, tolerance, max_iterations, seed)
         found = self._run("pca", workers=workers, device=device, **options).values[0]
-        return PCA._of(models.principal_components(self._node.dtype, *found))
+        return PCA.of(models.principal_components(self._node.dtype, *found))
 
     def qr(self, *, workers: int | None = None, device: str | None = None) -> tuple[Matrix, np.ndarray]:
         """The thin QR of a tall matrix: `q`, a dense Matrix, and `r`, whose diagonal is not negative."""
@@ -437,7 +438,7 @@ class PCA:
     """The mean and the components in float64, where the rows are far larger than their coordinates."""
 
     @staticmethod
-    def _of(fitted: models.Fitted) -> PCA:
+    def of(fitted: models.Fitted) -> PCA:
         values = dict(fitted.values)
         exact = (values["mean"], values["components"]) if values.pop("is_delicate") else None
         dtype = np.float32 if values.pop("is_float32") else np.float64

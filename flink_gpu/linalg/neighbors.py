@@ -9,7 +9,8 @@ import pyarrow as pa
 from pyflink.table import Table
 
 from flink_gpu.checks import check_count
-from flink_gpu.compute.linalg.task import check_metric
+from flink_gpu.compute.linalg import batch_functions
+from flink_gpu.compute.linalg.inputs import check_metric
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.algorithms import column_type, narrowed, too_small_for_a_gpu
 from flink_gpu.operators.flow import (
@@ -64,7 +65,7 @@ def knn(
     corpus_vector, matched, returned = corpus_vector or vector, _by_name(match), _by_name(columns)
     column_type(queries, vector, "arrays of numbers", "vector")
     column_type(corpus, corpus_vector, "arrays of numbers", "corpus_vector")
-    id_type = column_type(corpus, corpus_id, "anything", "corpus_id")
+    id_type = column_type(corpus, corpus_id, None, "corpus_id")
     own, stored = schema_of_table(queries), schema_of_table(corpus)
     _check_match(matched, own, stored)
     tree = None if where is None else _parsed(where)
@@ -106,7 +107,7 @@ def knn(
         outputs=outputs | {name: _nullable(stored[column]) for name, column in returned.items()},
         shape="expand",
         library="torch",
-        function="flink_gpu.compute.linalg.batch_functions:neighbors",
+        function=batch_functions.neighbors,
         constants=constants,
         tables={"corpus": _reference(source, read)},
         trusted=True,

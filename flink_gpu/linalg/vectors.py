@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from flink_gpu.checks import real_array
-from flink_gpu.compute.linalg.task import float_type
+from flink_gpu.compute.linalg import batch_functions
+from flink_gpu.compute.linalg.inputs import float_type, real_array
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.algorithms import column_type, too_small_for_a_gpu
 from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, manifest_of
@@ -40,7 +40,7 @@ def matmul(
         inputs=[column],
         outputs={output: parse_type(f"ARRAY<{number}>" if weights.ndim == 2 else number)},
         library="torch",
-        function="flink_gpu.compute.linalg.batch_functions:project",
+        function=batch_functions.project,
         pickled=pack((None, {"weights": weights})),
         constants={"column": column},
         trusted=True,

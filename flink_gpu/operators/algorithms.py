@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import json
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
+import numpy as np
 from pyflink.table import Table
 from pyflink.table.expressions import col
 
 from flink_gpu import checks
-from flink_gpu.compute.linalg.task import Task
-from flink_gpu.operators.flow import FlowTable, manifest_of, schema_of_table
+from flink_gpu.distributed.gang import Task
+from flink_gpu.errors import UsageError
+from flink_gpu.operators.flow import FlowTable, bridge_of, common_bridge, manifest_of, schema_of_table
 from flink_gpu.operators.gang import GangResult, run_gang
+from flink_gpu.operators.persistence import blocks_of
 from flink_gpu.runtime.types import SqlType, select_columns
 
 # Below this, a GPU spends longer on launches and transfers than the CPU does on the whole job.
 _SMALL_BYTES = 1 << 18
 
 
-def column_type(table: Table, name: str, kind: str, argument: str) -> SqlType:
+def column_type(table: Table, name: str, kind: str | None, argument: str) -> SqlType:
     return checks.column_type(schema_of_table(table), name, kind, argument)
 
 
@@ -64,3 +71,28 @@ def run(
         device=device,
         stay_on_cpu=too_small_for_a_gpu(inputs.values()) if may_be_small else None,
     )
+
+
+def call(algorithm: str, table: Table, output: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
+    """Run one of the algorithms that SQL's `CALL` runs, now, and return its figures by name.
+
+    Args:
+        output: The name under which its result is persisted, or its model's folder.
+        settings: As `CALL gpu.sys.help` lists them. A setting that is a table takes a Table, or a list.
+    """
+    bridge = bridge_of(table)
+    with ExitStack() as stack:
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, Table):
+                common_bridge([table, value])
+                return {"generation": stack.enter_context(blocks_of(value, action=algorithm)).generation}
+            if isinstance(value, os.PathLike | np.generic | np.ndarray):
+                return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
+            raise UsageError(f"A setting of {algorithm} cannot be {value!r}. Give a number, text or a table.")
+
+        given = {name: value for name, value in settings.items() if value is not None}
+        spec = json.dumps({"input": table, "settings": given}, default=plain)
+        arguments = checks.check_text(algorithm, "algorithm"), spec, checks.check_path(output, "output")
+        work = bridge.jvm.algorithms.AlgorithmCall.fromPython(bridge.jobs(), *arguments)
+        return json.loads(bridge.wait(work, algorithm))["figures"]

@@ -20,6 +20,7 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.failures import flink_failures, translate_everywhere
 from flink_gpu.operators.gateway import share_class_loader_of
 from flink_gpu.operators.java import jar_path
+from flink_gpu.operators.pyflink_internals import java_of, settle_jars
 from flink_gpu.operators.shared_blobs import supplying
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
@@ -85,9 +86,9 @@ class Bridge:
         share_class_loader_of(t_env)
         self.add_jar(jar_path())
         self.jvm = get_gateway().jvm.org.flinkgpu
-        self.jvm.planning.SharedPlanner.install(t_env._j_tenv)
-        self.jvm.planning.SharedCatalogs.install(t_env._j_tenv)
-        self.java = self.jvm.planning.TableBridge(t_env._j_tenv)
+        self.jvm.planning.SharedPlanner.install(java_of(t_env))
+        self.jvm.planning.SharedCatalogs.install(java_of(t_env))
+        self.java = self.jvm.planning.TableBridge(java_of(t_env))
         self._settled_jars = ""
         self.last_report: dict[str, int] = {}
         """The duration and counters of the last job that ended here."""
@@ -113,7 +114,7 @@ class Bridge:
         return self.java.defaultParallelism()
 
     def schema(self, table: Table) -> Schema:
-        return parse_columns(self.jvm.planning.TableBridge.columnsJson(table._j_table))
+        return parse_columns(self.jvm.planning.TableBridge.columnsJson(java_of(table)))
 
     def python_needs(self) -> dict[str, Any]:
         return client_needs(is_embedded=self.java.isEmbedded())
@@ -135,7 +136,7 @@ class Bridge:
         """PyFlink's own way takes a tenth of a small job's time, so it is only taken after a change."""
         if self.java.jarSettings() != self._settled_jars:
             self.add_jar(jar_path())
-            self.t_env._before_execute()
+            settle_jars(self.t_env)
             self._settled_jars = self.java.jarSettings()
 
     def client_needs_json(self) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from pyflink.common import Types
-from pyflink.datastream import DataStream, KeyedStream, StreamExecutionEnvironment
+from pyflink.datastream import DataStream, StreamExecutionEnvironment
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment
 
 from flink_gpu.errors import UsageError
@@ -14,6 +14,7 @@ from flink_gpu.operators.bridge import Bridge, parse_columns
 from flink_gpu.operators.environment import udfs_in_processes
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.java import jar_path
+from flink_gpu.operators.pyflink_internals import LazyStream, java_of
 
 if TYPE_CHECKING:
     from flink_gpu.operators.flow import Flow
@@ -26,7 +27,7 @@ class StreamColumns:
     """A DataStream's records as columns."""
 
     def __init__(self, stream: DataStream) -> None:
-        records = (stream._values() if isinstance(stream, KeyedStream) else stream)._j_data_stream
+        records = java_of(stream)
         if records.getType().equals(Types.PICKLED_BYTE_ARRAY().get_java_type_info()):
             raise UsageError(
                 "The DataStream holds pickled objects, which have no columns. Declare its type, as in "
@@ -44,14 +45,13 @@ class StreamColumns:
         return stream.__dict__["_flink_gpu_columns"]
 
 
-class FlowStream(DataStream):
+class FlowStream(LazyStream):
     """An ordinary DataStream of rows that remembers its flow, until another operator takes it."""
 
     def __init__(self, flow: Flow, origin: StreamColumns, unchanged: frozenset[str]) -> None:
         self.flow, self.origin, self.unchanged = flow, origin, unchanged
 
-    @cached_property
-    def _j_data_stream(self) -> Any:
+    def plan(self) -> Any:
         self.flow.note_planned()
         records = self.origin.java.records(self.flow.rows(), sorted(self.unchanged))
         uid = next((flow.uid for flow in self.flow.sessions if flow.uid is not None), None)
@@ -60,18 +60,14 @@ class FlowStream(DataStream):
                 step.setUid(f"{uid}-{number}")
         return records
 
-    @property
-    def can_be_extended(self) -> bool:
-        return "_j_data_stream" not in self.__dict__
-
     # Several of Flink's operators stand behind this stream, and these settings are meant for all.
     def set_parallelism(self, parallelism: int) -> DataStream:
-        for step in self.origin.java.steps(self._j_data_stream):
+        for step in self.origin.java.steps(java_of(self)):
             step.setParallelism(parallelism)
         return self
 
     def uid(self, uid: str) -> DataStream:
-        for number, step in enumerate(self.origin.java.steps(self._j_data_stream)):
+        for number, step in enumerate(self.origin.java.steps(java_of(self))):
             step.setUid(f"{uid}-{number}" if number else uid)
         return self
 

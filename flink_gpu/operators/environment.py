@@ -22,6 +22,7 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge, client_needs
 from flink_gpu.operators.gateway import drop_spare_class_loader, is_launched_here, start_jvm, variables
 from flink_gpu.operators.java import python_jars
+from flink_gpu.operators.pyflink_internals import WORKER_MODE_VARIABLE
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import Options
 
@@ -131,8 +132,7 @@ def attach(t_env: TableEnvironment) -> None:
 
 def udfs_in_processes() -> AbstractContextManager[None]:
     """Otherwise a new environment serves local UDFs from the client, on all network interfaces."""
-    name = "_python_worker_execution_mode"
-    return variables({name: os.environ.get(name, "process")})
+    return variables({WORKER_MODE_VARIABLE: os.environ.get(WORKER_MODE_VARIABLE, "process")})
 
 
 def _from_file(jvm: Any) -> dict[str, str]:

@@ -1,33 +1,20 @@
-"""Writes scalars as TensorBoard event files.
-
-A file is a series of TFRecords, each an `Event` protocol buffer. Scalars need five of its fields, which
-spares every user TensorBoard's own dependencies, and their limits on protobuf's version.
-"""
+"""Writes scalars as TensorBoard event files."""
 
 from __future__ import annotations
 
 import io
 import secrets
-import struct
 import time
 from collections.abc import Mapping
 from typing import BinaryIO
 
-import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from flink_gpu.storage.paths import AnyPath, RemotePath
 
 _UPLOAD_SECONDS = 30.0
-
-
-def _crc32c_table() -> list[int]:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
-    return table.tolist()
-
-
-_CRC32C = _crc32c_table()
 
 
 class EventFile:
@@ -42,12 +29,10 @@ class EventFile:
         self._begin()
 
     def add(self, step: int, wall_time: float, values: Mapping[str, float]) -> None:
-        with np.errstate(over="ignore"):
-            summary = b"".join(
-                _field(1, _field(1, name.encode()) + b"\x15" + np.array(value, "<f4").tobytes())
-                for name, value in values.items()
-            )
-        self._write(wall_time, b"\x10" + _varint(step % 2**64) + _field(5, summary))
+        summary = Summary(
+            value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        )
+        self._write(Event(wall_time=wall_time, step=step, summary=summary))
         self._has_values = True
 
     def flush(self) -> None:
@@ -66,29 +51,7 @@ class EventFile:
         self._begun, self._has_values = time.time(), False
         path = self._path = self._folder / f"events.out.tfevents.{self._begun:.6f}.{secrets.token_hex(4)}"
         self._file: BinaryIO = io.BytesIO() if isinstance(path, RemotePath) else path.open("xb")
-        self._write(self._begun, _field(3, b"brain.Event:2"))
+        self._write(Event(wall_time=self._begun, file_version="brain.Event:2"))
 
-    def _write(self, wall_time: float, fields: bytes) -> None:
-        event = b"\x09" + struct.pack("<d", wall_time) + fields
-        length = struct.pack("<Q", len(event))
-        self._file.write(length + _checksum(length) + event + _checksum(event))
-
-
-def _field(number: int, content: bytes) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(len(content)) + content
-
-
-def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    def _write(self, event: Event) -> None:
+        RecordWriter(self._file).write(event.SerializeToString())

@@ -11,6 +11,7 @@ from flink_gpu.errors import DeviceError
 from flink_gpu.formats.whole_files import WholeFileScan
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.flow import BlockInput, FileInput, Flow, FlowTable, RowInput, bridge_of
+from flink_gpu.operators.pyflink_internals import java_of
 from flink_gpu.runtime import discovery
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.worker.plan import needed_columns
@@ -26,7 +27,7 @@ def explain(table: Table) -> str:
     if isinstance(table, FlowTable):
         return "\n".join(_describe(flow, number) for number, flow in enumerate(table._flow.sessions, start=1))
     with flink_failures("Planning the table"):
-        *operators, graph = bridge.java.route(table._j_table)
+        *operators, graph = bridge.java.route(java_of(table))
         plan = table.explain()
     return "\n".join([plan, "== GPU Operators ==", *(operators or ["none"]), "", "== Job Graph ==", graph])
 

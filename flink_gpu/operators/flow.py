@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from pyflink.datastream import DataStream
-from pyflink.table import Table
+from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.errors import UsageError
 from flink_gpu.formats.scan import Scan
@@ -16,6 +16,7 @@ from flink_gpu.operators import lifetime
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.data_streams import TIMESTAMP, FlowStream, StreamColumns
 from flink_gpu.operators.failures import flink_failures
+from flink_gpu.operators.pyflink_internals import LazyTable, environment_of, java_of
 from flink_gpu.runtime.blobs import Blob, pack
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.types import Schema, schema_to_json, select_columns
@@ -294,15 +295,14 @@ class Flow:
         }
 
 
-class FlowTable(Table):
+class FlowTable(LazyTable):
     """An ordinary Table that remembers its flow. Flink only plans it when something needs that."""
 
     def __init__(self, flow: Flow) -> None:
+        super().__init__(flow.bridge.t_env)
         self._flow = flow
-        self._t_env = flow.bridge.t_env
 
-    @cached_property
-    def _j_table(self) -> Any:
+    def plan(self) -> Any:
         with flink_failures("Planning the table"):
             return self._flow.table()
 
@@ -315,7 +315,14 @@ def bridge_of(table: Table) -> Bridge:
             f"A Flink Table is needed here, not a {type(table).__name__}. gpu.from_arrow and "
             "gpu.from_numpy make one."
         )
-    return Bridge.of(table._t_env)
+    return Bridge.of(environment_of(table))
+
+
+def common_bridge(tables: Iterable[Table], t_env: TableEnvironment | None = None) -> Bridge:
+    first, *others = [*map(bridge_of, tables), *([] if t_env is None else [Bridge.of(t_env)])]
+    if any(other is not first for other in others):
+        raise UsageError("The tables belong to different environments. Make them all from one.")
+    return first
 
 
 def schema_of_table(table: Table | DataStream) -> Schema:
@@ -338,7 +345,7 @@ def unplanned_flow(table: Table) -> Flow:
     bridge = bridge_of(table)
     if isinstance(table, FlowTable):
         return table._flow
-    java = table._j_table
+    java = java_of(table)
     rows, rowtime = cache(lambda: bridge.java.rows(java)), bridge.jvm.planning.TableBridge.rowtime(java)
     return Flow(bridge, RowInput(rows, bridge.schema(table), rowtime, table=java))
 
@@ -380,7 +387,7 @@ def default_parallelism(table: Table | DataStream) -> int:
 
 
 def _as_flow(stream: DataStream) -> FlowStream:
-    if isinstance(stream, FlowStream) and stream.can_be_extended:
+    if isinstance(stream, FlowStream) and not stream.is_planned:
         return stream
     origin = StreamColumns.of(stream)
     flow = Flow(origin.bridge, RowInput(cache(origin.java.rows), origin.schema))

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.checks import check_count
-from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.distributed.gang import Event, Gang
+from flink_gpu.errors import StorageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.flow import Flow, Placement, RowInput, bridge_of, flow_of
-from flink_gpu.operators.gang_watch import Event, Watcher
+from flink_gpu.operators.flow import Flow, Placement, RowInput, common_bridge, flow_of
+from flink_gpu.operators.gang_watch import Watcher
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
 from flink_gpu.runtime import pickling
@@ -24,9 +25,6 @@ from flink_gpu.storage.block_store import Snapshot
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.worker import plan
-
-if TYPE_CHECKING:
-    from flink_gpu.worker.gang import Rank
 
 _PREFERRED_BLOCKS = 16
 
@@ -40,7 +38,7 @@ class GangResult:
 
 
 def run_gang(
-    body: Callable[[Rank], Any],
+    body: Callable[[Gang], Any],
     *,
     name: str,
     inputs: Mapping[str, Table] | None = None,
@@ -55,7 +53,7 @@ def run_gang(
     clears_card: bool = False,
     timeout: float | None = None,
     restarts: int | None = None,
-    on_event: Callable[[int, Event], None] | None = None,
+    on_event: Callable[[Event], None] | None = None,
 ) -> GangResult:
     """Run `body(gang)` on every rank, now, and wait for all of them.
 
@@ -69,12 +67,9 @@ def run_gang(
             rank runs out of memory, and the body must then bear being run again.
         timeout: Overrides `gpu.gang.stall-timeout`, in seconds.
         restarts: How often the whole gang starts again after a failure. Unset, Flink's own setting.
-        on_event: Called with the rank and each event that it emits.
+        on_event: Called with each event that a rank emits.
     """
-    tables = [*(inputs or {}).values(), *([] if stream is None else [stream])]
-    bridge = Bridge.of(t_env) if t_env is not None else bridge_of(tables[0])
-    if any(bridge_of(table) is not bridge for table in tables):
-        raise UsageError("The tables belong to different environments. Make them all from one.")
+    bridge = common_bridge([*(inputs or {}).values(), *([] if stream is None else [stream])], t_env)
     placement = Placement(device, isolated=True, stay_on_cpu=stay_on_cpu)
     ranks = default_workers(bridge, placement) if workers is None else check_count(workers, "workers")
     pickled = pickle_function(name, body)

@@ -14,11 +14,11 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from flink_gpu.distributed.gang import Event
 from flink_gpu.errors import GangError, StorageError
 from flink_gpu.runtime import pickling
 from flink_gpu.storage.folders import Folder, patiently
 
-Event = dict[str, Any]
 # A job whose input has ended stops by itself within this time, and then reports its counters.
 _NATURAL_END_SECONDS = 1.0
 # The folder is listed less often as the run grows long, and still less where each listing is a request.
@@ -29,7 +29,7 @@ _PAUSE_IN_A_RUN = 1 / 20
 class Watcher:
     """A storage error only delays what it reports: the ranks go on without the client."""
 
-    def __init__(self, folder: Folder, ranks: int, on_event: Callable[[int, Event], None] | None) -> None:
+    def __init__(self, folder: Folder, ranks: int, on_event: Callable[[Event], None] | None) -> None:
         self._folder, self._ranks, self._on_event = folder, ranks, on_event
         self._finished: dict[int, set[int]] = defaultdict(set)
         self._delivered: set[str] = set()
@@ -59,7 +59,7 @@ class Watcher:
             if kind == "result":
                 self._finished[attempt].add(rank)
             else:
-                self._deliver("-".join([kind, *numbers]), rank)
+                self._deliver("-".join([kind, *numbers]))
 
     def results(self, receipts: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
         """Each rank's result. A small one is in its receipt, and a cancelled job has no receipts."""
@@ -84,12 +84,12 @@ class Watcher:
             raise GangError("The job ended before every rank had left its result. Was it cancelled?")
         return max(self._complete_attempts())
 
-    def _deliver(self, file: str, rank: int) -> None:
+    def _deliver(self, file: str) -> None:
         if file not in self._delivered:
             lines = self._folder.read(file).to_pybytes().splitlines()
             self._delivered.add(file)
             for line in lines if self._on_event else ():
-                self._on_event(rank, json.loads(line))  # type: ignore[misc]
+                self._on_event(json.loads(line))  # type: ignore[misc]
         with suppress(StorageError):
             self._folder.delete_file(file)
             self._delivered.remove(file)

@@ -18,6 +18,7 @@ from pyflink.table import TableEnvironment
 from pyflink.util.java_utils import create_url_class_loader, get_field, get_field_value, is_instance_of
 
 from flink_gpu.operators.java import jar_path, launch_variables, python_jars
+from flink_gpu.operators.pyflink_internals import java_of
 from flink_gpu.runtime.interrupts import uninterrupted
 
 _setting_variables = threading.RLock()
@@ -38,7 +39,7 @@ def share_class_loader_of(t_env: TableEnvironment) -> None:
     """Have all calls use a class loader that the environment sees too, so that both can be given a jar."""
     with _setting_variables, uninterrupted():
         _require_token()
-    needed = get_field_value(t_env._j_tenv, "resourceManager").getUserClassLoader().getParent()
+    needed = get_field_value(java_of(t_env), "resourceManager").getUserClassLoader().getParent()
     loader = ancestor = get_gateway().jvm.Thread.currentThread().getContextClassLoader()
     while ancestor is not None and ancestor != needed:
         ancestor = ancestor.getParent()

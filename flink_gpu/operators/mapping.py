@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pyflink.table.types import DataType, _to_java_data_type
+from pyflink.table.types import DataType
 
 from flink_gpu.checks import check_count
 from flink_gpu.errors import StorageError, UsageError
@@ -19,6 +19,7 @@ from flink_gpu.operators.flow import (
     default_parallelism,
     schema_of_table,
 )
+from flink_gpu.operators.pyflink_internals import type_text
 from flink_gpu.runtime.blobs import Blob, pack
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_generator
@@ -162,7 +163,7 @@ def with_batching(
 
 def output_type(declared: str | DataType) -> SqlType:
     if isinstance(declared, DataType):
-        declared = _to_java_data_type(declared).getLogicalType().asSerializableString()
+        declared = type_text(declared)
     if not isinstance(declared, str):
         raise UsageError(f"{declared!r} is not a SQL type. Write one such as 'DOUBLE' or 'ARRAY<FLOAT>'.")
     return parse_type(declared)

@@ -25,6 +25,7 @@ from pyflink.table.types import LocalZonedTimestampType, RowType
 from pyflink.table.udf import DelegatingScalarFunction, FunctionContext
 from pyflink.table.utils import arrow_to_pandas, pandas_to_arrow
 
+from flink_gpu.operators.pyflink_internals import literal_value
 from flink_gpu.runtime.types import SqlType, parse_type
 
 Evaluation = Callable[[Sequence[Any]], Any]
@@ -76,7 +77,7 @@ class PandasUdf:
 
     def _compile(self, expression: Mapping[str, Any], functions: Mapping[str, bytes]) -> Evaluation:
         if "literal" in expression:
-            value = operation_utils._parse_constant_value(base64.b64decode(expression["literal"]))[1]
+            value = literal_value(base64.b64decode(expression["literal"]))
             return lambda _: value
         if "column" in expression:
             self._columns.append((expression["name"], parse_type(expression["type"])))

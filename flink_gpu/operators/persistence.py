@@ -27,6 +27,7 @@ from flink_gpu.operators.flow import (
     persisted_source,
     unplanned_flow,
 )
+from flink_gpu.operators.pyflink_internals import environment_of, java_of, settle_jars
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import seconds_of
 from flink_gpu.runtime.types import schema_to_json
@@ -89,8 +90,8 @@ def persist(
     if bridge.java.isStreaming() and isinstance(flow.sessions[0].source, RowInput):
         with flink_failures("Planning the table"):
             is_endless, is_updating = (
-                bridge.java.isUnbounded(table._j_table),
-                bridge.java.isUpdating(table._j_table),
+                bridge.java.isUnbounded(java_of(table)),
+                bridge.java.isUpdating(java_of(table)),
             )
         if is_updating or (is_endless and mode != "replace"):
             return _insert(table, target, planned, committer, device, is_endless)
@@ -242,16 +243,16 @@ def _insert(
     is_endless: bool,
 ) -> Table | TableResult:
     """Write through the connector, since only Flink's planner can put a stream's changes in order."""
-    bridge = Bridge.of(table._t_env)
+    bridge = Bridge.of(environment_of(table))
     if target.mode == "append" and planned.key:
         raise UsageError(
             f"{target.name!r} has a key, so rows that update or never end need mode='upsert' for it."
         )
     load_module(bridge)
-    bridge.t_env._before_execute()
+    settle_jars(bridge.t_env)
     with flink_failures("persist"):
         arguments = target.name, target.replaces, list(planned.key), target.level, device
-        result = TableResult(bridge.jvm.api.Gpu.startWriting(table._j_table, *arguments))
+        result = TableResult(bridge.jvm.api.Gpu.startWriting(java_of(table), *arguments))
         if not is_endless:
             result.wait()
             return persisted(bridge.t_env, target.name)

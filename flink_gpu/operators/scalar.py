@@ -16,6 +16,7 @@ from flink_gpu.operators.failures import mark, translate_everywhere
 from flink_gpu.operators.flow import Placement
 from flink_gpu.operators.gateway import start_jvm
 from flink_gpu.operators.mapping import function_stage, name_of, output_type, with_batching
+from flink_gpu.operators.pyflink_internals import JavaBackedFunction, java_of
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.types import Schema
 from flink_gpu.worker import plan
@@ -60,20 +61,18 @@ def udf(
     return decorate
 
 
-class _Udf(UserDefinedScalarFunctionWrapper):
-    """What PyFlink takes for a scalar function. Flink gets a `GpuScalarFunction`."""
-
+class _Udf(JavaBackedFunction):
     def __init__(self, stage: Stage, declared: Schema, placement: Placement, deterministic: bool) -> None:
         result = stage.outputs["result"].text
         super().__init__(refuse_pandas_route, None, result, "pandas", bool(deterministic), stage.name)
         self._stage, self._declared, self._placement = stage, declared, placement
 
-    def _java_user_defined_function(self) -> Any:
+    def java_function(self) -> Any:
         jvm = start_jvm()
         translate_everywhere()
         # PyFlink does not say for which environment it asks, and that one's jobs must be routed.
         for candidate in gc.get_referrers(TableEnvironment, StreamTableEnvironment):
-            if isinstance(candidate, TableEnvironment) and hasattr(candidate, "_j_tenv"):
+            if isinstance(candidate, TableEnvironment) and java_of(candidate) is not None:
                 Bridge.of(candidate)
         stage, blobs = self._stage, list[Blob]()
         template = {

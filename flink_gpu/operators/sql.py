@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from flink_gpu.operators.bridge import Bridge
+from flink_gpu.operators.pyflink_internals import java_of
 
 MODULE = "gpu"
 # Read by `sql/calls/Plans.java`.
@@ -19,6 +20,6 @@ def load_module(bridge: Bridge) -> None:
     bridge.java.addCatalog()
     if all(entry.name() != MODULE for entry in t_env.list_full_modules()):
         # Unlike a statement, this does not start the SQL parser.
-        t_env._j_tenv.loadModule(MODULE, bridge.jvm.sql.GpuModule())
+        java_of(t_env).loadModule(MODULE, bridge.jvm.sql.GpuModule())
         # Before Flink's own functions, so that its ML_PREDICT takes DOUBLE values for FLOAT inputs.
         t_env.use_modules(MODULE, *(name for name in t_env.list_modules() if name != MODULE))

@@ -8,21 +8,23 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pyflink.table import Table
 
-from flink_gpu.checks import check_count
+from flink_gpu.checks import check_count, check_seed
+from flink_gpu.distributed.gang import Event
 from flink_gpu.errors import FlinkGpuError, UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.flow import FlowTable, Placement, bridge_of, flow_of, manifest_of
 from flink_gpu.operators.gang import default_workers
 from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.operators.mapping import name_of, pickle_function
-from flink_gpu.operators.progress import LogRecord, Progress, logger
-from flink_gpu.operators.training import Settings, accepts, check_loop, make_folder, run_training
+from flink_gpu.operators.progress import LogRecord, ProgressDisplay, logger
+from flink_gpu.operators.training import accepts, check_loop, loop_request, run_training
+from flink_gpu.operators.training_calls import TrainingCall
 from flink_gpu.runtime.types import schema_of
 from flink_gpu.storage.paths import Location
 
@@ -63,45 +65,39 @@ def sweep(
         workers: The number of ranks that run at once, over all trials. Unset, as for `train`.
         output: Each trial gets a folder in it. The other arguments are those of `train`.
     """
-    settings = Settings(
-        device=Placement(device).device, seed=seed, resume=resume, restarts=restarts, timeout=timeout
-    )
+    seed, display = check_seed(seed), ProgressDisplay(progress, on_log)
     check_count(workers_per_trial, "workers_per_trial")
     if workers is not None and check_count(workers, "workers") < workers_per_trial:
         raise UsageError(f"workers_per_trial is {workers_per_trial}, which is more than workers, {workers}.")
     planned = [_Trial(number, parameters) for number, parameters in enumerate(_expand(trials))]
     one_argument = _with_parameters(loop)
     pickle_function(name_of(loop), (one_argument, [trial.parameters for trial in planned]))
-    folder = make_folder(output)
-    bridge = _plan_inputs(table, planned)
-    stopping = threading.Event()
+    shared = TrainingCall(loop_request(output, resume, restarts), display, workers_per_trial, device, timeout)
+    bridge, stopping = _plan_inputs(table, planned), threading.Event()
 
-    def run(trial: _Trial, display: Progress) -> None:
+    def run(trial: _Trial) -> None:
+        def observe(event: Event) -> None:
+            if stopping.is_set():
+                raise CancelledError
+            trial.device = trial.device or event.get("device")
+
         assert trial.table is not None
-        own_folder = None if folder is None else folder / trial.folder_name()
-        started = time.monotonic()
-        with display.run(own_folder, trial.number) as handle:
-
-            def on_event(event: dict) -> None:
-                if stopping.is_set():
-                    raise CancelledError
-                trial.device = trial.device or event.get("device")
-                handle(event)
-
-            try:
-                arguments = (workers_per_trial, settings, own_folder, on_event, trial.parameters)
-                trial.result = run_training(trial.table, one_argument, *arguments)[0]
-            except FlinkGpuError as error:
-                trial.fail(error)
+        started, folder = time.monotonic(), shared.request.output
+        request = replace(shared.request, output=folder and folder / trial.folder_name())
+        call = replace(shared, request=request, trial=trial.number, observe=observe)
+        try:
+            trial.result = run_training(trial.table, one_argument, call, seed, trial.parameters)[0]
+        except FlinkGpuError as error:
+            trial.fail(error)
         trial.seconds = time.monotonic() - started
 
     runnable = [trial for trial in planned if trial.failure is None]
     at_once = _trials_at_once(
         bridge, runnable, workers or default_workers(bridge, Placement(device)), workers_per_trial
     )
-    with Progress(progress, on_log) as display, ThreadPoolExecutor(at_once, "sweep") as pool:
+    with display, ThreadPoolExecutor(at_once, "sweep") as pool:
         try:
-            list(pool.map(run, runnable, itertools.repeat(display)))
+            list(pool.map(run, runnable))
         finally:
             stopping.set()
     return from_arrow(bridge.t_env, _results(planned))

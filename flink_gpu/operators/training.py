@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from pyflink.table import Table
 
+from flink_gpu.checks import check_count, check_seed
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.training import checkpoints
 from flink_gpu.compute.training.context import INPUT, Context
 from flink_gpu.compute.training.running import load_result, run_loop
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.flow import bridge_of, manifest_of
-from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.mapping import name_of
-from flink_gpu.operators.progress import LogRecord, Progress
-from flink_gpu.storage.paths import AnyPath, Location, locate
+from flink_gpu.operators.progress import LogRecord, ProgressDisplay
+from flink_gpu.operators.training_calls import TrainingCall
+from flink_gpu.storage.paths import Location
 from flink_gpu.worker.functions import is_generator
 
 
@@ -56,60 +56,40 @@ def train(
     """
     bridge_of(table)
     check_loop(loop)
-    settings = Settings(device=device, seed=seed, resume=resume, restarts=restarts, timeout=timeout)
-    folder = make_folder(output)
-    with Progress(progress, on_log) as display, display.run(folder) as on_event:
-        return run_training(table, loop, workers, settings, folder, on_event)
+    request, display = loop_request(output, resume, restarts), ProgressDisplay(progress, on_log)
+    call = TrainingCall(request, display, workers, device, timeout)
+    with display:
+        return run_training(table, loop, call, check_seed(seed))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The arguments that `train` and `sweep` share."""
-
-    device: str | None
-    seed: int
-    resume: bool
-    restarts: int
-    timeout: float | None
-
-    def __post_init__(self) -> None:
-        for name in ("seed", "restarts"):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**63:
-                raise UsageError(f"{name} must be a whole number that is not negative, not {value!r}.")
-        if self.timeout is not None and not (
-            isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9
-        ):
-            raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+def loop_request(output: Location | None, resume: bool, restarts: int) -> TrainingRequest:
+    """The request, with its output folder made."""
+    request = TrainingRequest.checked(output, resume, check_count(restarts, "restarts", 0))
+    try:
+        if request.output is not None:
+            request.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"The output folder {request.output} cannot be made: {error.strerror}.") from None
+    return request
 
 
 def run_training(
     table: Table,
     loop: Callable[[Context], Any],
-    workers: int | None,
-    settings: Settings,
-    folder: AnyPath | None,
-    on_event: Callable[[dict], None],
+    call: TrainingCall,
+    seed: int,
     trial: Mapping[str, Any] | None = None,
 ) -> list[Any]:
-    is_stored = manifest_of(table) is not None
-    earlier = 0 if settings.resume or folder is None else checkpoints.last_number(folder)
-    result = run_gang(
-        partial(
-            run_loop, loop=loop, seed=int(settings.seed), folder=folder, trial=trial, resumes_after=earlier
-        ),
-        name=f"train({name_of(loop)})",
+    folder, is_stored = call.request.output, manifest_of(table) is not None
+    earlier = 0 if call.request.resume or folder is None else checkpoints.last_number(folder)
+    results = call.run(
+        f"train({name_of(loop)})",
+        lambda gang, _: run_loop(gang, loop, seed=seed, folder=folder, trial=trial, resumes_after=earlier),
         inputs={INPUT: table} if is_stored else None,
         stream=None if is_stored else table,
-        workers=workers,
-        device=settings.device,
         default_group=True,
-        clears_card=True,
-        timeout=settings.timeout,
-        restarts=int(settings.restarts),
-        on_event=lambda _, event: on_event(event),
     )
-    return [load_result(content) for content in result.values]
+    return list(map(load_result, results))
 
 
 def check_loop(loop: Any) -> None:
@@ -130,14 +110,3 @@ def accepts(function: Callable[..., Any], arguments: int) -> bool:
     except ValueError:
         pass  # Some built-in callables have no signature.
     return True
-
-
-def make_folder(output: Location | None) -> AnyPath | None:
-    if output is None:
-        return None
-    folder = locate(output, "output")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"The output folder {folder} cannot be made: {error.strerror}.") from None
-    return folder

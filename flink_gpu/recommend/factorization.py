@@ -11,14 +11,13 @@ from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.checks import check_count, holds_strings, id_list
 from flink_gpu.compute import bundles
-from flink_gpu.compute.linalg.task import Task
 from flink_gpu.compute.recommend import als_files, tasks
 from flink_gpu.errors import UsageError
 from flink_gpu.operators import algorithms
 from flink_gpu.operators.environment import environment
 from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, manifest_of, schema_of_table
 from flink_gpu.operators.interchange import from_arrow, to_arrow
-from flink_gpu.recommend.inputs import environment_of
+from flink_gpu.recommend.inputs import t_env_of
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
@@ -60,14 +59,14 @@ class ALSModel:
         Args:
             seen: Also store which pairs were rated, so that `recommend` can leave them out after a load.
         """
-        bundles.prepare(path := locate(folder, "folder"))
+        bundles.RECOMMENDERS.at(path := locate(folder, "folder")).prepare()
         tables = {
             name: table if isinstance(table, pa.Table) else to_arrow(table)
             for name, table in self._tables.items()
             if seen or name != "seen"
         }
         factors = als_files.Factors(tables, self.mean, self.user_column, self.item_column)
-        bundles.write(als_files.to_bundle(factors), path)
+        als_files.to_bundle(factors).write(path)
 
     def predict(
         self, table: TableOrStream, *, output: str = "score", device: str | None = None
@@ -76,7 +75,7 @@ class ALSModel:
 
         A user or item that had no ratings has a vector and a bias of 0. A NULL id gives NULL.
         """
-        self._t_env = self._t_env or environment_of(table)
+        self._t_env = self._t_env or t_env_of(table)
         self._check_pairs(table)
         references = {}
         for name, factors in (("users", self.users), ("items", self.items)):
@@ -88,7 +87,7 @@ class ALSModel:
             inputs=[self.user_column, self.item_column],
             outputs={output: parse_type("FLOAT")},
             library="arrow",
-            function="flink_gpu.compute.recommend.als_jobs:PairScorer",
+            function=tasks.PairStage,
             constants={"mean": self.mean},
             tables=references,
             trusted=True,
@@ -116,21 +115,15 @@ class ALSModel:
         if exclude is True and "seen" not in self._tables:
             raise UsageError("The model was saved without its rated pairs. Pass exclude= a table, or False.")
         if not isinstance(exclude, bool):
-            self._t_env = self._t_env or environment_of(exclude)
+            self._t_env = self._t_env or t_env_of(exclude)
         strings = holds_strings(schema_of_table(self.users), "id", "users")
-        arguments = {
-            "user": self.user_column,
-            "item": self.item_column,
-            "mean": self.mean,
-            "k": check_count(k, "k"),
-            "wanted": None if users is None else id_list(users, strings, "users"),
-        }
+        wanted = None if users is None else id_list(users, strings, "users")
+        task = tasks.best_items(self.user_column, self.item_column, self.mean, check_count(k, "k"), wanted)
         inputs = {"users": self.users, "items": self.items}
         if exclude is not False:
             seen = self._table("seen") if exclude is True else exclude
             self._check_pairs(seen)
             inputs["seen"] = algorithms.narrowed(seen, [self.user_column, self.item_column])
-        task = Task("recommend.als_jobs:recommend", arguments)
         done = algorithms.run("recommend", task, inputs, outputs=["result"], workers=workers, device=device)
         return done.tables["result"]
 

@@ -9,11 +9,10 @@ from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.compute.recommend.parquet_rows import ParquetRows
-from flink_gpu.errors import UsageError
 from flink_gpu.formats.parquet import ParquetScan
 from flink_gpu.operators.algorithms import narrowed
 from flink_gpu.operators.data_streams import FlowStream, StreamColumns
-from flink_gpu.operators.flow import FileInput, FlowTable, bridge_of, flow_of, schema_of_table
+from flink_gpu.operators.flow import FileInput, FlowTable, bridge_of, common_bridge, flow_of, schema_of_table
 from flink_gpu.runtime.types import arrow_schema
 
 
@@ -21,7 +20,7 @@ def columns_of(rows: Table | DataStream) -> pa.Schema:
     return arrow_schema(schema_of_table(rows))
 
 
-def environment_of(rows: Table | DataStream) -> TableEnvironment:
+def t_env_of(rows: Table | DataStream) -> TableEnvironment:
     if isinstance(rows, DataStream):
         return (rows.origin if isinstance(rows, FlowStream) else StreamColumns.of(rows)).bridge.t_env
     return bridge_of(rows).t_env
@@ -32,8 +31,7 @@ def gang_inputs(
 ) -> tuple[dict[str, Table], dict[str, ParquetRows]]:
     """The tables that a gang persists first, and those that its ranks read from their Parquet files."""
     columns = list(dict.fromkeys(columns))
-    if len({id(bridge_of(table)) for table in tables.values()}) > 1:
-        raise UsageError("The tables belong to different environments. Make them all from one.")
+    common_bridge(tables.values())
     in_place = {name: rows for name, table in tables.items() if (rows := _in_place(table, columns))}
     return {
         name: narrowed(table, columns) for name, table in tables.items() if name not in in_place

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import als_files
@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     import torch
     from pyflink.table import TableEnvironment
 
+    from flink_gpu.recommend.model import Model
+
 
 def load(
     folder: Location, *, module: torch.nn.Module | None = None, t_env: TableEnvironment | None = None
-) -> Any:
+) -> Model | ALSModel:
     """The `Model` or `ALSModel` that was saved in `folder`. This starts no JVM.
 
     Args:
@@ -25,7 +27,7 @@ def load(
         t_env: For ALS, the environment of `users`, `items` and `recommend`. Unset, that of the first table
             that the model is given, or else a new one.
     """
-    bundle = bundles.read(path := locate(folder, "folder"))
+    bundle = bundles.Bundle.read(path := locate(folder, "folder"))
     if bundle.format == bundles.ALS_FORMAT:
         if module is not None:
             raise UsageError(f"{path} holds an ALS model. Leave out module=.")

@@ -10,8 +10,9 @@ import pyarrow as pa
 import torch
 from pyflink.table import Table, TableEnvironment
 
+from flink_gpu import checks
 from flink_gpu.compute import bundles
-from flink_gpu.compute.recommend import checks, scoring
+from flink_gpu.compute.recommend import scoring
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, Features
 from flink_gpu.compute.recommend.metrics import Metrics
@@ -21,7 +22,7 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, bridge_of, manifest_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
-from flink_gpu.recommend.inputs import columns_of, environment_of, gang_inputs
+from flink_gpu.recommend.inputs import columns_of, gang_inputs, t_env_of
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.blobs import pack
 from flink_gpu.runtime.types import parse_type
@@ -74,15 +75,15 @@ class Model:
                 writer.write_table(rows)
             shipped["blobs"] = {"model": sink.getvalue().to_pybytes()}
         else:
-            manifest = manifest_of(self._as_table(environment_of(table)))
+            manifest = manifest_of(self._as_table(t_env_of(table)))
             assert manifest is not None
             shipped["tables"] = {"model": manifest.reference}
         stage = Stage(
             name=self.config.model,
             inputs=self.features.columns,
-            outputs={checks.text(output, "output"): parse_type("FLOAT")},
+            outputs={checks.check_text(output, "output"): parse_type("FLOAT")},
             library="arrow",
-            function="flink_gpu.compute.recommend.scoring:Predictor",
+            function=scoring.Predictor,
             constants={"columns": self.features.columns},
             pickled=None if self._module is None else pack((None, {"module": [self._module]})),
             trusted=True,
@@ -107,7 +108,6 @@ class Model:
             inputs={"model": self._as_table(t_env), **inputs},
             workers=workers,
             device=device,
-            restarts=0,
         ).values[0]
 
     def vectors(self, t_env: TableEnvironment, feature: str) -> Table:
@@ -122,7 +122,7 @@ class Model:
 
     def save(self, folder: Location) -> None:
         """Write the model for `load` and `ML_PREDICT`, replacing any recommender there in one step."""
-        bundles.write(self._stored.bundle, locate(folder, "folder"))
+        self._stored.bundle.write(locate(folder, "folder"))
 
     def _require_module(self) -> None:
         if self._module is None:

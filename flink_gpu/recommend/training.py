@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from pyflink.table import Table
 
 from flink_gpu.compute import bundles
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.recommend import trainer
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.specs import (
@@ -27,7 +27,8 @@ from flink_gpu.errors import UsageError
 from flink_gpu.operators.algorithms import too_small_for_a_gpu
 from flink_gpu.operators.flow import bridge_of
 from flink_gpu.operators.gang import run_gang
-from flink_gpu.operators.progress import LogRecord, Progress
+from flink_gpu.operators.progress import LogRecord, ProgressDisplay
+from flink_gpu.operators.training_calls import TrainingCall
 from flink_gpu.recommend.inputs import columns_of, gang_inputs
 from flink_gpu.recommend.model import Model
 from flink_gpu.storage.paths import Location
@@ -48,7 +49,7 @@ def train(
     resume: bool = False,
     workers: int | None = None,
     device: str | None = None,
-    restarts: int = 0,
+    restarts: int | None = None,
     progress: bool | None = None,
     on_log: Callable[[LogRecord], None] | None = None,
     **settings: Any,
@@ -69,15 +70,19 @@ def train(
         resume: Go on from any checkpoint in `output`, on the same rows and any number of workers.
         workers: The number of ranks. Unset, one for each GPU, up to the parallelism.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. Unset, the option `gpu.device`.
-        restarts: How often all ranks start again from their checkpoint after a failure.
+        restarts: How often all ranks start again from their checkpoint after a failure. Unset, Flink's
+            restart strategy decides.
         progress: Whether to show progress. Unset, only in a terminal or notebook.
         on_log: Called on the client with the losses and each epoch's figures.
         settings: Fields of `TrainingConfig`, such as `dim`, `epochs` and `seed`.
     """
     t_env = bridge_of(table).t_env
-    request = trainer.Request.create(
+    request, display = TrainingRequest.checked(output, resume, restarts), ProgressDisplay(progress, on_log)
+    call = TrainingCall(request, display, workers, device)
+    learning = trainer.Learning.create(
         columns_of(table),
         None if validation is None else columns_of(validation),
+        request,
         label=label,
         dense=dense,
         categorical=categorical,
@@ -85,32 +90,18 @@ def train(
         buckets=buckets,
         positive=positive,
         model=model,
-        output=output,
-        resume=resume,
-        restarts=restarts,
-        run=uuid.uuid4().hex,
         **settings,
     )
     tables = {INPUT: table} if validation is None else {INPUT: table, trainer.VALIDATION: validation}
-    inputs, in_place = gang_inputs(tables, [*request.specs.kinds, label])
-    request, module, folder = replace(request, in_place=in_place), request.module, request.output
-    with Progress(progress, on_log) as display, display.run(folder) as on_event:
-        parts = run_gang(
-            partial(trainer.train, request=request),
-            name="recommend.train",
-            inputs=inputs,
-            t_env=t_env,
-            workers=workers,
-            device=device,
-            stay_on_cpu=None if in_place or module is not None else too_small_for_a_gpu(inputs.values()),
-            clears_card=True,
-            restarts=int(restarts),
-            on_event=lambda _, event: on_event(event),
-        ).values
+    inputs, in_place = gang_inputs(tables, [*learning.specs.kinds, label])
+    body, module = partial(trainer.train, learning=replace(learning, in_place=in_place)), learning.module
+    stay_on_cpu = None if in_place or module is not None else too_small_for_a_gpu(inputs.values())
+    with display:
+        parts = call.run("recommend.train", body, inputs=inputs, t_env=t_env, stay_on_cpu=stay_on_cpu)
     files = {name: content for _, own in parts for name, content in own.items()}
     trained = Model(bundles.Bundle(bundles.NETWORK_FORMAT, parts[0][0], files), module)
-    if folder is not None:
-        trained.save(folder)
+    if request.output is not None:
+        trained.save(request.output)
     return trained
 
 

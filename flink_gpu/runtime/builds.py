@@ -21,7 +21,7 @@ class Build:
 
     def torch_command(self) -> str:
         index = f" --index-url {self.torch_index}" if self.torch_index else ""
-        return f"pip uninstall --yes torch && pip install{index} 'torch>=2.11'"
+        return f"pip uninstall --yes torch && pip install{index} 'torch>=2.11,<2.17'"
 
 
 def cupy_command(cuda: int) -> str:

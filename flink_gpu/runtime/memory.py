@@ -96,17 +96,6 @@ def capacity(gpu: torch.device) -> int:
     return min(allowed_bytes(gpu), torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu))
 
 
-def release_unused(device: Device, *, with_scratch: bool = False) -> None:
-    """Give back what torch's pools hold and no tensor uses, and `with_scratch` cuBLAS's workspaces too."""
-    if device.kind == "cuda":
-        import torch
-
-        if with_scratch:
-            torch._C._cuda_clearCublasWorkspaces()
-        torch._C._host_emptyCache()
-        torch.cuda.empty_cache()
-
-
 @cache
 def share_pool_with_cupy() -> None:
     """Have CuPy draw on torch's pool, as soon as anything imports it."""

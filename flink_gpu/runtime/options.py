@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -11,25 +10,21 @@ from datetime import timedelta
 from importlib import resources
 from typing import Any
 
+from flink_gpu.checks import check_size, suggestion
 from flink_gpu.errors import UsageError
 
 DECLARED: dict[str, dict[str, Any]] = json.loads(
     resources.files(__package__).joinpath("options.json").read_text()
 )
 
-_BYTES = {"": 1, "b": 1, "bytes": 1} | {
-    f"{prefix}{suffix}": 1024**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix in ("", "b", "ib")
-}
 _SECONDS = {"": 1e-3, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
-def _scaled(text: str, units: Mapping[str, float]) -> float:
+def _seconds(text: str) -> float:
     match = re.fullmatch(r"(\d+)\s*([a-z]*)", text.lower())
-    if match is None or match[2] not in units:
+    if match is None or match[2] not in _SECONDS:
         raise ValueError(text)
-    return int(match[1]) * units[match[2]]
+    return int(match[1]) * _SECONDS[match[2]]
 
 
 def _within(value: float, low: float, high: float) -> Any:
@@ -44,7 +39,7 @@ def seconds_of(duration: object, name: str) -> float:
         return duration.total_seconds()
     with suppress(ValueError):
         if isinstance(duration, str) and not duration.strip().isdecimal():
-            return _scaled(duration.strip(), _SECONDS)
+            return _seconds(duration.strip())
     raise UsageError(f"{name} must be a duration such as '30 s', or a timedelta, not {duration!r}.")
 
 
@@ -61,8 +56,8 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "flag": (lambda text: bool(["false", "true"].index(text.lower())), "'true' or 'false'"),
     "count": (lambda text: _within(int(text), 1, 2**31 - 1), "a positive whole number"),
     "probability": (lambda text: _within(float(text), 0, 1), "a number from 0 to 1"),
-    "size": (lambda text: int(_scaled(text, _BYTES)), "a size such as '512 mb'"),
-    "duration": (lambda text: _scaled(text, _SECONDS), "a duration such as '30 s'"),
+    "size": (lambda text: check_size(text, "size", 0), "a size such as '512 mb'"),
+    "duration": (_seconds, "a duration such as '30 s'"),
 }
 
 
@@ -72,8 +67,7 @@ class Options:
     def __init__(self, given: Mapping[str, str] | None = None) -> None:
         self.given = dict(given or {})
         for key in self.given.keys() - DECLARED.keys():
-            close = difflib.get_close_matches(key, DECLARED, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "See docs/configuration.md."
+            hint = suggestion(key, DECLARED, "See docs/configuration.md.")
             raise UsageError(f"Unknown option {key!r}. {hint}")
         self._values = {key: self._parse(key) for key in DECLARED}
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.checks import require_columns
 from flink_gpu.errors import UsageError
 
 MAX_NESTING = 64
@@ -296,7 +297,5 @@ def select_columns(schema: Schema, names: Iterable[str]) -> Schema:
     """The named columns, in the order given."""
     if isinstance(names, str):
         raise UsageError(f"Columns are given as a list: write [{names!r}].")
-    try:
-        return {name: schema[name] for name in names}
-    except KeyError as missing:
-        raise UsageError(f"The table has no column {missing}. Its columns are {list(schema)}.") from None
+    require_columns(schema, names := list(names))
+    return {name: schema[name] for name in names}

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -18,6 +19,7 @@ from flink_gpu.storage.blocks import BLOCK_FILE, GENERATION, Block
 from flink_gpu.storage.folders import DamagedError, Folder, MissingFileError
 from flink_gpu.storage.leases import Lease
 from flink_gpu.storage.manifests import FORMAT, Manifest
+from flink_gpu.storage.paths import AnyPath, RemotePath
 from flink_gpu.storage.versions import DROPPED, Newest, VersionLog
 
 MANIFEST = "manifest.json"
@@ -74,6 +76,11 @@ class BlockStore:
         if not GENERATION.fullmatch(generation):
             raise StorageError(f"{generation!r} is not a generation of a persisted table.")
         return self.generations / generation
+
+    def path_of(self, generation: str) -> AnyPath:
+        """`folder`, for code that also takes the user's own paths."""
+        folder = self.folder(generation)
+        return Path(folder.path) if folder.is_local else RemotePath(self.root, folder.path)
 
     def log(self, name_hash: str) -> VersionLog:
         return VersionLog(self.top / "versions" / name_hash)

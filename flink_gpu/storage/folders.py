@@ -191,11 +191,7 @@ class Folder:
 
     def _sync(self, path: str, durable: bool) -> None:
         if durable and self.is_local:
-            descriptor = os.open(Path(path), os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(Path(path))
 
     @contextmanager
     def _explaining(self, action: str, path: str) -> Iterator[None]:
@@ -209,6 +205,16 @@ class Folder:
                 f"{path} cannot be {action}: {reason}. Check its space and permissions, or choose "
                 "another folder."
             ) from None
+
+
+def sync(path: object) -> None:
+    """Make a local file, or a folder's entries, survive a power cut."""
+    if isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def patiently(action: Callable[[], T]) -> T:

@@ -18,6 +18,7 @@ from typing import BinaryIO, Literal, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
+from flink_gpu.checks import check_path, looks_like_uri
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime.interrupts import uninterrupted
 from flink_gpu.storage.folders import Folder, file_system
@@ -30,8 +31,6 @@ INCOMPLETE = "_INCOMPLETE"
 _REQUESTS_AT_ONCE = 16
 _UPLOAD_BYTES = 32 << 20
 _URI = re.compile(r"(?P<scheme>[^:]*)://(?:[^?]*@)?(?P<host>[^/?]*)")
-# What `Path` leaves of a URI.
-_MANGLED_URI = re.compile(r"(s3|hdfs):/(?!/)")
 
 
 @dataclass(frozen=True, order=True, repr=False)
@@ -215,24 +214,23 @@ Location = str | os.PathLike[str] | RemotePath
 
 
 def is_uri(location: object) -> bool:
-    if not isinstance(location, str | os.PathLike):
-        return isinstance(location, RemotePath)
-    return "://" in os.fspath(location) or bool(_MANGLED_URI.match(os.fspath(location)))
+    return (
+        looks_like_uri(location)
+        if isinstance(location, str | os.PathLike)
+        else isinstance(location, RemotePath)
+    )
 
 
 def as_path(location: Location, argument: str = "The path") -> AnyPath:
     """A local path as it is, or what a URI names. A URI's bucket must exist."""
     if isinstance(location, RemotePath):
         return location
-    if not isinstance(location, str | os.PathLike):
-        raise UsageError(f"{argument} must be a path or a URI, not {type(location).__name__}.")
-    text = os.fspath(location)
-    if _MANGLED_URI.match(text):
+    if not looks_like_uri(text := check_path(location, argument)):
+        return Path(text)
+    if "://" not in text:
         raise UsageError(
             f"{argument} is a URI that has lost a slash, as in a Path. Pass the URI as a string."
         )
-    if "://" not in text:
-        return Path(text)
     folder = Folder.at(text)
     if folder.is_local:
         return Path(folder.path or "/")

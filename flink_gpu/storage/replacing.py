@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -18,10 +19,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from flink_gpu.errors import StorageError
+from flink_gpu.storage.folders import sync
 from flink_gpu.storage.paths import AnyPath, RemotePath
 
 T = TypeVar("T")
 
+PARTIAL_FILE = re.compile(r"\.partial-[0-9a-f]{32}")
 _TRANSFER_PREFIX = "flink-gpu-transfer-"
 _READ_BYTES = 8 << 20
 
@@ -42,47 +45,55 @@ def partial_for(folder: AnyPath) -> Iterator[Path]:
         with transfer_folder() as local:
             yield local / "partial"
         return
-    path = folder / f".partial-{uuid.uuid4().hex}"
+    path = folder / partial_name()
     try:
         yield path
     finally:
         path.unlink(missing_ok=True)
 
 
-def put(partial: Path, path: AnyPath) -> None:
+def partial_name() -> str:
+    return f".partial-{uuid.uuid4().hex}"
+
+
+def put(partial: Path, path: AnyPath, *, durable: bool = False) -> None:
     if isinstance(path, RemotePath):
         with partial.open("rb") as file:
-            path.upload(file)
-    else:
-        keep_permissions(partial, path)
-        partial.replace(path)
+            return path.upload(file)
+    if durable:
+        sync(partial)
+    keep_permissions(partial, path)
+    partial.replace(path)
 
 
-def write_durably(path: AnyPath, content: bytes, partial_name: str) -> None:
-    """Replace the file in one step. On a disk, it is written under `partial_name` first."""
+def write_durably(path: AnyPath, content: bytes) -> None:
+    """Replace the file in one step, which a power cut does not undo."""
     if isinstance(path, RemotePath):
         return path.write_bytes(content)
-    (partial := path.with_name(partial_name)).write_bytes(content)
-    sync(partial)
-    put(partial, path)
+    with partial_for(path.parent) as partial:
+        partial.write_bytes(content)
+        put(partial, path, durable=True)
+    sync(path.parent)
 
 
 def copy_file(source: AnyPath, target: AnyPath) -> None:
-    """A remote `target` appears whole or not at all. A local one shares a local source's bytes if it can."""
-    if isinstance(target, Path):
+    """The `target` appears whole or not at all. A local one shares a local source's bytes if it can."""
+    if isinstance(source, RemotePath) and isinstance(target, RemotePath):
+        with suppress(OSError):  # The server copies by itself, but at most 5 GB.
+            if source.system.type_name == "s3" and source.system == target.system:
+                return source.system.copy_file(source.path, target.path)
+    if isinstance(target, RemotePath):
+        with on_this_machine(source) as local:
+            return put(local, target)
+    with partial_for(target.parent) as partial:
         if isinstance(source, RemotePath):
-            return source.download(target)
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copyfile(source, target)
-        return
-    if isinstance(source, RemotePath) and source.system.type_name == "s3" and source.system == target.system:
-        # The server copies by itself, but at most 5 GB.
-        with suppress(OSError):
-            return source.system.copy_file(source.path, target.path)
-    with on_this_machine(source) as local:
-        put(local, target)
+            source.download(partial)
+        else:
+            try:
+                os.link(source, partial)
+            except OSError:
+                shutil.copyfile(source, partial)
+        put(partial, target, durable=True)
 
 
 @contextmanager
@@ -142,16 +153,6 @@ def read_while_replaced(manifest: AnyPath, read: Callable[[], T]) -> T:
         except StorageError:
             if version() == before:
                 raise
-
-
-def sync(path: AnyPath) -> None:
-    """Make a file, or a folder's entries, survive a power cut."""
-    if isinstance(path, Path):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def keep_permissions(new: Path, old: Path) -> None:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.batches import IrregularVectorError
 from flink_gpu.runtime.devices import CPU, Array, Device, to_tensor
+from flink_gpu.runtime.shares import share_bounds
 from flink_gpu.runtime.types import Schema, SqlType, arrow_schema, select_columns
 from flink_gpu.storage.blocks import HIDDEN, ROW_ID, Block
 from flink_gpu.storage.cache import BlockCache
@@ -23,10 +24,6 @@ from flink_gpu.storage.runs import OpenBlock, Run, next_runs
 
 if TYPE_CHECKING:
     import torch
-
-
-def share_bounds(total: int, share: int, shares: int) -> tuple[int, int]:
-    return total * share // shares, total * (share + 1) // shares
 
 
 class StoredRows:

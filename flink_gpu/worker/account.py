@@ -82,7 +82,7 @@ class Account:
     def _release(self) -> None:
         gc.collect()  # Models are often in reference cycles.
         with suppress(RuntimeError):  # A broken context fails the session that broke it.
-            memory.release_unused(self._device)
+            release_unused(self._device)
         self._supervisor.send({"type": "cached", "bytes": self._cache.device.used})
 
     def _ask(self, question: str, **details: Any) -> Any:
@@ -108,3 +108,10 @@ class Account:
                 self._cache.device.budget = min(self._cache.device.budget, request["bytes"])
         self._release()
         self._supervisor.send({"type": "answer", "number": request["number"], "value": has_freed})
+
+
+def release_unused(device: Device, *, with_scratch: bool = False) -> None:
+    if device.kind == "cuda":
+        from flink_gpu.distributed import torch_internals
+
+        torch_internals.release_unused(with_scratch=with_scratch)

@@ -166,7 +166,7 @@ def _build(stage: Stage, key: _Key, tables: Mapping[str, Any]) -> tuple[Function
     target: Any
     target, pickled_constants = unpickle(stage.pickled) if stage.pickled else (None, {})
     if stage.function is not None:
-        target = _resolve(stage.function)
+        target = _resolve(str(stage.function))
     constants = {name: _place(value, stage, device) for name, value in pickled_constants.items()}
     given = {name: blobs.contents_of(blob) for name, blob in stage.blobs.items()}
     constants |= {**stage.constants, **given, **tables}

@@ -13,12 +13,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from flink_gpu.distributed.gang import BatchStream, Event, TooLargeForGpuError
 from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, StorageError, UsageError
 from flink_gpu.runtime import memory, pickling
 from flink_gpu.runtime.batches import ColumnBatch
@@ -27,9 +28,8 @@ from flink_gpu.runtime.thread_pools import thread_pools
 from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.blocks import Block
-from flink_gpu.storage.folders import Folder, patiently
+from flink_gpu.storage.folders import patiently
 from flink_gpu.storage.manifests import Manifest
-from flink_gpu.storage.paths import AnyPath, RemotePath
 from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.writing import BlockWriter
 from flink_gpu.worker.functions import blaming, function_error, unpickle
@@ -116,7 +116,7 @@ class RankStream(Sink):
 
 
 class Rank:
-    """What a gang's body is given."""
+    """The `Gang` that a body is given."""
 
     def __init__(
         self,
@@ -130,40 +130,32 @@ class Rank:
         self._store = BlockStore(spec["root"])
         self.rank, self.size, self.group = group.rank, group.size, group
         self.attempt: int = spec["attempt"]
+        self.run_id: str = spec["call"]["run"] if "call" in spec else spec["generation"]
         self.options = context.options
         self.placement = context.device
         self.device: torch.device = context.device.torch
         self.device_reason: str = context.metrics()["deviceReason"]
         self.may_fall_back, self.note_fallback = context.may_fall_back, context.note_fallback
-        self.stream = stream
+        self.stream: BatchStream | None = stream
         self.inputs: dict[str, StoredRows] = {
             name: StoredRows(manifest, context.cache, context.device).share(self.rank, self.size)
             for name, manifest in inputs.items()
         }
         self.outputs: dict[str, str] = dict(spec.get("outputs", {}))
         """The generation that each output is written to."""
-        self.files: Folder = self._store.folder(spec["generation"])
-        """Shared by the ranks and the client, across attempts, until the run ends."""
+        self._files = self._store.folder(spec["generation"])
+        self.folder = self._store.path_of(spec["generation"])
         self._outputs: dict[str, tuple[Schema, BlockWriter]] = {}
         self._events: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._event_files = count()
 
-    @property
-    def folder(self) -> AnyPath:
-        """`files`, as a path."""
-        return Path(self.files.path) if self.files.is_local else RemotePath(self._store.root, self.files.path)
-
-    def emit(self, event: Mapping[str, Any]) -> None:
-        """Send a JSON event to the client. Any thread may call this, and it never waits."""
+    def emit(self, event: Event) -> None:
         if "call" not in self._spec:
             self._events.put(json.dumps(event))
-        elif event.get("kind") == "warning":  # SQL and Java have only the log.
+        elif "message" in event:  # SQL and Java have only the log.
             print(event["message"])
-        elif event.get("event") == "epoch":
-            print("epoch {epoch}/{epochs}  loss {loss:.3f}".format_map(event))
 
     def write(self, name: str, rows: pa.Table | pa.RecordBatch) -> None:
-        """Add rows to an output table. Write an empty table at least, so that its columns are known."""
         if name not in self._outputs:
             block_bytes = self.options["gpu.persist.block-size"]
             writer = BlockWriter(self._store, self.outputs[name], block_bytes, self._context.cache)
@@ -178,7 +170,7 @@ class Rank:
             name: (schema_to_json(schema), writer.flush()) for name, (schema, writer) in self._outputs.items()
         }
 
-    def _leave_result(self, value: Any, link: Link, is_fed_by_flink: bool) -> None:
+    def leave_result(self, value: Any, link: Link, is_fed_by_flink: bool) -> None:
         outputs = self.written()
         try:
             pickled = pickling.dumps((_on_host(value), outputs))
@@ -194,23 +186,23 @@ class Rank:
         if len(signed) * self.size <= _INLINE_RESULT_BYTES and not is_fed_by_flink:
             receipt["contents"] = base64.b64encode(signed).decode()
         else:
-            patiently(lambda: self.files.write(name, signed))
+            patiently(lambda: self._files.write(name, signed))
         link.send_batch(json_rows("receipt", [receipt]))
 
     @contextmanager
-    def _sending_events(self) -> Iterator[None]:
+    def sending_events(self) -> Iterator[None]:
         done = threading.Event()
 
         def send() -> None:
             events: list[str] = []
             while True:
-                last = done.wait(_EVENT_SECONDS if self.files.is_local else _REMOTE_EVENT_SECONDS)
+                last = done.wait(_EVENT_SECONDS if self._files.is_local else _REMOTE_EVENT_SECONDS)
                 events += [self._events.get() for _ in range(self._events.qsize())]
                 # Events that cannot be written now go with the next.
                 with suppress(StorageError):
                     if events:
                         name = f"events-{self.attempt}-{self.rank}-{next(self._event_files)}"
-                        self.files.write(name, "\n".join(events).encode())
+                        self._files.write(name, "\n".join(events).encode())
                         events = []
                 if last:
                     return
@@ -231,7 +223,9 @@ def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
 
     spec, rank, size = plan["sink"], context.subtask, context.task["parallelism"]
     if call := Call(spec["call"], context, link) if "call" in spec else None:
-        body, inputs = call.run, call.inputs
+        from flink_gpu.worker.serving.algorithms import ALGORITHMS
+
+        body, inputs = partial(call.run, algorithm=ALGORITHMS[spec["call"]["algorithm"]].run), call.inputs
     else:
         BlockStore(spec["root"]).require_open(spec["generation"])
         with blaming(f"Loading {plan['name']}"):
@@ -242,6 +236,8 @@ def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
         context.account.clear_card(
             {generation for table in inputs.values() for generation in table.generations}
         )
+    if "fallback" in spec:
+        context.note_fallback(spec["fallback"])
     if spec.get("was_crowded"):
         context.cache.device.set_budget(0)  # Its own input would only crowd the card again.
 
@@ -269,7 +265,7 @@ def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
                 spec = spec | call.join(group)
             gang = Rank(spec, context, group, inputs, _open_stream(plan, context, link, stack))
             with _naming_remedies(plan, context):
-                with gang._sending_events(), replay.refused(spec.get("graph_refusal")):
+                with gang.sending_events(), replay.refused(spec.get("graph_refusal")):
                     value = body(gang)
                 context.device.synchronize()
     except GangError:
@@ -282,7 +278,7 @@ def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
             raise _out_of_memory(context, failure) from None
         raise function_error(f"Rank {rank} of {plan['name']}", failure) from failure
     if not call:
-        gang._leave_result(value, link, plan["source"]["kind"] == "ring")
+        gang.leave_result(value, link, plan["source"]["kind"] == "ring")
 
 
 @contextmanager
@@ -296,6 +292,9 @@ def _naming_remedies(plan: Mapping[str, Any], context: Session) -> Iterator[None
         context.leftovers.spoil()
         error = DeviceError(f"On {context.device}, {failure}.")
         raise with_remedy(error, sink={"graph_refusal": str(failure)}) from None
+    except TooLargeForGpuError as failure:
+        changes = {"sink": {"fallback": str(failure)}, "worker": {"stay_on_cpu": str(failure)}}
+        raise with_remedy(OutOfMemoryError(f"Rank {context.subtask}: {failure}."), **changes) from None
     except FlinkGpuError:
         raise
     except Exception as failure:

@@ -9,9 +9,9 @@ from typing import Any
 
 import wrapt
 
-from flink_gpu.runtime import memory
 from flink_gpu.runtime.devices import Device
 from flink_gpu.worker import functions, user_code
+from flink_gpu.worker.account import release_unused
 
 
 class Leftovers:
@@ -66,10 +66,11 @@ class Leftovers:
                 # A failed kernel leaves the CUDA context unusable for good.
                 device.synchronize()
                 # A kept model may hold a CUDA graph, which points into the libraries' scratch space.
-                memory.release_unused(device, with_scratch=not (self._sessions or functions.keeps_any()))
+                release_unused(device, with_scratch=not (self._sessions or functions.keeps_any()))
             except RuntimeError:
                 return False
-            return not self._is_spoilt
+            rendezvous = sys.modules.get("flink_gpu.distributed.rendezvous")
+            return not (self._is_spoilt or (rendezvous and rendezvous.outlives_its_gang()))
 
     def _remember_original(self, _torch: object) -> None:
         from flink_gpu.runtime import torch_flags

@@ -6,7 +6,7 @@ The JVM writes plans too, in `sql/calls/`. docs/architecture.md lists the kinds 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -44,8 +44,8 @@ class Stage:
     outputs: Schema
     shape: Shape = "map"
     library: str = "array"
-    function: str | None = None
-    """`package.module:name`, where the function is not pickled."""
+    function: Callable[..., Any] | str | None = None
+    """A module's own function or class, or as it travels `package.module:name`. Any other is `pickled`."""
     pickled: Blob | None = None
     """`blobs.pack` of `(function or None, constants)`."""
     constants: Mapping[str, Any] = field(default_factory=dict)
@@ -104,7 +104,7 @@ class Stage:
             "outputs": schema_to_json(self.outputs),
             "shape": self.shape,
             "library": self.library,
-            "function": self.function,
+            "function": f"{named.__module__}:{named.__name__}" if callable(named := self.function) else named,
             "pickled": None if self.pickled is None else add_blob(blobs, self.pickled),
             "constants": dict(self.constants),
             "blobs": {name: add_blob(blobs, blob) for name, blob in self.blobs.items()},

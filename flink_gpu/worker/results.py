@@ -72,7 +72,11 @@ def _from_pandas(value: Any, type_: SqlType, stage: Stage) -> Any:
 
 def owner_of(array: Any) -> Any:
     """The array of which this is a view, or else itself."""
-    base = array._base if is_tensor(array) else getattr(array, "base", None)
+    base = getattr(array, "base", None)
+    if is_tensor(array):
+        from flink_gpu.distributed.torch_internals import base_of
+
+        base = base_of(array)
     return base if is_tensor(base) or isinstance(base, np.ndarray) else array
 
 

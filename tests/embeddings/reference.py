@@ -6,13 +6,14 @@ import pyarrow as pa
 import torch
 from torch.nn.functional import logsigmoid
 
-from flink_gpu.compute.embeddings.config import MODELS, TrainingConfig
+from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.sampling import Sampler
 
 LOSSES = ("softmax", "margin", "logistic", "self_adversarial")
 CASES = {
-    f"{model}-{loss}": {"model": model, "loss": loss} for model, loss in itertools.product(MODELS, LOSSES)
+    f"{model}-{loss}": {"model": model, "loss": loss}
+    for model, loss in itertools.product(list(BUILT_IN), LOSSES)
 } | {
     "odd-width": {"model": "distmult", "dim": 7},
     "several-tiles": {"model": "complex", "dim": 300, "negatives": 1100, "chunks": 1, "batch_size": 3},

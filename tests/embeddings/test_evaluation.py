@@ -4,9 +4,9 @@ import scipy.stats
 import torch
 from sklearn.metrics import roc_auc_score
 
-from flink_gpu.compute.embeddings.config import MODELS
-from flink_gpu.compute.embeddings.decoders import BUILT_IN, make_decoder
-from flink_gpu.compute.embeddings.evaluation import Ranker
+from flink_gpu.compute.embeddings.decoders import BUILT_IN
+from flink_gpu.compute.embeddings.evaluation import Ranker, sample_rows, summarise, tile_for
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.errors import NumericalError
 from tests.embeddings.reference import score
 
@@ -44,16 +44,26 @@ def one_by_one(model, test, known, entities, relations, candidates=range(ENTITIE
     return np.array(ranks), np.array(aucs)
 
 
-@pytest.mark.parametrize("model", [*MODELS, "module"])
+def measured(test, known, decoder, entities, relations, tile=None, sample=None):
+    test, known, ids = (
+        test.cpu().numpy(),
+        known.cpu().numpy(),
+        np.arange(ENTITIES) if sample is None else sample,
+    )
+    ranker, tile = Ranker(test, [test, known], RELATIONS), tile or tile_for(entities.device)
+    ranks = ranker.ranks(decoder, relations, entities[ranker.ends], [(0, ids, entities[ids])], tile)
+    return summarise(ranks, unseen=2, candidates=len(ids))
+
+
+@pytest.mark.parametrize("model", [*BUILT_IN, "module"])
 def test_matches_ranking_one_query_at_a_time(device, model):
     decoder, model = (
-        (BUILT_IN[model], model) if model in MODELS else (make_decoder("custom", Score()), "distmult")
+        (BUILT_IN[model], model) if model in BUILT_IN else (make_decoder("custom", Score()), "distmult")
     )
     ranks, aucs = one_by_one(model, *setting(model))
     test, known, entities, relations = (part.to(device) for part in setting(model))
-    ranker = Ranker(test, known, ENTITIES, RELATIONS, unseen=2)
     for tile in (None, (5, 7), (24, 1)):
-        metrics = ranker.metrics(decoder, entities, relations, tile)
+        metrics = measured(test, known, decoder, entities, relations, tile)
         assert (metrics.edges, metrics.unseen, metrics.candidates) == (12, 2, ENTITIES)
         found = (
             metrics.mrr,
@@ -69,26 +79,25 @@ def test_matches_ranking_one_query_at_a_time(device, model):
 
 def test_sampled_ranks_are_ranks_among_the_sample(device):
     test, known, entities, relations = (part.to(device) for part in setting("complex"))
-    ranker = Ranker(test, known, ENTITIES, RELATIONS, candidates=12, seed=5)
-    ranks, aucs = one_by_one("complex", *setting("complex"), ranker._candidates_N.tolist())
-    metrics = ranker.metrics(BUILT_IN["complex"], entities, relations, (7, 5))
+    sample = sample_rows([ENTITIES], 12, 0, seed=5)
+    ranks, aucs = one_by_one("complex", *setting("complex"), sample.tolist())
+    metrics = measured(test, known, BUILT_IN["complex"], entities, relations, (7, 5), sample)
     assert (metrics.mean_rank, metrics.auc, metrics.candidates) == pytest.approx(
         (ranks.mean(), aucs.mean(), 12)
     )
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", list(BUILT_IN))
 @pytest.mark.parametrize("dim", [6, 200, 2000])
 def test_identical_embeddings_score_at_chance_for_any_tile(device, model, dim):
     test, known, entities, relations = (part.to(device) for part in setting(model, dim))
-    ranker = Ranker(test, known, ENTITIES, RELATIONS)
     for row, table in (
         (entities[0], relations),
         (0 * entities[0] + 0.1, 0 * relations + 0.3),
         (0 * entities[0], relations),
     ):
         for tile in (None, (1, 23), (24, 1), (5, 7)):
-            assert ranker.metrics(BUILT_IN[model], row.repeat(ENTITIES, 1), table, tile).auc == 0.5
+            assert measured(test, known, BUILT_IN[model], row.repeat(ENTITIES, 1), table, tile).auc == 0.5
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
@@ -97,4 +106,4 @@ def test_a_score_that_is_not_finite_is_an_error(device, value):
     bystander = next(entity for entity in range(ENTITIES) if entity not in test[:, ::2])
     entities[bystander, 0] = value
     with pytest.raises(NumericalError, match="NaN or infinite"):
-        Ranker(test, known, ENTITIES, RELATIONS).metrics(BUILT_IN["distmult"], entities, relations)
+        measured(test, known, BUILT_IN["distmult"], entities, relations)

@@ -99,7 +99,7 @@ def test_faults_that_need_no_job(t_env, edges):
         ([edges], {"device": "tpu"}, "tpu"),
         ([edges], {"known": [edges]}, "Pass validation too"),
         ([TRAIN], {}, "from_arrow"),
-        ([table(source=["a"], target=["b"])], {}, "needs the columns head and tail"),
+        ([table(source=["a"], target=["b"])], {}, "has no column 'head'"),
         ([table(head=[1.5], tail=["b"])], {}, "CAST it to STRING"),
         ([table(head=["a"], tail=["b"], weight=["much"])], {}, "CAST it to DOUBLE"),
     ]:

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from flink_gpu.compute.embeddings import decoders
-from flink_gpu.compute.embeddings.decoders import BUILT_IN, make_decoder
+from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.gradients import TorchGradients
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.stepping import StepPath, Stepper
 from flink_gpu.errors import UsageError
 from tests.embeddings.reference import CASES, LOSSES, assert_gradients, expected_gradients, problem

@@ -3,10 +3,11 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyflink.table.expressions import col
 
 import flink_gpu as gpu
+from benchmarks.arrow_graphs import preprocess_arrow
 from flink_gpu.compute.embeddings import model_files
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.splitting import split_edges
 from flink_gpu.embeddings import splitting
 from tests.embeddings.reference import edge_table, families
@@ -77,7 +78,7 @@ def test_an_enormous_name_is_a_clear_error(t_env, tmp_path):
         gpu.embeddings.preprocess(edges, tmp_path)
 
 
-def test_faults_that_need_no_job(t_env, make_env, graph, tmp_path):
+def test_faults_that_need_no_job(t_env, graph, tmp_path):
     edges, train, preprocess = gpu.from_arrow(t_env, EDGES), gpu.embeddings.train, gpu.embeddings.preprocess
     for call, message in [
         (lambda: train(graph, validation=edges), "holds its own splits"),
@@ -85,9 +86,16 @@ def test_faults_that_need_no_job(t_env, make_env, graph, tmp_path):
         (lambda: train(edges, memory_budget="plenty"), "a size such as"),
         (lambda: train(edges, device_budget="1 gb", device="cpu"), "Use memory_budget"),
         (lambda: preprocess(edges, tmp_path, split=RATIOS, test=edges), "Leave out either"),
-        (lambda: preprocess(edges, tmp_path, partitions=2000), "at most 1024"),
-        (lambda: preprocess(edges, tmp_path, nodes=edges), "needs a column id"),
-        (lambda: preprocess(gpu.from_arrow(make_env(streaming=True), EDGES), tmp_path), "only in batch mode"),
+        (lambda: preprocess(edges, tmp_path, partitions=2000), "from 1 to 1,024"),
+        (lambda: preprocess(edges, tmp_path, nodes=edges), "has no column 'id'"),
     ]:
         with pytest.raises(gpu.UsageError, match=message):
             call()
+
+
+def test_a_table_that_ends_is_preprocessed_in_streaming_mode_too(make_env, t_env, tmp_path):
+    streamed, batched = (
+        gpu.embeddings.preprocess(gpu.from_arrow(env, EDGES).filter(col("head") != ""), tmp_path / name)
+        for name, env in (("streamed", make_env(streaming=True)), ("batched", t_env))
+    )
+    assert streamed.stored.fingerprint == batched.stored.fingerprint

@@ -13,11 +13,12 @@ import pytest
 import torch
 
 from flink_gpu.compute.embeddings import model_files, report, trainer
-from flink_gpu.compute.embeddings.config import MODELS, TrainingConfig
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.export import export
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 from flink_gpu.errors import DataError, StorageError, UsageError
-from flink_gpu.storage import part_folders
+from flink_gpu.storage import replacing
 from tests.embeddings.reference import edge_table, families, score
 
 AWKWARD = [
@@ -40,7 +41,7 @@ def trained(model="complex"):
     return trainer.train(TRAIN, config, torch.device("cpu"), validation=TRAIN)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", list(BUILT_IN))
 def test_predictions_are_the_best_reference_scores(device, model):
     model, kind = trained(model), model
     names, relations = model.entity_names.names.to_pylist(), model.relation_names.names.to_pylist()
@@ -71,7 +72,7 @@ def test_bad_questions():
         trained().predict("Zurich", "kin", None, 1)
     with pytest.raises(UsageError, match="Give two"):
         trained().predict("007", None, None, 1)
-    with pytest.raises(UsageError, match="positive integer"):
+    with pytest.raises(UsageError, match="whole number"):
         trained().predict("007", "kin", None, 0)
 
 
@@ -123,7 +124,7 @@ def test_each_damaged_or_missing_file_is_named(tmp_path):
 
 
 def test_other_formats_are_neither_read_nor_replaced(tmp_path):
-    (tmp_path / "model.json").write_text(json.dumps({"format": part_folders.FORMAT, "version": 2}))
+    (tmp_path / "model.json").write_text(json.dumps({"format": "flink-gpu-embeddings", "version": 2}))
     with pytest.raises(StorageError, match=r"version 2.*Upgrade"):
         model_files.load(tmp_path)
     (tmp_path / "model.json").write_text("{}")
@@ -135,15 +136,15 @@ def test_other_formats_are_neither_read_nor_replaced(tmp_path):
 def test_a_failed_write_leaves_the_old_model_and_the_next_tidies_up(tmp_path, monkeypatch):
     model_files.save(trained(), tmp_path)
     (tmp_path / "notes.txt").touch()
-    commit = part_folders._publish
+    commit = replacing.put
 
-    def fill_disk(partial, path):
-        if path.name == part_folders.MANIFEST:
+    def fill_disk(partial, path, durable):
+        if path.name == "model.json":
             raise OSError(28, "No space left on device")
         commit(partial, path)
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="No space left"):
-        patch.setattr(part_folders, "_publish", fill_disk)
+        patch.setattr(replacing, "put", fill_disk)
         model_files.save(trained("dot"), tmp_path)
     assert model_files.load(tmp_path).config.model == "complex"
     model_files.save(trained("transe"), tmp_path)
@@ -171,7 +172,7 @@ def read_export(path, stem, format):
 
 
 @pytest.mark.parametrize("format", ["parquet", "npy", "tsv", "projector"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", list(BUILT_IN))
 def test_scores_can_be_recomputed_from_an_export_alone(model, format, tmp_path):
     assert sorted(export(trained(model), tmp_path, format)) == sorted(tmp_path.iterdir())
     formula = json.loads((tmp_path / "export.json").read_text())["score"]

@@ -10,14 +10,16 @@ import pyarrow as pa
 import pytest
 import torch
 
-from flink_gpu.compute.embeddings import evaluation, keys, model_files, report
+from benchmarks.arrow_graphs import preprocess_arrow
+from flink_gpu.compute.embeddings import evaluation, keys, known_answers, model_files, report
+from flink_gpu.compute.embeddings import mapped_model as stored_model
+from flink_gpu.compute.embeddings import model as any_model
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.export import export
-from flink_gpu.compute.embeddings.partitioned import model as stored_model
-from flink_gpu.compute.embeddings.partitioned import preprocessing, ranking, spill, trainer
+from flink_gpu.compute.embeddings.partitioned import preprocessing, spill, trainer
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.errors import DataError, StorageError
 from flink_gpu.storage import part_folders
 from tests.embeddings.reference import edge_table, families
@@ -38,7 +40,9 @@ def models(request, tmp_path_factory):
     """One model, in its folder and in memory."""
     home = tmp_path_factory.mktemp("model")
     config = TrainingConfig(model=request.param, dim=8, epochs=3)
-    trainer.train(preprocess_arrow(TRAIN, home / "graph", 20), config, torch.device("cpu"), home)
+    trainer.train(
+        preprocess_arrow(TRAIN, home / "graph", 20), config, torch.device("cpu"), TrainingRequest(output=home)
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model_files, "LARGEST_IN_MEMORY", 0)
         stored = model_files.open_model(home)
@@ -136,12 +140,12 @@ def test_ranks_with_little_memory_write_the_graph_of_one_process(tmp_path, monke
 def test_a_graph_and_a_model_cannot_share_a_folder(tmp_path):
     preprocess_arrow(TRAIN, tmp_path, 2)
     with pytest.raises(StorageError, match="holds a preprocessed graph"):
-        part_folders.prepare(tmp_path)
+        model_files.MODEL.at(tmp_path).prepare()
 
 
 def test_a_stored_model_ranks_as_one_in_memory_does(models, device, monkeypatch):
-    monkeypatch.setattr(ranking, "_ANSWERS_IN_MEMORY", 20)
-    monkeypatch.setattr(stored_model, "_ELEMENTS_AT_ONCE", 8 * 20)
+    monkeypatch.setattr(known_answers, "_ANSWERS_IN_MEMORY", 20)
+    monkeypatch.setattr(any_model, "_ELEMENTS_AT_ONCE", 8 * 20)
     monkeypatch.setitem(evaluation.TILES, device, (16, 1))
     stored, loaded = models
     test, stored = pa.concat_tables([TEST, STRANGERS]), stored.to(torch.device(device))
@@ -214,6 +218,6 @@ def test_nonsense_under_a_right_checksum_is_a_clear_error(tmp_path, monkeypatch,
     for random in randoms(100):
         monkeypatch.setattr(model_files, "LARGEST_IN_MEMORY", random.choice([0, 1 << 20]))
         record = damaged_json(original, random)
-        manifest.write_text(json.dumps(record | {"sha256": part_folders._digest_of(record)}))
+        manifest.write_text(json.dumps(record | {"sha256": part_folders.json_digest(record)}))
         with success_or_a_clear_error(record):
             read(home)

@@ -14,6 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.arrow_graphs import preprocess_arrow
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings import trainer as whole_trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
@@ -24,11 +25,12 @@ from flink_gpu.compute.embeddings.partitioned.handover import Handover, Replicas
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs
 from flink_gpu.compute.embeddings.partitioned.ordering import beta_swaps, schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, choose, partitions_for
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.compute.embeddings.partitioned.swapping import MemoryStore
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, StorageError, UsageError
 from tests.embeddings.reference import edge_table, families
 from tests.support.ranks import run_ranks
+from tests.support.requests import take_request
 
 CPU = torch.device("cpu")
 TRAIN, TEST = families()
@@ -42,10 +44,11 @@ def graph(tmp_path_factory):
 
 
 def train(graph, output, workers=1, device="cpu", keywords=None, **settings):
-    config, keywords = TrainingConfig.create(**SETTINGS | settings), keywords or {}
+    config, keywords = TrainingConfig.create(**SETTINGS | settings), {"output": output} | (keywords or {})
+    request = take_request(keywords)
     run_ranks(
         workers,
-        lambda group: trainer.train(graph, config, torch.device(device), output, group=group, **keywords),
+        lambda group: trainer.train(graph, config, torch.device(device), request, group=group, **keywords),
     )
     return model_files.load(output, keywords.get("module"))
 
@@ -118,7 +121,7 @@ def test_it_learns_and_keeps_the_best_epoch(tmp_path, device, workers, placement
     graph = preprocess_arrow(edges, tmp_path / "graph", 8, validation=held_out)
     settings = {"placement": placement, "epochs": 5, "buffer_partitions": 4}
     model = train(graph, tmp_path, workers, device, {"emit": events.append}, **settings)
-    assert events[0]["plan"].startswith(placement) and model.run["workers"] == workers
+    assert events[0]["message"].startswith(f"Placement: {placement}") and model.run["workers"] == workers
     best = max(epoch.mrr for epoch in model.history)
     assert best > 0.5 and model.evaluate(held_out, [edges]).mrr == pytest.approx(best)
     assert workers > 1 or all(0 < epoch.swaps <= beta_swaps(8, 4) for epoch in model.history)
@@ -170,20 +173,22 @@ def test_a_kill_during_write_back_resumes_from_the_last_checkpoint(graph, tmp_pa
 import os, signal, sys, torch
 from pathlib import Path
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.partitioned import graph, stores, trainer
+from flink_gpu.compute.embeddings.partitioned import graph, swapping, trainer
+from flink_gpu.compute.fitting.request import TrainingRequest
 
 def tear(store, partition, rows):
     write(store, partition, {{"vectors": rows["vectors"]}})
     os.kill(os.getpid(), signal.SIGKILL)
 
 def emit(event):
-    if event["event"] == "epoch" and event["epoch"] == 2:
-        stores.DiskStore.write = tear
+    if event.get("epoch") == 2:
+        swapping.DiskStore.write = tear
 
-write = stores.DiskStore.write
+write = swapping.DiskStore.write
 config = TrainingConfig(checkpoint_every=1, **{SETTINGS})
 source, output = map(Path, sys.argv[1:])
-trainer.train(graph.PartitionedGraph(source), config, torch.device("cpu"), output, emit=emit)
+request = TrainingRequest(output=output, emit=emit)
+trainer.train(graph.PartitionedGraph(source), config, torch.device("cpu"), request)
 """
     killed = tmp_path / "killed"
     assert subprocess.run([sys.executable, "-c", program, graph.path, killed]).returncode == -signal.SIGKILL
@@ -200,12 +205,14 @@ def test_resuming_refuses_other_edges_and_a_run_without_partitions(graph, tmp_pa
     train(graph, output, epochs=1)
     with pytest.raises(DataError, match="edges have changed"):
         train(preprocess_arrow(TRAIN[1:], tmp_path / "other", 6), output, keywords=resume)
-    with pytest.raises(UsageError, match="with 6 partitions, and this run has none"):
-        whole_trainer.train(TRAIN, TrainingConfig(dim=16), CPU, output=output, resume=True)
+    with pytest.raises(UsageError, match="partitions was 6 and is now None"):
+        whole_trainer.train(TRAIN, TrainingConfig(dim=16), CPU, TrainingRequest(output=output, resume=True))
 
 
 def test_a_warm_start_matches_names(graph, tmp_path):
-    old = whole_trainer.train(TRAIN, TrainingConfig(dim=16, epochs=1), CPU, output=tmp_path / "old")
+    old = whole_trainer.train(
+        TRAIN, TrainingConfig(dim=16, epochs=1), CPU, TrainingRequest(output=tmp_path / "old")
+    )
     new = train(
         graph, tmp_path / "new", keywords={"warm_start": tmp_path / "old"}, learning_rate=1e-9, epochs=1
     )

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from flink_gpu.compute.embeddings import model_files, trainer
-from flink_gpu.compute.embeddings.config import MODELS, TrainingConfig
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, StorageError, UsageError
 from tests.embeddings.reference import edge_table, families
+from tests.support.requests import take_request
 
 TRAIN, TEST = families()
 
@@ -33,12 +35,14 @@ class Interrupted(Exception):
 def train(edges=TRAIN, device="cpu", **arguments):
     names = {setting.name for setting in dataclasses.fields(TrainingConfig)}
     settings = {"dim": 16, "epochs": 4} | {name: arguments.pop(name) for name in names & arguments.keys()}
-    return trainer.train(edges, TrainingConfig(**settings), torch.device(device), **arguments)
+    return trainer.train(
+        edges, TrainingConfig(**settings), torch.device(device), take_request(arguments), **arguments
+    )
 
 
 def interrupt_after(epoch):
     def emit(event):
-        if event["event"] == "epoch" and event["epoch"] == epoch:
+        if event.get("epoch") == epoch:
             raise Interrupted
 
     return emit
@@ -69,7 +73,7 @@ def test_defaults_suit_umls(data, device):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"model": model} for model in MODELS),
+        *({"model": model} for model in BUILT_IN),
         *({"loss": loss} for loss in ("margin", "logistic", "self_adversarial")),
         *({"optimizer": rule} for rule in ("rowwise_adagrad", "adam", "sgd")),
         *({"sampler": sampler, "negatives": 8, "chunks": 2} for sampler in ("uniform", "degree", "batch")),
@@ -121,7 +125,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, optimizer, validati
         train(**run, output=tmp_path, checkpoint_every=2, emit=interrupt_after(3))
     events = []
     resumed = train(**run, output=tmp_path, resume=True, emit=events.append)
-    assert [event["epoch"] for event in events if event["event"] == "epoch"] == [3, 4]
+    assert [event["epoch"] for event in events if event.get("epoch")] == [3, 4]
     assert_same(resumed, train(**run))
     assert_same(resumed, model_files.load(tmp_path))
 
@@ -217,13 +221,9 @@ def test_bad_edges(edges, message):
 
 
 def test_requests_that_cannot_work_are_refused_before_training(tmp_path):
-    with pytest.raises(UsageError, match="Pass validation"):
-        train(patience=2)
-    with pytest.raises(UsageError, match="Pass output"):
-        train(resume=True)
     with pytest.raises(DataError, match="None of the 1 edges"):
         train(validation=edge_table([("x", "kin", "y")]))
-    with pytest.raises(OutOfMemoryError, match="GiB"):
+    with pytest.raises(OutOfMemoryError, match="TiB"):
         train(dim=10**12)
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match="Cannot write"):

@@ -3,14 +3,15 @@ import itertools
 import pytest
 import torch
 
+from benchmarks.arrow_graphs import preprocess_arrow
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn import trainer
 from flink_gpu.compute.embeddings.gnn.classes import ClassObjective
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
 from flink_gpu.compute.embeddings.gnn.links import LinkObjective
-from flink_gpu.compute.embeddings.partitioned.preprocessing import preprocess_arrow
 from flink_gpu.embeddings import Model, load
+from tests.support.requests import take_request
 
 _RUN_ARGUMENTS = ("resume", "warm_start", "emit", "budget")
 
@@ -42,7 +43,8 @@ class Lab:
     def _train(self, task, device, output, run):
         folder = output or self.folder()
         place = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
-        trainer.train(task, place, folder, checkpoints=output is not None, **run)
+        run |= {"output": output, "scratch": folder}
+        trainer.train(task, place, take_request(run), **run)
         return folder
 
 

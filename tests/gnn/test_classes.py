@@ -70,7 +70,7 @@ def test_the_best_epoch_is_kept_and_patience_stops(lab):
 
 def test_a_killed_run_resumes_to_the_same_result(lab):
     def die(event):
-        if event["event"] == "epoch" and event["epoch"] == 3:
+        if event.get("epoch") == 3:
             raise KeyboardInterrupt
 
     graph, folder = lab.graph(EDGES, 4, nodes=FEATURES), lab.folder()

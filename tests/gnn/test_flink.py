@@ -6,7 +6,6 @@ from typer.testing import CliRunner
 
 import flink_gpu as gpu
 from flink_gpu.cli import main
-from flink_gpu.embeddings import encoder_jobs
 from tests.gnn import reference
 
 pytestmark = pytest.mark.flink
@@ -44,17 +43,9 @@ def test_a_classifier_from_flinks_preprocessing_predicts_tables_and_new_graphs(t
     numbered = LABELS.set_column(1, "label", pa.array([node % 3 for node in range(len(LABELS))], pa.int32()))
     tables = (EDGES, FEATURES, numbered[:30], numbered[30:60], numbered[60:])
     edges, features, labels, validation, test = (gpu.from_arrow(t_env, table) for table in tables)
-    with monkeypatch.context() as patch:
-        patch.setattr(encoder_jobs, "_SMALL_BYTES", 0)
-        classifier = gpu.embeddings.train_classifier(
-            edges,
-            labels,
-            features=features,
-            validation=validation,
-            epochs=15,
-            partitions=4,
-            buffer_partitions=2,
-        )
+    classifier = gpu.embeddings.train_classifier(
+        edges, labels, features=features, validation=validation, epochs=15, partitions=4, buffer_partitions=2
+    )
     assert classifier.run["placement"] != "device" and classifier.evaluate(test).accuracy > 0.85
 
     asked = pa.table({"paper": ["n1", "stranger", None]})
@@ -110,9 +101,9 @@ def test_bad_arguments_are_refused_before_a_job(t_env):
     for call, message in [
         (lambda: classify(edges, labels, workers=2), "one worker"),
         (lambda: train(edges, encoder="gcn", workers=2), "one worker"),
-        (lambda: classify(edges, features), "labels needs the columns id and label"),
-        (lambda: classify(edges, labels, features=labels), "features needs the columns id and vector"),
-        (lambda: classify(edges, labels, patience=2), "patience needs validation labels"),
+        (lambda: classify(edges, features), "labels has no column 'label'"),
+        (lambda: classify(edges, labels, features=labels), "features has no column 'vector'"),
+        (lambda: classify(edges, labels, patience=2), "patience needs validation"),
         (lambda: classify(edges, labels, resume=True), "Pass output"),
         (lambda: classify(edges, labels, features=gpu.from_arrow(t_env, FEATURES[:0])), "holds no vector"),
         (lambda: train(edges, encoder="gcn", embedding_dim=0), "no input"),

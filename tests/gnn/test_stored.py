@@ -11,6 +11,7 @@ import torch
 
 import flink_gpu as gpu
 from flink_gpu.compute.embeddings.gnn import applying
+from flink_gpu.compute.embeddings.model_files import MODEL
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.storage import part_folders
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
@@ -49,13 +50,13 @@ def test_a_sample_opens_and_its_encoder_gives_the_stored_outputs(lab, sample):
 @pytest.mark.parametrize("sample", EXPECTED)
 def test_nonsense_under_a_right_checksum_is_a_clear_error(lab, sample):
     graph, copy = lab.graph(EDGES, nodes=FEATURES), Path(shutil.copytree(SAMPLES / sample, lab.folder()))
-    manifest = part_folders.read_manifest(copy)
+    manifest = MODEL.at(copy).open().manifest
     for random in randoms(50):
         key = random.choice([key for key in manifest if key != "run"] + ["encoder"] * 6)
         given = damaged_json({key: manifest[key]}, random)
         changed = {name: value for name, value in manifest.items() if name != key} | given
-        (copy / part_folders.MANIFEST).write_text(
-            json.dumps(changed | {"sha256": part_folders._digest_of(changed)})
+        (copy / MODEL.manifest).write_text(
+            json.dumps(changed | {"sha256": part_folders.json_digest(changed)})
         )
         with success_or_a_clear_error(given):
             np.testing.assert_allclose(outputs_of_a(copy), EXPECTED[sample], atol=1e-5)

@@ -22,7 +22,7 @@ def test_a_negative_that_lies_on_its_query_gives_no_wild_gradient(model, way, pr
     gradients = (
         TorchGradients(config, BUILT_IN[model]) if way == "torch" else stepping._triton_gradients(config)
     )
-    with stepping.float32_products(GPU, tf32=True):
+    with stepping.float32_products(GPU, "tf32"):
         # The rounding of a product may fall either way.
         found = [gradients(entities * scale, relations, batch).entities for scale in (1, 1.1, 1.3, 1.7)]
     # A distance's gradient has length one, and the loss shares out the queries' weights.

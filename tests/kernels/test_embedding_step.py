@@ -38,7 +38,7 @@ def test_the_trial_keeps_sound_kernels_and_drops_faulty_ones(interpreted):
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_match_autograd_on_a_gpu(case):
     config, *arguments = problem(CASES[case], "cuda")
-    with float32_products(torch.device("cuda"), tf32=False):
+    with float32_products(torch.device("cuda"), "fp32"):
         assert_gradients(stepping._triton_gradients(config)(*arguments), config, *arguments)
 
 

@@ -182,14 +182,14 @@ def test_cancelling_mid_batch_ends_the_job_and_the_stuck_worker(t_env, tmp_path)
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"inputs": ["vectors"]}, r"no column 'vectors'. Its columns are \['id', 'vector'\]"),
+        ({"inputs": ["vectors"]}, r"no column 'vectors'. Its columns are id, vector"),
         ({"inputs": "vector"}, r"write \['vector'\]"),
         ({"inputs": ["id", "vector"]}, "too many positional arguments"),
         ({"outputs": {"out": "float32"}}, "is not a Flink SQL type"),
         ({"outputs": {"out": "INT NOT NULL"}}, "Remove NOT NULL"),
         ({"library": "jax"}, "Unknown library"),
         ({"device": "gpu"}, "Unknown device"),
-        ({"parallelism": 0}, "positive whole number"),
+        ({"parallelism": 0}, "whole number of at least 1"),
     ],
 )
 def test_mistakes_are_caught_before_a_job_starts(t_env, keywords, message):

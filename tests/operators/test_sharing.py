@@ -182,8 +182,10 @@ def test_a_result_that_someone_else_wrote_is_not_unpickled(t_env, tmp_path):
     planted = pickle.dumps(Planted())
 
     def body(gang):
-        write = type(gang.files).write
-        object.__setattr__(gang.files, "write", lambda name, _: write(gang.files, name, bytes(32) + planted))
+        write = type(gang._files).write
+        object.__setattr__(
+            gang._files, "write", lambda name, _: write(gang._files, name, bytes(32) + planted)
+        )
         return bytes(2 << 20)  # A smaller result would not pass through the folder.
 
     with pytest.raises(gpu.StorageError, match="was not written by this job"):

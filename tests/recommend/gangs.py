@@ -20,7 +20,9 @@ from flink_gpu.compute.recommend.specs import Categorical, FeatureSpecs
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.rendezvous import join_group
 from flink_gpu.errors import GangError
-from flink_gpu.storage.table_rows import share_bounds
+from flink_gpu.runtime.devices import Device
+from flink_gpu.runtime.shares import share_bounds
+from tests.support.requests import take_request
 
 FEATURES = {
     "dense": ["age"],
@@ -71,7 +73,7 @@ class Share:
         return (batch for batch in batches if len(batch))
 
 
-def run_gang(size, body, tables=None, *, device="cpu", attempt=0, emit=lambda event: None):
+def run_gang(size, body, tables=None, *, device="cpu", attempt=0, run_id="", emit=lambda event: None):
     """Call `body(gang)` on each rank, over real groups on loopback, and return the results."""
     members, arrived = [None] * size, threading.Barrier(size)
     place = torch.device("cuda:0" if device == "cuda" else device)
@@ -85,7 +87,13 @@ def run_gang(size, body, tables=None, *, device="cpu", attempt=0, emit=lambda ev
         options = {"host": "127.0.0.1", "timeout": 30, "default_group": False}
         with join_group(rank=rank, size=size, device=place, exchange=exchange, **options) as group:
             inputs = {name: Share(table).share(rank, size) for name, table in (tables or {}).items()}
-            fields = {"placement": device, "attempt": attempt, "emit": emit, "inputs": inputs}
+            fields = {
+                "placement": Device.parse(str(place)),
+                "attempt": attempt,
+                "emit": emit,
+                "inputs": inputs,
+            }
+            fields |= {"run_id": run_id, "device_reason": "", "may_fall_back": False, "folder": None}
             return body(SimpleNamespace(rank=rank, size=size, group=group, device=place, **fields))
 
     with ThreadPoolExecutor(size) as pool:
@@ -102,14 +110,16 @@ def fit(table, label=None, positive=None, **features):
 
 
 def train(table, workers=1, *, features=FEATURES, validation=None, request=None, gang=None, **settings):
-    request = trainer.Request(
+    keywords = dict(request or {})
+    request = take_request(keywords)
+    learning = trainer.Learning(
         config=TrainingConfig.create(**{"dim": 4, "batch_size": 24, "epochs": 1} | settings),
         specs=FeatureSpecs.create(table.schema, **features),
         label=Label.create(table.schema, "clicked"),
-        **request or {},
+        **keywords,
     )
     tables = {"table": table} | ({} if validation is None else {"validation": validation})
-    parts = run_gang(workers, lambda rank: trainer.train(rank, request), tables, **gang or {})
+    parts = run_gang(workers, lambda rank: trainer.train(rank, request, learning), tables, **gang or {})
     files = {name: content for _, own in parts for name, content in own.items()}
     return Recommender(bundles.Bundle(bundles.NETWORK_FORMAT, parts[0][0], files)).check()
 

@@ -136,7 +136,7 @@ def test_a_users_module_trains_on_a_query_and_predicts(t_env, tmp_path, device):
         ({"categorical": ["clicked"]}, "also a feature"),
         ({"patience": 1}, "Pass validation too"),
         ({"resume": True}, "Pass output too"),
-        ({"device_budget": "lots"}, "such as '4gb'"),
+        ({"device_budget": "lots"}, "or '4 gb'"),
         ({"model": "dlrm", "categorical": gpu.recommend.Categorical("user", dim=3)}, "its own dim"),
         ({"output": Path("s3://bucket/model")}, "Pass the URI as a string"),
     ],

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import flink_gpu as gpu
 from flink_gpu.compute import bundles
 from flink_gpu.runtime.types import schema_of, schema_to_json
+from flink_gpu.storage.part_folders import json_digest
 from flink_gpu.worker.serving.trained import TrainedModel
 from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error
 
@@ -52,7 +53,7 @@ def test_version_1_of_als_still_gives_its_scores(tmp_path):
     for folder in (SAMPLES / "als-v1", tmp_path):
         assert served(folder, PAIRS).to_pylist() == [4.5, -1.25, 3.5, None]
         assert served(folder, PAIRS.select([1, 0]).rename_columns(["a", "b"]))[0].as_py() == 4.5
-    assert bundles.read(tmp_path).files.keys() == {"users", "items", "seen"}
+    assert bundles.Bundle.read(tmp_path).files.keys() == {"users", "items", "seen"}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_a_declaration_must_match_the_model(sample, rows, output, message):
 
 def test_saving_replaces_a_model_and_its_leftovers_but_nothing_else(folder):
     (folder / "notes.txt").write_text("mine")
-    (folder / ".model.partial").write_text("a killed write")
+    (folder / f".partial-{32 * '0'}").write_text("a killed write")
     gpu.recommend.load(SAMPLES / "als-v1").save(folder, seen=False)
     assert sorted(path.name.split("-")[0] for path in folder.iterdir()) == [
         "items",
@@ -129,7 +130,12 @@ def test_nonsense_under_right_checksums_is_a_clear_error(sample, tmp_path):
                 content := damaged_bytes(originals[folder / entry["name"]], random)
             )
             entry["sha256"] = hashlib.sha256(content).hexdigest()
-        (folder / "model.json").write_text(json.dumps(bundles.signed(manifest)))
+        (folder / "model.json").write_text(json.dumps(signed(manifest)))
         with success_or_a_clear_error(manifest):
             gpu.recommend.load(folder)
             assert len(served(folder, INPUTS[sample])) == len(INPUTS[sample])
+
+
+def signed(manifest):
+    unsigned = {key: value for key, value in manifest.items() if key != "sha256"}
+    return unsigned | {"sha256": json_digest(unsigned)}

@@ -95,9 +95,9 @@ def test_a_run_killed_within_an_epoch_resumes_on_1_or_3_workers(tmp_path, monkey
         assert_allclose(scores(found, rows), scores(expected, rows), atol=1e-4)
         assert_allclose([each.loss for each in found.history], [each.loss for each in expected.history], 1e-4)
         assert [event for event in events if event["kind"] == "warning"] == []
-        assert [values["epoch"] for e in events for *_, values in e["points"]] == ["2.0"] * workers
+        assert [values["epoch"] for e in events for *_, values in e.get("points", ())] == ["2.0"] * workers
     assert_allclose(scores(train(rows, request=request, **options), rows), scores(expected, rows), atol=1e-4)
-    with pytest.raises(UsageError, match="another value of: dim, features"):
+    with pytest.raises(UsageError, match="dim was 4 and is now 2, the features differ"):
         train(rows, request=request, features={"dense": "age"}, dim=2, **options)
 
 
@@ -120,8 +120,12 @@ def test_a_run_resumes_on_its_rows_in_any_order_and_on_no_others(tmp_path, colum
 
 def test_a_restart_resumes_only_its_own_run(tmp_path):
     def epochs(run, attempt):
-        request = {"output": tmp_path, "run": run}
-        return len(train(ROWS[:24], request=request, gang={"attempt": attempt}, epochs=3 - attempt).history)
+        request = {"output": tmp_path}
+        return len(
+            train(
+                ROWS[:24], request=request, gang={"attempt": attempt, "run_id": run}, epochs=3 - attempt
+            ).history
+        )
 
     assert [epochs("old", 0), epochs("old", 1), epochs("new", 1)] == [3, 3, 2]
 
@@ -163,7 +167,7 @@ def test_a_users_module_trains_over_the_same_layer(device):
 
 def test_bad_runs_are_explained():
     wild = ROWS.set_column(0, "age", pa.array(np.full(len(ROWS), 3e38)))
-    with pytest.raises(NumericalError, match="not finite"):
+    with pytest.raises(NumericalError, match="loss became NaN"):
         train(wild, features={"dense": Dense("age", transform="none")}, learning_rate=10)
     with pytest.raises(DataError, match="third value, 2"):
         train(ROWS, validation=ROWS[:1].set_column(5, "clicked", pa.array([2])))

@@ -52,4 +52,4 @@ def test_make_installs_that_build(machine, cuda, card, extra):
     ).stdout
     before, _, after = planned.partition("--editable")
     assert after.startswith(f' ".[{extra}]"')
-    assert (f'--index-url {CU126} "torch>=2.11"' in before) == (extra == "cuda12")
+    assert (f'--index-url {CU126} "torch>=2.11,<2.17"' in before) == (extra == "cuda12")

@@ -44,7 +44,8 @@ def test_a_killed_writer_leaves_nothing(store, name):
     write(store, {"n": [1]})
     before = generations(store)
     program = (
-        "import os, sys, pyarrow as pa; from flink_gpu.storage.block_store import Store; s = Store(sys.argv[1]); "
+        "import os, sys, pyarrow as pa; from flink_gpu.storage.block_store import BlockStore; "
+        "s = BlockStore(sys.argv[1]); "
         f"s.write_block(s.begin({name!r}).generation, pa.record_batch({{'n': [2]}})); os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", program, store.root])

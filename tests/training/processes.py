@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 import cloudpickle
 import torch
 
-from flink_gpu.distributed.rendezvous import join_group
+from flink_gpu.distributed.rendezvous import join_group, outlives_its_gang
 
 
 def _serve(pipe):
@@ -26,8 +26,9 @@ def _serve(pipe):
                 outcome = body(group)
         except Exception as error:
             outcome = error
-        pipe.send(("outcome", cloudpickle.dumps(outcome)))
-        del body, outcome
+        pickled = cloudpickle.dumps(outcome)
+        body = outcome = group = None
+        pipe.send(("retired" if outlives_its_gang() else "outcome", pickled))
 
 
 class Processes:
@@ -63,7 +64,10 @@ class Processes:
             for pipe in wait(list(pending)):
                 rank = pending.pop(pipe)
                 try:
-                    outcomes[rank] = cloudpickle.loads(pipe.recv()[1])
+                    kind, pickled = pipe.recv()
+                    outcomes[rank] = cloudpickle.loads(pickled)
+                    if kind == "retired":
+                        self._end(rank)
                 except (EOFError, ConnectionError):
                     self._end(rank)
         for rank in abandon:
@@ -76,6 +80,10 @@ class Processes:
             if isinstance(outcome, Exception):
                 raise outcome
         return outcomes
+
+    def kept(self, size):
+        """The ranks below `size` whose process would serve the next gang."""
+        return [rank for rank in range(size) if rank in self._members]
 
     def swap(self, first, second):
         """Give two warm processes each other's rank in the next gang."""

@@ -168,10 +168,10 @@ def test_batches_are_a_dataset():
         ([[1, None]], {}, DataError, "'v' holds a NULL inside an array"),
         ([[[1], [2, 3]]], {"ragged": ["v"]}, DataError, "Only the outermost length may vary"),
         ([1], {"ragged": ["v"]}, UsageError, "not an array of numbers"),
-        ([1], {"columns": ["w"]}, UsageError, r"no column 'w'. Its columns are \['v'\]"),
+        ([1], {"columns": ["w"]}, UsageError, r"no column 'w'. Its columns are v"),
         ([1], {"columns": []}, UsageError, "at least one name"),
-        ([1], {"size": 0}, UsageError, "at least 1 as size"),
-        ([1], {"shuffle_buffer": True}, UsageError, "as shuffle_buffer, not True"),
+        ([1], {"size": 0}, UsageError, "size of ctx.batches .* at least 1"),
+        ([1], {"shuffle_buffer": True}, UsageError, "shuffle_buffer .* not True"),
     ],
 )
 def test_bad_input_is_named(kind, values, options, error, message):

@@ -134,7 +134,7 @@ def test_a_damaged_file_is_named(tmp_path, pattern, damage):
     folder = alone(lambda ctx: ctx.checkpoint(weights=torch.rand(99)), stream=[], folder=tmp_path)
     path = next(folder.glob(pattern))
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(StorageError, match=f"{path} is damaged"):
+    with pytest.raises(StorageError, match=f"{path} is missing or damaged"):
         alone(lambda ctx: ctx.resume(), stream=[], folder=tmp_path)
 
 

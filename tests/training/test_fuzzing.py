@@ -1,5 +1,6 @@
 """A damaged checkpoint is named, and never half-read."""
 
+import hashlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import flink_gpu as gpu
 from flink_gpu.compute.training import checkpoints, state
+from flink_gpu.storage.part_folders import json_digest
 from tests.support.fuzzing import damaged_bytes, damaged_json, randoms, success_or_a_clear_error
 
 VALUES = {"model": torch.nn.Linear(2, 2).state_dict(), "plain": {"best": 0.5, 3: (None, b"x", [1])}}
@@ -24,9 +26,9 @@ def test_nonsense_under_right_checksums_is_an_error(folder):
         manifest = damaged_json(original, random)
         if random.random() < 0.5:
             contents = damaged_bytes(state.encode("plain", VALUES), random)
-            digest = checkpoints._digest(contents)
+            digest = hashlib.sha256(contents).hexdigest()
             (folder / f"{digest}.safetensors").write_bytes(contents)
             manifest = {**original, "ranks": [{"plain": digest}]}
-        file.write_text(json.dumps({**manifest, "checksum": checkpoints._checksum(manifest.get("ranks"))}))
+        file.write_text(json.dumps({**manifest, "checksum": json_digest(manifest.get("ranks"))}))
         with success_or_a_clear_error(manifest):
             assert set(gpu.load_checkpoint(folder)) <= {*VALUES, "x"}

@@ -143,12 +143,14 @@ def test_sharded_ranks_match_one_worker_on_an_uneven_last_step(processes):
     def loop(ctx):
         return sgd(ctx, 8, wrap=lambda model: ctx.offload(model, 0) and ctx.data_parallel(model))
 
-    # torch caches what it knows of a rank's shards, which must not outlive the gang.
+    # torch caches what it knows of a rank's shards, so such a process serves no other gang.
     for _ in range(2):
         results = together(processes, 2, loop, stored=samples(35))
         expected = train_alone(global_steps(ids for ids, _ in results))
         torch.testing.assert_close([weights for _, weights in results], [expected] * 2)
-        processes.swap(0, 1)
+        assert processes.kept(2) == []
+    together(processes, 2, lambda ctx: sgd(ctx, 8), stored=samples(35))
+    assert processes.kept(2) == [0, 1]
 
 
 def test_a_sharded_checkpoint_resumes_with_any_number_of_workers(processes, tmp_path):
@@ -184,7 +186,7 @@ def too_late(ctx, model):
     [
         (too_late, "Make the optimizer after that call"),
         (lambda ctx, model: ctx.offload(ctx.data_parallel(model), 0), "before wrapping the model"),
-        (lambda ctx, model: ctx.offload(model, "plenty"), "a size such as '4gb', not 'plenty'"),
+        (lambda ctx, model: ctx.offload(model, "plenty"), "'4 gb', not 'plenty'"),
         (lambda ctx, model: ctx.offload(model, 0) and model, r"Return ctx.state_dict\(model\)"),
     ],
 )

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.event_files import EventFile
-from flink_gpu.operators.progress import Progress
+from flink_gpu.operators.progress import ProgressDisplay
 from tests.training.gangs import alone, samples
 
 
@@ -29,7 +29,7 @@ def logging_loop(ctx):
 
 def test_logged_values_reach_the_callback_as_they_were_when_logged(device):
     records = []
-    with Progress(False, records.append) as progress, progress.run(None) as handle:
+    with ProgressDisplay(False, records.append) as progress, progress.run(None) as handle:
         for event in events_of(logging_loop, device=device):
             handle(event)
     expected = [(step, {"[bold]train/rows": 10.0 * step, "half": 0.5}) for step in (1, 2, 3)]
@@ -43,7 +43,7 @@ def test_logged_values_reach_the_callback_as_they_were_when_logged(device):
 )
 def test_the_display_shows_the_position_and_the_latest_values(show, terminal, shown):
     console = Console(file=io.StringIO(), force_terminal=terminal, width=200)
-    with Progress(show, None, console) as progress, progress.run(None) as handle:
+    with ProgressDisplay(show, None, console) as progress, progress.run(None) as handle:
         for event in events_of(logging_loop):
             handle(event)
     text = console.file.getvalue()

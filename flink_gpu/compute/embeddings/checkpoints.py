@@ -1,19 +1,17 @@
-"""Checkpoints: all that a run needs to go on as if it had never stopped."""
+"""Finding the checkpoint that a graph's trainer may resume. It is a model with further parts."""
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.model import Embeddings
-from flink_gpu.errors import DataError, UsageError
-from flink_gpu.storage import part_folders
-from flink_gpu.storage.paths import AnyPath
+from flink_gpu.compute.embeddings.model_files import MODEL
+from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.compute.fitting.resuming import changed_settings, check_resumable
+from flink_gpu.compute.fitting.settings import Settings
+from flink_gpu.errors import UsageError
+from flink_gpu.storage.part_folders import Contents, PartFolder
 
 # These change how long or how fast a run goes, but not what it learns.
 _FREE_SETTINGS: tuple[str, ...] = ("epochs", "patience", "checkpoint_every", "gpu_precision", "fused")
@@ -21,95 +19,74 @@ _FREE_SETTINGS: tuple[str, ...] = ("epochs", "patience", "checkpoint_every", "gp
 _FREE_SETTINGS += ("memory_budget", "device_budget", "placement", "buffer_partitions", "swap_dir")
 
 
-@dataclass(frozen=True)
-class TrainingState:
-    model: Embeddings
-    optimizer: dict[str, Tensor]
-    best: dict[str, Tensor]
-    """The weights of the best validation epoch, if that is not the last one."""
-
-
 class Checkpoints:
-    """The checkpoint of one output folder. `fingerprint` identifies the training and validation edges."""
+    """The checkpoint of one run's folder. `fingerprint` identifies its training and validation data."""
 
-    def __init__(self, output: AnyPath, fingerprint: str, partitions: int | None = None) -> None:
-        self.path = output / "checkpoint"
-        self._fingerprint, self._partitions = fingerprint, partitions
+    def __init__(self, request: TrainingRequest, fingerprint: str) -> None:
+        self._request, self._fingerprint = request, fingerprint
 
-    def exists(self) -> bool:
-        return (self.path / part_folders.MANIFEST).exists()
-
-    def refuse_to_replace_unfinished(self) -> None:
-        if not self.exists():
-            return
-        contents = part_folders.Contents(self.path)
-        with contents.interpreting():
-            is_finished, epochs = (
-                contents.manifest["checkpoint"]["finished"],
-                len(contents.manifest["history"]),
-            )
-        if not is_finished:
-            raise UsageError(
-                f"{self.path} holds an unfinished run, at epoch {epochs}. "
-                "Resume it (resume=True, --resume), delete that folder, or choose another output."
-            )
+    @property
+    def folder(self) -> PartFolder:
+        return _folder_of(self._request)
 
     def description(self, *, finished: bool) -> dict[str, Any]:
-        return {"checkpoint": {"fingerprint": self._fingerprint, "finished": finished}}
+        marks = {"fingerprint": self._fingerprint, "finished": finished, "run": self._request.run_id}
+        return {"checkpoint": marks}
 
-    def write(self, checkpoint: TrainingState, *, finished: bool) -> None:
-        parts = {"optimizer": checkpoint.optimizer, "best": checkpoint.best}
-        parts = {name: part for name, part in parts.items() if part}
-        model_files.save(checkpoint.model, self.path, self.description(finished=finished), parts)
+    def to_resume(
+        self, config: TrainingConfig, settings: Sequence[Settings], task: str | None = None
+    ) -> Contents | None:
+        """The checkpoint to go on from, if any. A run that starts afresh may not replace an unfinished one.
 
-    def read(self, start: Embeddings) -> TrainingState:
-        """Load the checkpoint, provided that it belongs to the run which would begin at `start`."""
-        self.check(start.config)
-        manifest, parts = part_folders.read(self.path)
-        model = model_files.assemble(manifest, parts, start.module)
-        return TrainingState(model, parts.get("optimizer", {}), parts.get("best", {}))
-
-    def check(self, config: TrainingConfig) -> None:
-        """Refuse a checkpoint of other edges or settings."""
-        contents = part_folders.Contents(self.path)
-        manifest = contents.manifest
+        `settings` are those that the manifest records, with an encoder's among them if there is one.
+        """
+        if not self._request.keeps_checkpoints or not self.folder.exists():
+            return None
+        contents, path = self.folder.open(), self.folder.path
         with contents.interpreting():
-            stored, epochs = TrainingConfig.create(**manifest["config"]), len(manifest["history"])
-            fingerprint = manifest["checkpoint"]["fingerprint"]
-        afresh = f"train into a new folder with warm_start={str(self.path)!r}, which matches vectors by name"
-        if "encoder" in manifest:
-            raise UsageError(f"{self.path} was trained with an encoder. Pass the same encoder to resume it.")
-        if stored.partitions != self._partitions:
+            manifest = contents.manifest
+            marks, epochs = manifest["checkpoint"], len(manifest["history"])
+            is_finished, is_same_data = marks["finished"], marks["fingerprint"] == self._fingerprint
+            stored = {**manifest["config"], **manifest.get("encoder", {}).get("settings", {})}
+        if not self._request.resumes(marks.get("run")):
+            if is_finished:
+                return None
             raise UsageError(
-                f"{self.path} was trained with {stored.partitions or 'no'} partitions, and this run has "
-                f"{self._partitions or 'none'}. Resume with the first run's settings, or {afresh}."
+                f"{path} holds an unfinished run, at epoch {epochs}. "
+                "Resume it (resume=True, --resume), delete that folder, or choose another output."
             )
-        if fingerprint != self._fingerprint:
-            raise DataError(
-                f"The training, validation or known edges have changed since {self.path} was written. "
-                f"Resume on the same edges, or {afresh}."
+        has_encoder = any("encoder" in each.names() for each in settings)
+        if ("encoder" in manifest, manifest.get("task")) != (has_encoder, task):
+            raise UsageError(
+                f"{path} is of another kind of model, {'with' if 'encoder' in manifest else 'without'} an "
+                "encoder. Resume it as it was started, or choose another output."
             )
-        if changes := _changes(stored, config):
-            raise UsageError(f"Cannot resume {self.path} with other settings: {changes}. Set them back.")
+        # The partitions are part of the fingerprint.
+        has_other_data = not is_same_data and stored.get("partitions") == config.partitions
+        check_resumable(
+            path,
+            [change for each in settings for change in changed_settings(stored, each, _FREE_SETTINGS)],
+            f"{'labels, features or ' * has_encoder}training, validation or known edges"
+            if has_other_data
+            else None,
+            f"train into a new folder with warm_start={str(path)!r}, which matches vectors by name",
+        )
         if epochs > (config.epochs or 0):
-            raise UsageError(
-                f"{self.path} is at epoch {epochs}, beyond epochs={config.epochs}. Raise epochs."
-            )
+            raise UsageError(f"{path} is at epoch {epochs}, beyond epochs={config.epochs}. Raise epochs.")
+        contents.check_sizes()
+        return contents
 
 
-def checkpoint_partitions(output: AnyPath) -> int | None:
-    """How many partitions a run must have to resume from `output`, if it has a partitioned checkpoint."""
-    if not (output / "checkpoint" / part_folders.MANIFEST).exists():
-        return None
-    contents = part_folders.Contents(output / "checkpoint")
-    with contents.interpreting():
-        return TrainingConfig(partitions=contents.manifest["config"].get("partitions")).partitions
+def with_resumed_partitions(config: TrainingConfig, request: TrainingRequest) -> TrainingConfig:
+    """With as many partitions as the checkpoint that the run will resume, unless the user chose a number."""
+    if request.output is None or not (request.resume or request.attempt) or not _folder_of(request).exists():
+        return config
+    with (contents := _folder_of(request).open()).interpreting():
+        is_resumed = request.resumes(contents.manifest["checkpoint"].get("run"))
+        return config.filled(
+            {"partitions": contents.manifest["config"].get("partitions")} if is_resumed else {}
+        )
 
 
-def _changes(stored: TrainingConfig, given: TrainingConfig) -> str:
-    before, after = dataclasses.asdict(stored), dataclasses.asdict(given)
-    return ", ".join(
-        f"{name} was {value!r} and is now {after[name]!r}"
-        for name, value in before.items()
-        if name not in _FREE_SETTINGS and value != after[name]
-    )
+def _folder_of(request: TrainingRequest) -> PartFolder:
+    return MODEL.at(request.folder / "checkpoint")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,6 +16,12 @@ from flink_gpu.errors import DataError, UsageError
 
 ONLY_RELATION = "edge"
 """The relation of a table that has no `relation` column."""
+
+NAME_COLUMNS = ("head", "relation", "tail")
+_NAMES = "integers or strings"
+EDGE_COLUMNS = dict.fromkeys(NAME_COLUMNS, _NAMES) | {"weight": "numbers"}
+NODE_COLUMNS = {"id": _NAMES, "vector": "arrays of numbers"}
+LABEL_COLUMNS = {"id": _NAMES, "label": _NAMES}
 
 EdgeSource: TypeAlias = pa.Table | Callable[[], Iterable[pa.Table]]
 """Edges: a table, or a function that reads them in pieces each time that it is called."""
@@ -143,9 +149,10 @@ def name_part(names: pa.Array) -> dict[str, torch.Tensor]:
     return {"name_offsets": torch.from_numpy(offsets), "name_bytes": torch.from_numpy(text)}
 
 
-def unpack_names(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
-    names = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+def part_names(part: Mapping[str, torch.Tensor]) -> pa.Array:
+    """The inverse of `name_part`. The names share the tensors' memory."""
+    offsets, text = part["name_offsets"].numpy(), part["name_bytes"].numpy()
+    names = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
     names.validate(full=True)
     return names
 

@@ -1,69 +1,147 @@
-"""What every training loop does around an epoch: seeds, the loss's check, and when to stop or checkpoint."""
+"""What the trainers of graphs add to the epoch loop: seeds, timed and checked steps, and their reports."""
 
 from __future__ import annotations
 
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.model import Epoch
-from flink_gpu.errors import NumericalError
+from flink_gpu.compute.fitting.loop import EpochLoop, EpochRecord, checked_loss
+from flink_gpu.compute.fitting.reports import Progress, Reporter
+from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.distributed.collectives import Group
+from flink_gpu.errors import OutOfMemoryError
+from flink_gpu.kernels.precision import float32_products
+from flink_gpu.runtime import memory
 
-Emit = Callable[[dict[str, Any]], None]
+_REPORT_SECONDS = 0.5
+_SHORTFALLS = {
+    "unseen_validation_edges": "validation edges are left out: training lacks one of their names",
+    "nodes_without_features": "nodes have no features, or only zeros",
+    "unseen_labels": "labels are left out: their nodes have neither an edge nor features",
+}
 
-REPORT_SECONDS = 0.5
-VALIDATION_CANDIDATES = 100_000
-_CHECKPOINT_SECONDS = 60.0
+
+class GraphEpoch(EpochRecord, Protocol):
+    def validation_figures(self) -> tuple[dict[str, float], str]: ...
 
 
-class History:
-    def __init__(self, config: TrainingConfig) -> None:
-        self._config = config
-        self.epochs: list[Epoch] = []
-        self.note_checkpoint()
+E = TypeVar("E", bound=GraphEpoch)
 
-    @property
-    def kept_epoch(self) -> int:
-        """The epoch with the best validation MRR, or without validation the last."""
-        if not self.epochs or self.epochs[-1].mrr is None:
-            return len(self.epochs)
-        return max(self.epochs, key=lambda epoch: epoch.mrr or 0.0).epoch
 
-    @property
-    def is_done(self) -> bool:
-        stale_epochs = len(self.epochs) - self.kept_epoch
-        return len(self.epochs) == self._config.epochs or stale_epochs >= (self._config.patience or math.inf)
+class GraphTrainer(ABC, Generic[E]):
+    """A trainer of `examples` edges or labelled nodes in each epoch."""
 
-    @property
-    def wants_checkpoint(self) -> bool:
-        if every := self._config.checkpoint_every:
-            return self.is_done or len(self.epochs) % every == 0
-        return self.is_done or time.monotonic() - self._written_at >= _CHECKPOINT_SECONDS
+    loop: EpochLoop[E]
+    facts: dict[str, Any]
+    """What the model records of its run."""
 
-    def note_checkpoint(self) -> None:
-        self._written_at = time.monotonic()
+    def __init__(
+        self,
+        config: TrainingConfig,
+        device: torch.device,
+        request: TrainingRequest,
+        group: Group,
+        examples: int,
+    ) -> None:
+        self._config, self._device, self._request, self._group = config, device, request, group
+        self._examples, self._progress = examples, Progress(request.attempt, str(device))
+        self._advice = f"Lower learning_rate from {config.learning_rate or 0:g}"
+        self._advice += ", or use optimizer='adagrad'." if config.optimizer == "sgd" else "."
+
+    @contextmanager
+    def looping(self, history: tuple[E, ...], *, plan: str, work: str) -> Iterator[EpochLoop[E]]:
+        """The loop that goes on from `history`. It has told the user of the `plan` and the `work`."""
+        config, request = self._config, self._request
+        with closing(Reporter(self._group.rank, request.emit, lambda: self._progress)) as reporter:
+            reporter.note(f"Placement: {plan}")
+            reporter.note(f"Device: {self._device}, because {request.device_reason}")
+            reporter.note(f"Training with {work}")
+            for name in filter(self.facts.get, _SHORTFALLS):
+                reporter.note(f"{self.facts[name]:,} {_SHORTFALLS[name]}")
+            self.loop = EpochLoop(
+                epochs=config.epochs or 0,
+                patience=config.patience,
+                keeps_checkpoints=request.keeps_checkpoints,
+                checkpoint_every=config.checkpoint_every,
+                reporter=reporter,
+                group=self._group,
+                history=list(history),
+            )
+            yield self.loop
+
+    @abstractmethod
+    def train_epoch(self, number: int) -> E: ...
+
+    @abstractmethod
+    def store(self, *, is_best: bool, is_checkpoint: bool) -> None: ...
+
+    def figures(self, epoch: E) -> tuple[Mapping[str, float], str]:
+        (figures, text), fields = epoch.validation_figures(), vars(epoch)
+        if "labelled_nodes" not in self.facts:
+            text += f"  {self._examples / fields['seconds']:,.0f} edges/s"
+        if fields["swaps"]:
+            text += f"  {fields['swaps']:,} swaps, waiting {fields['waited_seconds'] / fields['seconds']:.0%}"
+        return figures, text
+
+    def _take_steps(
+        self, number: int, steps: Generator[float, None, None], loss: Tensor, terms: int = 2
+    ) -> dict[str, Any]:
+        """Run an epoch's `steps`, which yield their examples and add `terms` for each to `loss`."""
+        started = reported = time.perf_counter()
+        done, own, rows = 0.0, self._examples / self._group.size, self._progress.rows
+        # Counted from the examples, so that a resumed run's steps go on where the last run's ended.
+        steps_in_epoch = math.ceil(self._examples / (self._config.batch_size or 1))
+
+        def advance(fraction: float) -> None:
+            step = round((number - 1 + fraction) * steps_in_epoch)
+            self._progress = Progress(*self._progress[:2], step, rows + round(done), number, fraction)
+
+        advance(0)
+        loss.zero_()
+        with float32_products(self._device, self._config.gpu_precision), closing(steps):
+            for examples in steps:
+                done += examples
+                if time.perf_counter() - reported >= _REPORT_SECONDS:
+                    advance(min(done / own, 1))
+                    self.loop.reporter.log({"loss": self._checked(loss.item(), number) / (terms * done)})
+                    reported = time.perf_counter()
+        total = self._group.all_reduce(loss.cpu()).item()
+        advance(1)
+        mean = self._checked(total, number) / (terms * self._examples)
+        return {"epoch": number, "loss": mean, "seconds": time.perf_counter() - started}
+
+    def _checked(self, total: float, number: int) -> float:
+        return checked_loss(total, number, self._advice)
+
+    def _check_weights(self, number: int, *tables: Tensor) -> None:
+        """The last update is in no loss yet. Zero times a sum is NaN if any weight is not finite."""
+        self._checked(0 * sum(table.sum().item() for table in tables), number)
+
+
+def describe_edges(step_path: str, edges: int, entities: int, relations: int) -> str:
+    return f"{step_path} on {edges:,} edges, {entities:,} entities and {relations:,} relations"
+
+
+def within_budget(device: torch.device) -> AbstractContextManager[None]:
+    too_full = (
+        f"{device} ran out of memory within a budget that seemed to fit. Lower device_budget or batch_size."
+    )
+    return memory.on_device(device, lambda: OutOfMemoryError(too_full))
 
 
 def epoch_seed(config: TrainingConfig, epoch: int, *more: int) -> int:
     """Each epoch has its own seed, so a checkpoint needs no generator's state. Epoch 0 draws the vectors."""
     return int(np.random.SeedSequence([config.seed, epoch, *more]).generate_state(1)[0])
-
-
-def checked_loss(loss: float, epoch: int, config: TrainingConfig) -> float:
-    if not math.isfinite(loss):
-        raise NumericalError(
-            f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch {epoch}. "
-            f"Lower learning_rate from {config.learning_rate:g}"
-            + (", or use optimizer='adagrad'." if config.optimizer == "sgd" else ".")
-        )
-    return loss
 
 
 def trainable_copy(module: torch.nn.Module | None, device: torch.device) -> torch.nn.Module | None:

@@ -1,22 +1,32 @@
-"""Filtered link-prediction metrics, in both directions, one tile of the score matrix at a time."""
+"""Filtered link-prediction metrics, in both directions, one tile of the score matrix at a time.
+
+Entities pass by one shard at a time. An entity is any int64 key, and keys ascend within a shard. Edges are
+[T, 3] arrays of head key, relation id and tail key.
+"""
 
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings.decoders import Decoder, ScoreModule
+from flink_gpu.checks import check_count, check_seed
+from flink_gpu.compute.embeddings import keys
+from flink_gpu.compute.embeddings.decoders import Decoder
+from flink_gpu.compute.embeddings.known_answers import KnownAnswers
+from flink_gpu.compute.embeddings.module_decoders import ScoreModule
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, NumericalError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
 
 # Queries by candidates. A CPU tile stays in cache; a GPU tile is large enough to hide its launches.
 TILES = {"cpu": (1024, 2048), "cuda": (8192, 16384)}
+VALIDATION_CANDIDATES = 100_000
 _EPSILON = torch.finfo(torch.float32).eps
 
 
@@ -55,109 +65,85 @@ class Metrics:
 
 
 class Ranker:
-    """Ranks the ends of test edges. It is built once, and can then judge changing vectors.
+    """Ranks the ends of `test`, but for the answers that `known` gives, which must include `test`.
 
-    Other answers that `known_T3` or the test edges give to a query are left out of its ranking. With
-    `candidates`, each edge is ranked against one uniform sample of that many entities.
+    It is built once, and can then judge changing vectors. `home` maps keys to their shard, or to -1 for
+    those that will not be candidates here.
     """
 
     def __init__(
         self,
-        test_T3: Tensor,
-        known_T3: Tensor,
-        entities: int,
+        test: np.ndarray,
+        known: Iterable[np.ndarray],
         relations: int,
-        *,
-        unseen: int = 0,
-        candidates: int | None = None,
-        seed: int = 0,
+        home: Callable[[np.ndarray], np.ndarray] = np.zeros_like,
     ) -> None:
-        check_candidates(candidates, seed)
-        if not len(test_T3):
-            raise nothing_to_rank(unseen)
-        device = test_T3.device
-        self._unseen = unseen
-        self._sources_Q, self._relations_Q, self._targets_Q = _both_directions(test_T3, relations)
-        self._candidates_N: Tensor | None = None
-        self._columns = min(entities, candidates or entities)
-
-        # Only answers to the test's own queries matter. Each becomes one sorted integer.
-        keys_U, self._key_of_Q = (self._sources_Q * 2 * relations + self._relations_Q).unique(
-            return_inverse=True
-        )
-        sources, relation_ids, answers = _both_directions(torch.cat([known_T3, test_T3]), relations)
-        keys = sources * 2 * relations + relation_ids
-        places = torch.searchsorted(keys_U, keys).clamp_max_(len(keys_U) - 1)
-        is_relevant = keys_U[places] == keys
-        if self._columns < entities:
-            sample = torch.randperm(entities, generator=torch.Generator().manual_seed(int(seed)))[
-                : self._columns
-            ]
-            self._candidates_N = sample.sort().values.to(device)
-            columns = torch.searchsorted(self._candidates_N, answers).clamp_max_(self._columns - 1)
-            is_relevant &= self._candidates_N[columns] == answers
-            answers = columns
-        self._answers = (places * self._columns + answers)[is_relevant].unique()
+        self.ends = np.unique(test[:, ::2])
+        """The keys of the entities whose vectors `ranks` needs."""
+        sources, relations_Q, targets = _both_directions(test, relations)
+        sources_Q, targets_Q = keys.find(self.ends, sources), keys.find(self.ends, targets)
+        asked_U, questions_Q = np.unique(sources_Q * 2 * relations + relations_Q, return_inverse=True)
+        self._queries_4Q = torch.from_numpy(np.stack([sources_Q, relations_Q, targets_Q, questions_Q]))
+        self._answers = KnownAnswers()
+        for edges in known:
+            sources, relation_ids, answers = _both_directions(edges, relations)
+            (rows,) = np.nonzero(np.isin(sources, self.ends))
+            asked = keys.find(self.ends, sources[rows]) * 2 * relations + relation_ids[rows]
+            questions = keys.find(asked_U, asked)
+            pairs = np.stack([questions, answers[rows]], axis=1)[questions >= 0]
+            self._answers.add(home(pairs[:, 1]), pairs)
 
     @torch.no_grad()
-    def metrics(
-        self, decoder: Decoder, entities_ED: Tensor, relations_RD: Tensor, tile: tuple[int, int] | None = None
-    ) -> Metrics:
-        rows, columns = tile or tile_for(entities_ED.device)
-        candidates_ND = entities_ED if self._candidates_N is None else entities_ED[self._candidates_N]
-        with float32_products(entities_ED.device, tf32=False):
-            ranks_Q = torch.cat(
-                [
-                    self._rank(
-                        decoder, entities_ED, relations_RD, candidates_ND, slice(at, at + rows), columns
-                    )
-                    for at in range(0, len(self._sources_Q), rows)
-                ]
-            )
-        first_Q, last_Q = self._answer_range(self._key_of_Q, 0, self._columns)
-        corruptions_Q = self._columns - (last_Q - first_Q)
-        return summarise(ranks_Q, corruptions_Q, unseen=self._unseen, candidates=self._columns)
-
-    def _rank(
+    def ranks(
         self,
         decoder: Decoder,
-        entities_ED: Tensor,
         relations_RD: Tensor,
-        candidates_ND: Tensor,
-        queries: slice,
-        columns: int,
+        ends_UD: Tensor,
+        shards: Iterable[tuple[int, np.ndarray, Tensor]],
+        tile: tuple[int, int],
+        group: Group | None = None,
     ) -> Tensor:
-        """Mean ranks of some queries, or NaN where a score is not finite."""
-        score, own_Q, slack_Q = scorer(
-            decoder,
-            entities_ED[self._sources_Q[queries]],
-            relations_RD[self._relations_Q[queries]],
-            entities_ED[self._targets_Q[queries]],
-        )
-        # Zero times a NaN or an infinity is NaN, which carries the fault into the rank.
-        ranks_Q = 1 + 0 * own_Q.double()
-        for start in range(0, self._columns, columns):
-            scores_QN = score(candidates_ND[start : start + columns])
-            ranks_Q += 0 * scores_QN.sum(1)
-            self._hide_answers(scores_QN, self._key_of_Q[queries], start)
-            ranks_Q += count_above(scores_QN, own_Q, slack_Q)
-        return ranks_Q
+        """Each query's rank and its corruptions, as two rows, among all ranks' (shard, keys, vectors)."""
+        device, (height, width) = relations_RD.device, tile
+        queries_4Q = self._queries_4Q.to(device)
+        counts_2Q = torch.zeros((2, queries_4Q.shape[1]), dtype=torch.float64, device=device)
+        tiles = list(zip(queries_4Q.split(height, 1), counts_2Q.split(height, 1), strict=True))
+        with float32_products(device, "fp32"):
+            for shard, shard_keys, vectors in shards:
+                answers = torch.from_numpy(self._answers.of(shard, shard_keys)).to(device)
+                # Vectors that must be uploaded come a few tiles at a time.
+                stride = max(len(vectors), 1) if vectors.device == device else 4 * width
+                for first in range(0, len(vectors), stride):
+                    block = vectors[first : first + stride].to(device)
+                    for (sources_Q, relations_Q, targets_Q, questions_Q), (above_Q, corruptions_Q) in tiles:
+                        score, own_Q, slack_Q = _scorer(
+                            decoder, ends_UD[sources_Q], relations_RD[relations_Q], ends_UD[targets_Q]
+                        )
+                        for start in range(0, len(block), width):
+                            scores_QN = score(block[start : start + width])
+                            # Zero times a NaN or an infinity is NaN, which carries the fault into the rank.
+                            above_Q += 0 * (scores_QN.sum(1) + own_Q)
+                            bases_Q = questions_Q * len(shard_keys) + first + start
+                            corruptions_Q += scores_QN.shape[1] - _hide(scores_QN, answers, bases_Q)
+                            above_Q += _count_above(scores_QN, own_Q, slack_Q)
+        (group or Group()).all_reduce(counts_2Q)[0] += 1
+        return counts_2Q.cpu()
 
-    def _answer_range(self, keys_Q: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        base_Q = keys_Q * self._columns
-        return torch.searchsorted(self._answers, base_Q + start), torch.searchsorted(
-            self._answers, base_Q + stop
-        )
-
-    def _hide_answers(self, scores_QN: Tensor, keys_Q: Tensor, start: int) -> None:
-        first_Q, last_Q = self._answer_range(keys_Q, start, start + scores_QN.shape[1])
-        counts_Q = last_Q - first_Q
-        rows = torch.repeat_interleave(counts_Q)
-        places = torch.arange(len(rows), device=rows.device) + (last_Q - counts_Q.cumsum(0))[rows]
-        scores_QN[rows, self._answers[places] % self._columns - start] = -math.inf
+    def close(self) -> None:
+        self._answers.close()
 
 
-def count_above(scores_QN: Tensor, own_Q: Tensor, slack_Q: Tensor) -> Tensor:
+def _hide(scores_QN: Tensor, answers: Tensor, bases_Q: Tensor) -> Tensor:
+    """Hide the answers in a tile whose rows begin at `bases_Q`, and return how many each row has."""
+    first_Q, last_Q = (torch.searchsorted(answers, bases_Q + column) for column in (0, scores_QN.shape[1]))
+    counts_Q = last_Q - first_Q
+    rows = torch.repeat_interleave(counts_Q)
+    places = torch.arange(len(rows), device=rows.device) + (last_Q - counts_Q.cumsum(0))[rows]
+    scores_QN[rows, answers[places] - bases_Q[rows]] = -math.inf
+    return counts_Q
+
+
+def _count_above(scores_QN: Tensor, own_Q: Tensor, slack_Q: Tensor) -> Tensor:
     """How many of each row's scores beat its own, where a tie counts half. It overwrites the scores."""
     low_Q1, high_Q1 = (own_Q - slack_Q).float()[:, None], (own_Q + slack_Q).float()[:, None]
     # Comparing into floats is vectorised, and summing booleans is not.
@@ -165,7 +151,9 @@ def count_above(scores_QN: Tensor, own_Q: Tensor, slack_Q: Tensor) -> Tensor:
     return (above_Q + scores_QN.ge_(low_Q1).sum(1)) / 2
 
 
-def summarise(ranks_Q: Tensor, corruptions_Q: Tensor, *, unseen: int, candidates: int) -> Metrics:
+def summarise(counts_2Q: Tensor, *, unseen: int, candidates: int) -> Metrics:
+    """The metrics of what `Ranker.ranks` returns."""
+    ranks_Q, corruptions_Q = counts_2Q
     if ranks_Q.isnan().any():
         raise NumericalError(
             "Some scores are NaN or infinite, so edges cannot be ranked. "
@@ -193,27 +181,13 @@ def nothing_to_rank(unseen: int) -> DataError:
     )
 
 
-def sharing_a_query(known_T3: Tensor, test_T3: Tensor, relations: int) -> Tensor:
-    """The known edges that can change a test edge's rank."""
-    shared_T = torch.zeros(len(known_T3), dtype=torch.bool, device=known_T3.device)
-    for end in (0, 2):
-        shared_T |= torch.isin(*(edges[:, end] * relations + edges[:, 1] for edges in (known_T3, test_T3)))
-    return known_T3[shared_T]
-
-
 def check_candidates(candidates: int | None, seed: int) -> None:
-    for name, value, least in (("candidates", 1 if candidates is None else candidates, 1), ("seed", seed, 0)):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-            raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    if check_seed(seed) and candidates is None:
+        raise UsageError("seed only draws a sample of candidates. Pass candidates, or leave out seed.")
+    check_count(1 if candidates is None else candidates, "candidates")
 
 
-def _both_directions(triples_T3: Tensor, relations: int) -> tuple[Tensor, Tensor, Tensor]:
-    heads, relation_ids, tails = triples_T3.unbind(1)
-    inverse_ids = relation_ids + relations
-    return torch.cat([heads, tails]), torch.cat([relation_ids, inverse_ids]), torch.cat([tails, heads])
-
-
-def scorer(
+def _scorer(
     decoder: Decoder, source_QD: Tensor, relation_QD: Tensor, target_QD: Tensor
 ) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
     """Return a function that scores candidates, the targets' scores, and the slack within which they tie.
@@ -237,3 +211,18 @@ def scorer(
         2 * own_Q - norms_Q,
         rounding * (2 * size_Q + norms_Q),
     )
+
+
+def _both_directions(edges: np.ndarray, relations: int) -> tuple[np.ndarray, ...]:
+    heads, relation_ids, tails = edges.T
+    pairs = (heads, tails), (relation_ids, relation_ids + relations), (tails, heads)
+    return tuple(map(np.concatenate, pairs))
+
+
+def sample_rows(sizes: Sequence[int], count: int | None, shard: int, seed: int) -> np.ndarray | None:
+    """A shard's part of a sample of `count` entities, in ascending order; None where that is all of them."""
+    total, before = sum(sizes), sum(sizes[:shard])
+    if count is None or count >= total:
+        return None
+    quota = (before + sizes[shard]) * count // total - before * count // total
+    return np.sort(np.random.default_rng([seed, shard]).choice(sizes[shard], quota, replace=False))

@@ -20,7 +20,7 @@ from flink_gpu.storage.paths import AnyPath
 
 VECTORS = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32())})
 _ROWS_PER_WRITE = 65_536
-_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
+ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
 class _Named(NamedTuple):
@@ -124,7 +124,7 @@ def _add_lines(path: Path, names: pa.Array | None, vectors: np.ndarray | None) -
     """One row a line. Nine digits give a float32 back exactly."""
     columns = []
     if names is not None:
-        columns.append(name.as_py().translate(_ESCAPES) for name in names)
+        columns.append(name.as_py().translate(ESCAPES) for name in names)
     if vectors is not None:
         template = "\t".join(["%.9g"] * vectors.shape[1])
         columns.append(template % tuple(vector.tolist()) for vector in vectors)

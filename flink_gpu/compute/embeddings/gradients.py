@@ -44,7 +44,7 @@ class TorchGradients:
             decoder, weights_CQ1 = self._decoder, 3 * self._config.n3 * batch.weights_CQ.unsqueeze(-1)
             # An entity's row is the source of one query and the target of another.
             _add_n3(split_rows(batch, d_rows)[0], split_rows(batch, rows)[0], 2 * weights_CQ1, decoder)
-            if decoder.name != "rotate":
+            if decoder.regularises_relations:
                 _add_n3(d_relation_CQD, relation_CQD, weights_CQ1, decoder)
         return Gradients(loss, d_rows, d_relation_CQD.flatten(0, 1))
 

@@ -5,6 +5,7 @@ Stored graphs and models depend on these functions, so they must never change.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,12 @@ def name_keys(names: Any, salt: int = 0) -> np.ndarray:
     names = as_names(names)
     starts = range(0, max(len(names), 1), _NAMES_AT_ONCE)
     return np.concatenate([_hash(*pack_names(names[at : at + _NAMES_AT_ONCE]), salt) for at in starts])
+
+
+def keys_or_nulls(names: Any, salt: int) -> np.ndarray:
+    """`name_keys`, with -1 for NULL."""
+    names = as_names(names)
+    return np.where(names.is_valid().to_numpy(zero_copy_only=False), name_keys(names.fill_null(""), salt), -1)
 
 
 def combine(*columns: np.ndarray, seed: int = 0) -> np.ndarray:
@@ -48,6 +55,13 @@ def find(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
         return np.full(keys.shape, -1)
     places = np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)
     return np.where(sorted_keys[places] == keys, places, -1)
+
+
+def by_home(homes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct shard or partition, with the places at which it stands in `homes`."""
+    order = np.argsort(homes, kind="stable")
+    distinct, firsts = np.unique(homes[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
 
 
 def _hash(offsets: np.ndarray, text: np.ndarray, salt: int) -> np.ndarray:

@@ -9,26 +9,34 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings.config import CUSTOM_MODEL, TrainingConfig
-from flink_gpu.compute.embeddings.decoders import make_decoder
-from flink_gpu.compute.embeddings.edges import Vocabulary, name_part, unpack_names
+from flink_gpu.checks import check_count
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.edges import Vocabulary, name_part, part_names
+from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
 from flink_gpu.compute.embeddings.model import Embeddings, Epoch, Extras, Trained
-from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph, whole_number
-from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
+from flink_gpu.compute.fitting.loop import EpochRecord
+from flink_gpu.compute.fitting.settings import CUSTOM_MODEL
 from flink_gpu.errors import UsageError
-from flink_gpu.storage import part_folders
+from flink_gpu.storage.part_folders import Contents, FolderKind, Parts
 from flink_gpu.storage.paths import AnyPath
 
 LARGEST_IN_MEMORY = 256 << 20
 """The most bytes of entities that travel to the client, or that it loads."""
 
+MODEL = FolderKind(
+    formats=("flink-gpu-embeddings",), description="an embedding model", writer="embeddings.train"
+)
+CLASSIFICATION = "node_classification"
+"""A classifier's `task` in its manifest."""
+R = TypeVar("R", bound=EpochRecord)
 _SHARD_BYTES = 1 << 30
 _OWN_FIELDS = {"format", "version", "files", "config", "entities", "relations", "run", "history"}
 _OWN_FIELDS |= {"entity_shards", "entity_keys", "checkpoint"}
@@ -39,7 +47,7 @@ def save(
     model: Trained,
     path: AnyPath,
     extra_description: Mapping[str, Any] | None = None,
-    extra_parts: part_folders.Parts | None = None,
+    extra_parts: Parts | None = None,
 ) -> None:
     if isinstance(model, StoredEmbeddings):
         return _copy(model.contents, path)
@@ -54,35 +62,15 @@ def save(
     parts = shards | small_parts(model.relation_names, model.relations_RD, model.module)
     sizes = {"entities": model.entity_count, "relations": len(model.relation_names)}
     description = (
-        _description(model.config, model.run, model.history) | sizes | {"entity_shards": list(shards)}
+        describe_run(model.config, model.run, model.history) | sizes | {"entity_shards": list(shards)}
     )
-    part_folders.write(
-        path,
+    MODEL.at(path).write(
         model.extras.description | description | dict(extra_description or {}),
         model.extras.parts | parts | (extra_parts or {}),
     )
 
 
-def describe(
-    config: TrainingConfig, graph: PartitionedGraph, run: Mapping[str, Any], history: Sequence[Epoch]
-) -> dict[str, Any]:
-    """The description of a model whose parts `entities-00000` and so on come from `entity_shard`."""
-    return _description(config, run, history) | {
-        "entities": graph.entities,
-        "relations": len(graph.relations),
-        "entity_shards": [f"entities-{partition:05}" for partition in range(graph.partitions)],
-        "entity_keys": {"salt": graph.salt, "sizes": graph.sizes},
-    }
-
-
-def entity_shard(graph: PartitionedGraph, partition: int, vectors: Tensor) -> dict[str, Tensor]:
-    part = graph.entity_part(partition)
-    return {name: part[name] for name in ("keys", "name_offsets", "name_bytes")} | {"vectors": vectors}
-
-
-def small_parts(
-    names: Vocabulary, relations_RD: Tensor, module: torch.nn.Module | None
-) -> part_folders.Parts:
+def small_parts(names: Vocabulary, relations_RD: Tensor, module: torch.nn.Module | None) -> Parts:
     parts = {"relations": named_rows(names.names, relations_RD)}
     if module is not None:
         # Tied parameters share memory, which safetensors refuses.
@@ -99,21 +87,19 @@ def load(path: AnyPath, module: torch.nn.Module | None = None) -> Embeddings:
 
     Without `module`, such a model gives its vectors but no scores.
     """
-    return part_folders.reading(path, lambda contents: _load(contents, module))
+    return MODEL.at(path).read(lambda contents: _load(contents, module))
 
 
 def open_model(path: AnyPath, module: torch.nn.Module | None = None) -> Embeddings | StoredEmbeddings:
     """`load`, except that the entities of a large model stay in their files."""
-    return part_folders.reading(path, lambda contents: _open(contents, module))
+    return MODEL.at(path).read(lambda contents: _open(contents, module))
 
 
-def assemble(
-    manifest: Mapping[str, Any], parts: part_folders.Parts, module: torch.nn.Module | None
-) -> Embeddings:
+def assemble(manifest: Mapping[str, Any], parts: Parts, module: torch.nn.Module | None) -> Embeddings:
     shared = _shared_fields(manifest, parts)
     shards = [parts[name] for name in manifest["entity_shards"]]
     model = Embeddings(
-        entity_names=Vocabulary(pa.concat_arrays([_names(shard) for shard in shards])),
+        entity_names=Vocabulary(pa.concat_arrays([part_names(shard) for shard in shards])),
         entities_ED=torch.cat([shard["vectors"] for shard in shards]),
         module=_restored(module, shared["config"], parts),
         **shared,
@@ -133,55 +119,56 @@ def restore_module(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> No
         ) from error
 
 
-def _open(contents: part_folders.Contents, module: torch.nn.Module | None) -> Embeddings | StoredEmbeddings:
+def _open(contents: Contents, module: torch.nn.Module | None) -> Embeddings | StoredEmbeddings:
     manifest = contents.manifest
     size = sum(entry["bytes"] for name, entry in contents.files.items() if name.startswith("entities-"))
     if "entity_keys" not in manifest or size <= LARGEST_IN_MEMORY:
         return _load(contents, module)
     contents.check_sizes()
-    parts = {name: contents.part(name) for name in _needed(contents) if not name.startswith("entities-")}
+    parts = {name: contents.part(name) for name in model_parts(contents) if not name.startswith("entities-")}
     with contents.interpreting():
-        sizes = [whole_number(size) for size in manifest["entity_keys"]["sizes"]]
+        sizes = [check_count(size, "size", 0) for size in manifest["entity_keys"]["sizes"]]
         if sum(sizes) != manifest["entities"] or len(sizes) != len(manifest["entity_shards"]):
             raise ValueError
-        salt = whole_number(manifest["entity_keys"]["salt"])
+        salt = check_count(manifest["entity_keys"]["salt"], "salt", 0)
         shared = _shared_fields(manifest, parts)
     module = _restored(module, shared["config"], parts)
     return StoredEmbeddings(contents=contents, sizes=sizes, salt=salt, module=module, **shared)
 
 
-def _load(contents: part_folders.Contents, module: torch.nn.Module | None) -> Embeddings:
-    parts = {name: contents.part(name) for name in _needed(contents)}
+def _load(contents: Contents, module: torch.nn.Module | None) -> Embeddings:
+    parts = {name: contents.part(name) for name in model_parts(contents)}
     with contents.interpreting():
         model = assemble(contents.manifest, parts, None)
     return dataclasses.replace(model, module=_restored(module, model.config, parts))
 
 
-def _needed(contents: part_folders.Contents) -> list[str]:
+def model_parts(contents: Contents) -> list[str]:
+    """The parts that are the model, and not only its checkpoint."""
     return [name for name in contents.files if not name.startswith(("optimizer", "best"))]
 
 
-def _copy(contents: part_folders.Contents, path: AnyPath) -> None:
-    part_folders.prepare(path)
-    files = {name: contents.files[name] for name in _needed(contents)}
-    description = {
-        key: value for key, value in contents.manifest.items() if key not in ("files", "checkpoint")
-    }
+def model_description(contents: Contents) -> dict[str, Any]:
+    return {key: value for key, value in contents.manifest.items() if key not in ("files", "checkpoint")}
+
+
+def _copy(contents: Contents, path: AnyPath) -> None:
+    (folder := MODEL.at(path)).prepare()
+    files = {name: contents.files[name] for name in model_parts(contents)}
     contents.check_sizes()
-    with part_folders.writer(path):
-        for entry in files.values():
-            part_folders.link_part(contents.folder, path, entry)
-        part_folders.commit(path, description, files)
+    with folder.locked():
+        folder.link(contents.folder, files.values())
+        folder.commit(model_description(contents), files)
 
 
-def _description(config: TrainingConfig, run: Mapping[str, Any], history: Sequence[Epoch]) -> dict[str, Any]:
+def describe_run(config: TrainingConfig, run: Mapping[str, Any], history: Sequence[Any]) -> dict[str, Any]:
     epochs = [dataclasses.asdict(epoch) for epoch in history]
     return {"config": dataclasses.asdict(config), "run": dict(run), "history": epochs}
 
 
-def _shared_fields(manifest: Mapping[str, Any], parts: part_folders.Parts) -> dict[str, Any]:
+def _shared_fields(manifest: Mapping[str, Any], parts: Parts) -> dict[str, Any]:
     config, relations = TrainingConfig.create(**manifest["config"]), parts["relations"]
-    names, vectors = Vocabulary(_names(relations)), relations["vectors"].clone()
+    names, vectors = Vocabulary(pa.concat_arrays([part_names(relations)])), relations["vectors"].clone()
     width = (
         vectors.shape[1]
         if config.model == CUSTOM_MODEL
@@ -193,7 +180,7 @@ def _shared_fields(manifest: Mapping[str, Any], parts: part_folders.Parts) -> di
         "config": config,
         "relation_names": names,
         "relations_RD": vectors,
-        "history": read_history(manifest),
+        "history": read_history(manifest, Epoch),
         "run": dict(manifest["run"].items()),
         "extras": Extras(
             {key: value for key, value in manifest.items() if key not in _OWN_FIELDS},
@@ -202,24 +189,32 @@ def _shared_fields(manifest: Mapping[str, Any], parts: part_folders.Parts) -> di
     }
 
 
-def read_history(manifest: Mapping[str, Any]) -> tuple[Epoch, ...]:
-    history = tuple(Epoch(**epoch) for epoch in manifest["history"])
-    for number, epoch in enumerate(history, start=1):
-        optional = (value for value in dataclasses.astuple(epoch) if value is not None)
-        if epoch.epoch != number or not all(map(math.isfinite, (epoch.loss, epoch.seconds, *optional))):
+def read_history(manifest: Mapping[str, Any], record: Callable[..., R]) -> tuple[R, ...]:
+    history = tuple(record(**epoch) for epoch in manifest["history"])
+    for number, (epoch, fields) in enumerate(zip(history, manifest["history"], strict=True), start=1):
+        measured = [
+            fields["loss"],
+            fields["seconds"],
+            *(each for each in fields.values() if each is not None),
+        ]
+        if fields["epoch"] != number or not all(map(math.isfinite, measured)):
             raise ValueError("An epoch is out of order, or not finite.")
+        if (epoch.merit is None) != (history[0].merit is None):
+            raise ValueError("Only some epochs are validated.")
     return history
 
 
-def _restored(
-    module: torch.nn.Module | None, config: TrainingConfig, parts: part_folders.Parts
-) -> torch.nn.Module | None:
+def copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    """Raises KeyError or ValueError where they do not match."""
+    for name, target in targets.items():
+        if sources[name].shape != target.shape:
+            raise ValueError(name)
+        target.copy_(sources[name])
+
+
+def _restored(module: torch.nn.Module | None, config: TrainingConfig, parts: Parts) -> torch.nn.Module | None:
     if module is not None:
         make_decoder(config.model, module)
         module = copy.deepcopy(module).cpu().eval()
         restore_module(module, parts.get("decoder", {}))
     return module
-
-
-def _names(part: Mapping[str, Tensor]) -> pa.Array:
-    return unpack_names(part["name_offsets"].numpy().copy(), part["name_bytes"].numpy().copy())

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import pyarrow as pa
 import torch
 
-from flink_gpu.compute.embeddings.config import CUSTOM_MODEL, TrainingConfig
-from flink_gpu.compute.embeddings.decoders import make_decoder
+from flink_gpu.checks import check_columns
+from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.edges import EDGE_COLUMNS
+from flink_gpu.compute.embeddings.model_files import MODEL
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned.graph import MOST_PARTITIONS
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for
+from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.compute.fitting.settings import CUSTOM_MODEL
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema
 
 
 def check_edge_columns(schema: Schema, argument: str) -> None:
-    if "head" not in schema or "tail" not in schema:
-        raise UsageError(
-            f"{argument} needs the columns head and tail, and may have relation and weight, but it has "
-            f"{', '.join(schema)}. Rename them in a SELECT."
-        )
-    for name in schema.keys() & {"head", "relation", "tail"}:
-        if not (pa.types.is_string(schema[name].arrow) or pa.types.is_integer(schema[name].arrow)):
-            raise UsageError(f"Column {name!r} of {argument} is {schema[name].text}. CAST it to STRING.")
-    if "weight" in schema:
-        kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
-        if not any(is_kind(schema["weight"].arrow) for is_kind in kinds):
-            raise UsageError(f"Column 'weight' of {argument} is {schema['weight'].text}. CAST it to DOUBLE.")
+    check_columns(schema, argument, EDGE_COLUMNS, optional=("relation", "weight"))
 
 
 def configuration(
-    model: str | torch.nn.Module | None, preset: str | None, device: str | None, settings: Mapping[str, Any]
+    model: str | torch.nn.Module | None, preset: str | None, settings: Mapping[str, Any], *, validates: bool
 ) -> tuple[TrainingConfig, torch.nn.Module | None]:
     """The settings, and the decoder if it is the user's own."""
     module = model if isinstance(model, torch.nn.Module) else None
@@ -40,11 +33,29 @@ def configuration(
         raise UsageError("For a decoder of your own, pass its torch module: model=MyDecoder().")
     config = TrainingConfig.create(preset, model=model if module is None else CUSTOM_MODEL, **settings)
     make_decoder(config.model, module)
+    if settings.get("validation_edges") is not None and not validates:
+        raise UsageError("validation_edges limits the ranking of validation edges. Pass validation too.")
+    return config, module
+
+
+def check_request(
+    config: TrainingConfig,
+    request: TrainingRequest,
+    inputs: Collection[str],
+    device: str | None,
+    *,
+    validates: bool,
+) -> None:
+    """`inputs` are the names of the tables. This also makes sure that the output can be written."""
+    request.check_settings(config.patience, config.checkpoint_every, validates=validates)
     if config.device_budget and device == "cpu":
         raise UsageError(
             "device_budget limits a GPU, so it has no effect on device='cpu'. Use memory_budget."
         )
-    return config, module
+    if "known[0]" in inputs and not validates:
+        raise UsageError("known only filters the ranking of validation edges. Pass validation too.")
+    if request.output is not None:
+        MODEL.at(request.output).prepare()
 
 
 def wants_partitions(config: TrainingConfig) -> bool:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.export import vector_table
+from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
 from flink_gpu.compute.embeddings.model import Trained
-from flink_gpu.compute.embeddings.partitioned.model import StoredEmbeddings
 from flink_gpu.storage.paths import Location, as_path
 
 Source = Location | Trained

@@ -16,7 +16,7 @@ from flink_gpu.compute.embeddings.decoders import BUILT_IN, Decoder
 from flink_gpu.compute.embeddings.gradients import Gradients, TorchGradients, relation_prediction
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.kernels import embedding_step_host, host, replay
-from flink_gpu.kernels.precision import float32_products
+from flink_gpu.kernels.precision import float32_products, has_bf16
 from flink_gpu.kernels.sparse_update import SparseOptimizer
 from flink_gpu.runtime import memory
 
@@ -115,7 +115,7 @@ def choose_path(config: TrainingConfig, entities: int, relations: int, device: t
     if not config.fused:
         return StepPath()
     if device.type == "cpu":
-        if config.model not in embedding_step_host.MODELS or config.loss != "softmax":
+        if "cpu" not in config.traits.fused_on or config.loss != "softmax":
             return StepPath()
         kernels, fallback = host.load(embedding_step_host.SOURCE)
         return StepPath(fused=kernels is not None, fallback=fallback)
@@ -139,7 +139,7 @@ def fastest_correct_path(
     expected = _trial(plain, entities, relations, device, StepPath())
     first_failure = graph_refusal
     for path in (StepPath(fused=True, graphed=True), StepPath(fused=True), StepPath(graphed=True)):
-        if path.graphed and graph_refusal:
+        if (path.graphed and graph_refusal) or (path.fused and "cuda" not in config.traits.fused_on):
             continue
         try:
             found = _trial(config, entities, relations, device, path)
@@ -181,7 +181,7 @@ def _trial(
         if name.endswith("squares"):
             value.fill_(1.0)
     sampler = Sampler(config, triples_T3, weights_T, entities, relations)
-    with float32_products(device, tf32=config.gpu_precision != "fp32"):
+    with float32_products(device, config.gpu_precision):
         for _ in range(_TRIAL_STEPS):
             for batch in sampler.epoch(generator):
                 stepper(batch)
@@ -191,14 +191,13 @@ def _trial(
 def _triton_gradients(config: TrainingConfig) -> GradientsOf:
     from flink_gpu.kernels.embedding_step import FusedStep
 
-    has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     step = FusedStep(
         model=config.model,
         loss=config.loss,
         margin=config.margin or 0.0,
         temperature=config.temperature or 0.0,
         n3=config.n3 or 0.0,
-        product_dtype=torch.bfloat16 if config.gpu_precision == "bf16" and has_bf16 else torch.float32,
+        product_dtype=torch.bfloat16 if has_bf16(config.gpu_precision) else torch.float32,
     )
     return lambda entities_ED, relations_RD, batch: Gradients(*step(entities_ED, relations_RD, *batch))
 

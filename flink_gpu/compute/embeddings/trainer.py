@@ -1,44 +1,43 @@
-"""The training loop: epochs, validation, early stopping and checkpoints."""
+"""Training a graph whose vectors all fit on the device."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from flink_gpu.checks import describe_size
 from flink_gpu.compute.embeddings import model_files
-from flink_gpu.compute.embeddings.checkpoints import Checkpoints, TrainingState
+from flink_gpu.compute.embeddings.checkpoints import Checkpoints
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.decoders import make_decoder
 from flink_gpu.compute.embeddings.edges import EncodedGraph, encode_edges
 from flink_gpu.compute.embeddings.epochs import (
-    REPORT_SECONDS,
-    VALIDATION_CANDIDATES,
-    Emit,
-    History,
-    checked_loss,
+    GraphTrainer,
+    describe_edges,
     epoch_seed,
     in_training,
     trainable_copy,
 )
-from flink_gpu.compute.embeddings.evaluation import Ranker, tile_for
+from flink_gpu.compute.embeddings.evaluation import VALIDATION_CANDIDATES, Ranker, nothing_to_rank, summarise
 from flink_gpu.compute.embeddings.model import Embeddings, Epoch
+from flink_gpu.compute.embeddings.model_files import MODEL, copy_into
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.compute.embeddings.sampling import Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
-from flink_gpu.errors import OutOfMemoryError, UsageError
-from flink_gpu.kernels.precision import float32_products
+from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.distributed.collectives import Group
+from flink_gpu.errors import OutOfMemoryError
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.discovery import free_host_memory
-from flink_gpu.storage import part_folders
-from flink_gpu.storage.paths import AnyPath
+from flink_gpu.storage.part_folders import Contents
 
 _EDGE_BYTES = 96
 
@@ -47,178 +46,146 @@ def train(
     edges: pa.Table,
     config: TrainingConfig,
     device: torch.device,
+    request: TrainingRequest | None = None,
     *,
     validation: pa.Table | None = None,
     known: Sequence[pa.Table] = (),
     module: torch.nn.Module | None = None,
-    output: AnyPath | None = None,
-    resume: bool = False,
-    warm_start: AnyPath | None = None,
-    emit: Emit = lambda event: None,
 ) -> Embeddings:
-    """Train on `edges`, and return the model on the CPU. With `output`, also store it and its checkpoints.
+    """Train on `edges`, and return the model on the CPU. It is also stored in the request's output, if any.
 
-    `emit` gets dictionaries whose "event" is "start", "step" or "epoch". With `validation`, the weights
-    of the epoch with the best MRR are kept. `known` edges only filter that ranking.
+    With `validation`, the weights of the epoch with the best MRR are kept. `known` edges only filter that
+    ranking.
     """
-    check_request(config, has_validation=validation is not None, has_output=output is not None, resume=resume)
-    if output is not None:
-        part_folders.prepare(output)
+    request = request or TrainingRequest()
+    if request.output is not None:
+        MODEL.at(request.output).prepare()
     graph = EncodedGraph.from_arrow(edges)
-    config = config.for_graph(len(graph.entities), len(graph.triples_T3))
-    with memory.on_device(device, lambda: _too_large(config, graph, device)):
-        run = _Run(graph, config, device, validation, known, module, emit)
-        checkpoints = None if output is None else Checkpoints(output, run.fingerprint())
-        if checkpoints and resume and checkpoints.exists():
-            run.restore(checkpoints.read(run.model))
-        else:
-            if checkpoints:
-                checkpoints.refuse_to_replace_unfinished()
-            if warm_start is not None:
-                run.adopt(warm_start)
-        model = run.finish(checkpoints)
-    if output is not None:
-        model_files.save(model, output)
+    sizes = len(graph.entities), len(graph.triples_T3)
+    config = config.for_graph(*sizes)
+    too_large = OutOfMemoryError(
+        f"Training {sizes[0]:,} entities of dim {config.dim} needs at least "
+        f"{describe_size(bytes_needed(config, *sizes))}, and {device} has too little free memory. "
+        "Lower dim, batch_size or negatives, or use optimizer='rowwise_adagrad'."
+    )
+    if device.type == "cpu" and bytes_needed(config, *sizes) > free_host_memory():
+        raise too_large
+    with memory.on_device(device, lambda: too_large), ExitStack() as stack:
+        trainer = _WholeTrainer(graph, config, device, request, module)
+        if validation is not None:
+            stack.enter_context(closing(trainer.hold_out(validation, known)))
+        model = trainer.fit()
+    if request.output is not None:
+        model_files.save(model, request.output)
     return model
 
 
-def check_request(config: TrainingConfig, *, has_validation: bool, has_output: bool, resume: bool) -> None:
-    if config.patience and not has_validation:
-        raise UsageError("patience needs validation edges to judge epochs by. Pass validation.")
-    if not has_output and (resume or config.checkpoint_every):
-        raise UsageError("Checkpoints are kept in the output folder. Pass output.")
-
-
-class _Run:
+class _WholeTrainer(GraphTrainer[Epoch]):
     def __init__(
         self,
         graph: EncodedGraph,
         config: TrainingConfig,
         device: torch.device,
-        validation: pa.Table | None,
-        known: Sequence[pa.Table],
+        request: TrainingRequest,
         module: torch.nn.Module | None,
-        emit: Emit,
     ) -> None:
-        self._graph, self._config, self._device, self._emit = graph, config, device, emit
-        sizes = len(graph.entities), len(graph.relations)
-        triples_T3 = graph.triples_T3.to(device)
-        self._sampler = Sampler(config, triples_T3, graph.weights_T.to(device), *sizes)
-        if device.type == "cpu" and _bytes_needed(config, graph) > free_host_memory():
-            raise _too_large(config, graph, device)
-
-        self._held_out_T3, unseen = triples_T3[:0].cpu(), 0
-        self._ranker: Ranker | None = None
-        if validation is not None:
-            seen_T3, unseen = encode_edges(validation, graph.entities, graph.relations)
-            others = [encode_edges(edges, graph.entities, graph.relations)[0] for edges in known]
-            seen_T3, others_T3 = _distinct(seen_T3), _distinct(torch.cat([seen_T3[:0], *others]))
-            self._held_out_T3 = torch.cat([seen_T3, others_T3])
-            order = torch.randperm(len(seen_T3), generator=torch.Generator().manual_seed(0))
-            self._ranker = Ranker(
-                seen_T3[order[: config.validation_edges]].to(device),
-                torch.cat([triples_T3, self._held_out_T3.to(device)]),
-                *sizes,
-                unseen=unseen,
-                candidates=VALIDATION_CANDIDATES,
-            )
-
-        batch_size = max(min(config.batch_size or 1, len(triples_T3)), config.chunks or 1)
-        path = choose_path(dataclasses.replace(config, batch_size=batch_size), *sizes, device)
-        self.model = model = _initial_model(graph, config, module, device)
+        super().__init__(config, device, request, Group(), len(graph.triples_T3))
+        self._graph, sizes = graph, (len(graph.entities), len(graph.relations))
+        self._sampler = Sampler(config, graph.triples_T3.to(device), graph.weights_T.to(device), *sizes)
+        path = choose_path(config.for_steps(self._examples), *sizes, device)
+        self._model = model = _initial_model(graph, config, module, device)
         self._stepper = Stepper(config, model.decoder, model.entities_ED, model.relations_RD, path)
-        model.run.update(
-            edges=len(triples_T3),
-            device=str(device),
-            placement="device",
-            step_path=str(self._stepper.path),
-            unseen_validation_edges=unseen,
-        )
-        self._history = History(config)
+        self.facts = {"edges": self._examples, "device": str(device), "placement": "device"}
+        self.facts |= {"step_path": str(self._stepper.path), "unseen_validation_edges": 0}
+        self._ranker: Ranker | None = None
+        self._held_out_T3 = np.zeros((0, 3), np.int64)
         self._best: dict[str, Tensor] = {}
 
-    def fingerprint(self) -> str:
-        validation = self._held_out_T3.numpy().tobytes()
-        return hashlib.sha256(self._graph.fingerprint().encode() + validation).hexdigest()
-
-    def restore(self, checkpoint: TrainingState) -> None:
-        _copy_into(_weights(self.model), _weights(checkpoint.model))
-        _copy_into(self._stepper.state(), checkpoint.optimizer)
-        self._history.epochs = list(checkpoint.model.history)
-        self._best = checkpoint.best
-        if self._ranker and not self._best:
-            self._remember_best()
-
-    def adopt(self, path: AnyPath) -> None:
-        start = WarmStart(path, self._config, self.model.module)
-        start.fill_entities(self.model.entity_names.names, self.model.entities_ED)
-        start.fill_relations(self.model.relation_names, self.model.relations_RD, self.model.module)
-
-    def finish(self, checkpoints: Checkpoints | None) -> Embeddings:
-        """Train the remaining epochs."""
-        config, history = self._config, self._history
-        sizes = {"entities": len(self._graph.entities), "relations": len(self._graph.relations)}
-        progress = {"epoch": len(history.epochs), "epochs": config.epochs}
-        self._emit(
-            {"event": "start", **sizes, **progress, **self.model.run, "plan": "device, with the whole graph"}
+    def hold_out(self, validation: pa.Table, known: Sequence[pa.Table]) -> Ranker:
+        graph = self._graph
+        (seen_T3, unseen), *others = (
+            encode_edges(edges, graph.entities, graph.relations) for edges in (validation, *known)
         )
-        while not history.is_done:
-            epoch = self._validated(self._train_epoch(len(history.epochs) + 1))
-            history.epochs.append(epoch)
-            if self._ranker and history.kept_epoch == epoch.epoch:
-                self._remember_best()
-            if checkpoints and history.wants_checkpoint:
-                best = self._best if history.kept_epoch < epoch.epoch else {}
-                checkpoint = TrainingState(self._current(epoch.epoch), self._stepper.state(), best)
-                checkpoints.write(checkpoint, finished=history.is_done)
-                history.note_checkpoint()
-            self._emit({"event": "epoch", **dataclasses.asdict(epoch), "epochs": config.epochs})
+        if not len(seen_T3):
+            raise nothing_to_rank(unseen)
+        splits = seen_T3, torch.cat([seen_T3[:0], *(triples for triples, _ in others)])
+        distinct = [np.unique(triples.numpy(), axis=0) for triples in splits]
+        self._held_out_T3, self.facts["unseen_validation_edges"] = np.concatenate(distinct), unseen
+        order = torch.randperm(len(distinct[0]), generator=torch.Generator().manual_seed(0)).numpy()
+        ranked_T3 = distinct[0][order[: self._config.validation_edges]]
+        self._ranker = Ranker(ranked_T3, [graph.triples_T3.numpy(), self._held_out_T3], len(graph.relations))
+        return self._ranker
+
+    def fit(self) -> Embeddings:
+        model, config, graph = self._model, self._config, self._graph
+        digest = hashlib.sha256(graph.fingerprint().encode() + self._held_out_T3.tobytes())
+        self._checkpoints = Checkpoints(self._request, digest.hexdigest())
+        history: tuple[Epoch, ...] = ()
+        if (checkpoint := self._checkpoints.to_resume(config, [config])) is not None:
+            history = self._restore(checkpoint)
+        elif self._request.warm_start is not None:
+            start = WarmStart(self._request.warm_start, config, model.module)
+            start.fill_entities(model.entity_names.names, model.entities_ED)
+            start.fill_relations(model.relation_names, model.relations_RD, model.module)
+        work = describe_edges(
+            self.facts["step_path"], self._examples, model.entity_count, len(graph.relations)
+        )
+        with self.looping(history, plan="device, with the whole graph", work=work) as loop:
+            loop.run(self)
         if self._best:
-            _copy_into(_weights(self.model), self._best)
-        return self._current(history.kept_epoch).to(torch.device("cpu"))
+            copy_into(self._weights(), self._best)
+        return self._current(loop.kept_epoch).to(torch.device("cpu"))
 
-    def _train_epoch(self, epoch: int) -> Epoch:
-        config, stepper, module = self._config, self._stepper, self.model.module
-        started = reported = time.perf_counter()
-        stepper.loss.zero_()
-        # Each epoch has its own seed, so a checkpoint needs no generator's state.
-        seed = epoch_seed(config, epoch)
-        generator = torch.Generator(self._device).manual_seed(seed)
-        with (
-            float32_products(self._device, tf32=config.gpu_precision != "fp32"),
-            in_training(module, self._device, seed + 1),
-        ):
-            for step, batch in enumerate(self._sampler.epoch(generator), start=1):
-                stepper(batch)
-                if time.perf_counter() - reported >= REPORT_SECONDS:
-                    done = step / self._sampler.steps
-                    loss = self._mean_loss(epoch) / done
-                    self._emit(
-                        {"event": "step", "epoch": epoch, "epochs": config.epochs, "done": done, "loss": loss}
-                    )
-                    reported = time.perf_counter()
-        # The last update is in no loss yet. Zero times a sum is NaN if any weight is not finite.
-        stepper.loss += 0 * (self.model.entities_ED.sum() + self.model.relations_RD.sum())
-        loss = self._mean_loss(epoch)
-        return Epoch(epoch=epoch, loss=loss, seconds=time.perf_counter() - started)
-
-    def _mean_loss(self, epoch: int) -> float:
-        loss = self._stepper.loss.item() / (2 * len(self._graph.triples_T3))
-        return checked_loss(loss, epoch, self._config)
-
-    def _validated(self, epoch: Epoch) -> Epoch:
+    def train_epoch(self, number: int) -> Epoch:
+        model = self._model
+        epoch = Epoch(**self._take_steps(number, self._steps(number), self._stepper.loss))
+        self._check_weights(number, model.entities_ED, model.relations_RD)
         if self._ranker is None:
             return epoch
-        model, tile = self.model, tile_for(self._device, self._config.device_budget)
-        metrics = self._ranker.metrics(model.decoder, model.entities_ED, model.relations_RD, tile)
-        return dataclasses.replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
+        ends_UD = model.entities_ED[self._ranker.ends]
+        ranks = model.ranks(self._ranker, ends_UD, VALIDATION_CANDIDATES, 0, self._config.device_budget)
+        return epoch.with_metrics(summarise(ranks, unseen=0, candidates=VALIDATION_CANDIDATES))
 
-    def _remember_best(self) -> None:
-        self._best = {name: value.to("cpu", copy=True) for name, value in _weights(self.model).items()}
+    def store(self, *, is_best: bool, is_checkpoint: bool) -> None:
+        if is_best and self._ranker:
+            self._best = {name: value.to("cpu", copy=True) for name, value in self._weights().items()}
+        if is_checkpoint:
+            parts = {"optimizer": self._stepper.state(), "best": {} if is_best else self._best}
+            model_files.save(
+                self._current(len(self.loop.history)),
+                self._checkpoints.folder.path,
+                self._checkpoints.description(finished=self.loop.is_done),
+                {name: part for name, part in parts.items() if part},
+            )
+
+    def _steps(self, number: int) -> Generator[float, None, None]:
+        seed = epoch_seed(self._config, number)
+        with in_training(self._model.module, self._device, seed + 1):
+            for batch in self._sampler.epoch(torch.Generator(self._device).manual_seed(seed)):
+                self._stepper(batch)
+                yield self._examples / self._sampler.steps
+
+    def _restore(self, checkpoint: Contents) -> tuple[Epoch, ...]:
+        stored = model_files.load(checkpoint.folder, self._model.module)
+        optimizer, self._best = (
+            checkpoint.part(name) if name in checkpoint.files else {} for name in ("optimizer", "best")
+        )
+        with checkpoint.interpreting():
+            copy_into(self._weights(), self._weights(stored))
+            copy_into(self._stepper.state(), optimizer)
+        if not self._best:
+            self.store(is_best=True, is_checkpoint=False)
+        return stored.history
+
+    def _weights(self, model: Embeddings | None = None) -> dict[str, Tensor]:
+        model = model or self._model
+        state = {} if model.module is None else model.module.state_dict()
+        tables = {"entities": model.entities_ED, "relations": model.relations_RD}
+        return tables | {f"decoder.{name}": value for name, value in state.items()}
 
     def _current(self, kept_epoch: int) -> Embeddings:
-        run = self.model.run | {"kept_epoch": kept_epoch}
-        return dataclasses.replace(self.model, history=tuple(self._history.epochs), run=run)
+        run = self.facts | {"kept_epoch": kept_epoch}
+        return dataclasses.replace(self._model, history=tuple(self.loop.history), run=run)
 
 
 def _initial_model(
@@ -244,34 +211,7 @@ def _initial_model(
     )
 
 
-def _distinct(triples_T3: Tensor) -> Tensor:
-    return torch.from_numpy(np.unique(triples_T3.numpy(), axis=0))
-
-
-def _weights(model: Embeddings) -> dict[str, Tensor]:
-    state = {} if model.module is None else model.module.state_dict()
-    tables = {"entities": model.entities_ED, "relations": model.relations_RD}
-    return tables | {f"decoder.{name}": value for name, value in state.items()}
-
-
-def _copy_into(targets: dict[str, Tensor], sources: dict[str, Tensor]) -> None:
-    for name, target in targets.items():
-        target.copy_(sources[name])
-
-
 def bytes_needed(config: TrainingConfig, entities: int, edges: int) -> int:
     assert config.batch_size
     queries = 2 * min(config.batch_size, edges)
     return entities * row_bytes(config) + 4 * queries * (config.negatives or entities) + _EDGE_BYTES * edges
-
-
-def _bytes_needed(config: TrainingConfig, graph: EncodedGraph) -> int:
-    return bytes_needed(config, len(graph.entities), len(graph.triples_T3))
-
-
-def _too_large(config: TrainingConfig, graph: EncodedGraph, device: torch.device) -> OutOfMemoryError:
-    return OutOfMemoryError(
-        f"Training {len(graph.entities):,} entities of dim {config.dim} needs at least "
-        f"{_bytes_needed(config, graph) / 2**30:,.1f} GiB, and {device} has too little free memory. "
-        "Lower dim, batch_size or negatives, or use optimizer='rowwise_adagrad'."
-    )

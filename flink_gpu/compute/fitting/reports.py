@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from flink_gpu.compute.training.parallel import is_sharded
+from flink_gpu.distributed.gang import Event
+from flink_gpu.distributed.torch_internals import is_sharded
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime import streams
 
@@ -22,33 +23,50 @@ _INTERVAL_SECONDS = 0.25
 _IDLE_INTERVAL_SECONDS = 2.0
 
 
-class Reporter:
-    """Emits `progress` events, each with the points logged since the last, and `warning` events.
+class Progress(NamedTuple):
+    """Where a rank is. `fraction` is the part of the present pass that is done, if that is known."""
 
-    A point is `[step, time, {name: value}]`. Values are strings, since JSON has no NaN.
+    attempt: int
+    device: str
+    step: int = 0
+    rows: int = 0
+    passes: int = 0
+    fraction: float | None = None
+    bytes_swapped: int = 0
+
+
+class Reporter:
+    """Emits a rank's events, whose "kind" is one of these.
+
+    progress: The fields of `Progress`, and the `points` that were logged since the last. A point is
+        `[step, time, {name: value}]`, and its values are strings, since JSON has no NaN.
+    note: A `message` of rank 0 for a user who watches. One that ends an `epoch` has its number.
+    warning: A `message` for every user.
     """
 
     def __init__(
-        self, rank: int, emit: Callable[[dict], None], progress: Callable[[], dict[str, Any]]
+        self, rank: int, emit: Callable[[Event], None] | None, progress: Callable[[], Progress]
     ) -> None:
-        self._rank = rank
-        self._emit = emit
-        self._progress = progress
+        self._rank, self._emit, self._progress = rank, emit or (lambda event: None), progress
         self._points: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._warnings: set[str] = set()
-        self._reported: dict[str, Any] = {}
+        self._reported: Progress | None = None
         self._reported_at = 0.0
         self._stream: torch.cuda.Stream | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="progress-reporter", daemon=True)
         self._thread.start()
 
-    def log(self, step: int, values: Mapping[str, Any]) -> None:
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         snapshots = {str(name): _snapshot(name, value) for name, value in values.items()}
         for value in snapshots.values():
             if isinstance(value, torch.Tensor):
                 self._stream = torch.cuda.current_stream(value.device)
-        self._points.append((step, time.time(), snapshots))
+        self._points.append((self._progress().step if step is None else step, time.time(), snapshots))
+
+    def note(self, message: str, epoch: int | None = None) -> None:
+        if self._rank == 0:
+            self._emit({"kind": "note", "message": message, "epoch": epoch})
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:
@@ -79,9 +97,8 @@ class Reporter:
             torch.cuda.set_stream(stream)
         numbers = iter(_fetch([value for _, _, values in logged for value in values.values()]))
         points = [[step, at, {name: repr(next(numbers)) for name in values}] for step, at, values in logged]
-        self._emit(
-            {"kind": "progress", "rank": self._rank, "time": time.time(), **progress, "points": points}
-        )
+        event = {"kind": "progress", "rank": self._rank, "time": time.time(), "points": points}
+        self._emit(event | progress._asdict())
 
 
 def _snapshot(name: str, value: Any) -> float | torch.Tensor:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from flink_gpu import checks
-from flink_gpu.compute.linalg.task import Task
+from flink_gpu.distributed.gang import Gang, Task
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema
+
+if TYPE_CHECKING:
+    from flink_gpu.compute.graph.jobs import GraphJob
 
 
 class GraphTasks:
@@ -35,13 +39,8 @@ class GraphTasks:
                 f"Of the columns {head} and {unlike[0]}, one holds strings and one integers. Cast one."
             )
         self._columns = {"input": [head, tail, weight], "nodes": [node]}
-        self._layout = {
-            "head": head,
-            "tail": tail,
-            "weight": weight,
-            "node": node,
-            "directed": bool(directed),
-        }
+        self._edges: dict[str, Any] = {"head": head, "tail": tail, "weight": weight, "node": node}
+        self._edges["directed"] = bool(directed)
 
     def pagerank(
         self,
@@ -52,24 +51,25 @@ class GraphTasks:
         max_iterations: int | None,
         tolerance: float | None,
     ) -> Task:
-        return self._task(
-            "run_pagerank",
-            damping=checks.check_number(damping, "damping", below=1),
-            sources=None if sources is None else checks.id_list(sources, self.strings, "sources"),
-            **checks.check_stopping(iterations, max_iterations, tolerance),
-        )
+        options = checks.check_stopping(iterations, max_iterations, tolerance)
+        options["damping"] = checks.check_number(damping, "damping", below=1)
+        ids = None if sources is None else checks.id_list(sources, self.strings, "sources")
+        return self._task(lambda graph: graph.pagerank(ids, **options))
 
     def components(self) -> Task:
-        return self._task("run_components")
+        return self._task(lambda graph: graph.components())
 
     def paths(self, *, source: checks.Ids, max_distance: float | None) -> Task:
-        is_open = max_distance in (None, math.inf)
-        return self._task(
-            "run_paths",
-            sources=checks.id_list(source, self.strings, "source"),
-            limit=math.inf if is_open else checks.check_number(max_distance, "max_distance"),
-            counts_hops=self._layout["weight"] is None,
-        )
+        ids, is_open = checks.id_list(source, self.strings, "source"), max_distance in (None, math.inf)
+        limit = math.inf if is_open else checks.check_number(max_distance, "max_distance")
+        return self._task(lambda graph: graph.paths(ids, limit))
 
-    def _task(self, function: str, **options: Any) -> Task:
-        return Task(f"graph.jobs:{function}", {"layout": self._layout, **options}, self._columns)
+    def _task(self, run: Callable[[GraphJob], None]) -> Task:
+        edges = self._edges
+
+        def body(gang: Gang) -> None:
+            from flink_gpu.compute.graph.jobs import GraphJob
+
+            run(GraphJob(gang, **edges))
+
+        return Task(body, self._columns)

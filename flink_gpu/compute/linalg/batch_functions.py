@@ -1,25 +1,29 @@
-"""The lazy, per-batch operations. Each takes a batch's vectors as a tensor on the session's device."""
+"""The lazy, per-batch operations. Each takes a batch's vectors as a tensor on the session's device.
+
+The client names them in its plans, and needs no torch for that. So each imports what it computes with.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from flink_gpu.compute.linalg.corpus import floats
-from flink_gpu.compute.linalg.filtered import search_stored
-from flink_gpu.compute.linalg.stored_corpus import StoredCorpus
 from flink_gpu.errors import DataError
-from flink_gpu.kernels.kmeans import Assigner
-from flink_gpu.kernels.matmul import matmul
-from flink_gpu.storage.predicates import Tree
-from flink_gpu.storage.table_rows import StoredRows
+
+if TYPE_CHECKING:
+    import torch
+
+    from flink_gpu.storage.predicates import Tree
+    from flink_gpu.storage.table_rows import StoredRows
 
 
 def project(vectors: torch.Tensor, *, weights: torch.Tensor, column: str) -> torch.Tensor:
     """Return `vectors @ weights`, in the weights' type."""
+    from flink_gpu.kernels.matmul import matmul
+
     if vectors.shape[1] != len(weights):
         raise DataError(
             f"Column {column!r} holds vectors of {vectors.shape[1]} values, but the weights have "
@@ -32,6 +36,9 @@ def project(vectors: torch.Tensor, *, weights: torch.Tensor, column: str) -> tor
 
 def assign(vectors: torch.Tensor, *, centers: torch.Tensor, column: str) -> pa.Array:
     """Return the number of each vector's nearest centre, or NULL where it holds NaN or infinity."""
+    from flink_gpu.compute.linalg.corpus import floats
+    from flink_gpu.kernels.kmeans import Assigner
+
     if vectors.shape[1] != centers.shape[1]:
         raise DataError(
             f"Column {column!r} holds vectors of {vectors.shape[1]} values, but the centres have "
@@ -59,6 +66,9 @@ def neighbors(
     `wanted` are the values that a query's neighbours have in the columns `match`. A query that has no
     neighbour gets one row of NULLs.
     """
+    from flink_gpu.compute.linalg.filtered import search_stored
+    from flink_gpu.compute.linalg.stored_corpus import StoredCorpus
+
     stored = StoredCorpus(corpus, vector, metric, where)
     scores, positions = search_stored(queries, stored, k, dict(zip(match, wanted, strict=True)))
     parents, places = np.nonzero((positions >= 0) | (np.arange(positions.shape[1]) == 0))

@@ -24,11 +24,6 @@ def agree(group: Group, decision: object) -> bool:
     return bool(group.broadcast(torch.tensor([int(bool(decision))])))
 
 
-def even_bounds(count: int, parts: int) -> list[int]:
-    """Part p takes `bounds[p]` up to `bounds[p + 1]` of `count` things."""
-    return [count * part // parts for part in range(parts + 1)]
-
-
 def in_step(group: Group, items: Iterable[T], nothing: T) -> Iterator[T]:
     """Yield `items`, then `nothing` until every rank has run out, so that the loop may call collectives."""
     items = iter(items)

@@ -17,7 +17,7 @@ from flink_gpu.errors import DataError
 from flink_gpu.storage.table_rows import StoredRows
 
 # Integer ids are tensors, on the device. Strings are Arrow arrays.
-Ids = Any
+IdArray = Any
 
 
 @dataclass(frozen=True)
@@ -25,20 +25,20 @@ class Dictionary:
     """`ids[code]` is the id that `encode` turns into `code`. `encode` takes only ids that were seen."""
 
     ids: pa.Array
-    encode: Callable[[Ids], torch.Tensor]
+    encode: Callable[[IdArray], torch.Tensor]
 
     def __len__(self) -> int:
         return len(self.ids)
 
 
 def build_dictionary(
-    group: Group, device: torch.device, read: Callable[[], Iterable[Ids]], strings: bool
+    group: Group, device: torch.device, read: Callable[[], Iterable[IdArray]], strings: bool
 ) -> Dictionary:
     """Collect the ids that `read` yields, on every rank. It is called more than once."""
     return _of_strings(group, device, read) if strings else _of_integers(group, device, read)
 
 
-def _of_strings(group: Group, device: torch.device, read: Callable[[], Iterable[Ids]]) -> Dictionary:
+def _of_strings(group: Group, device: torch.device, read: Callable[[], Iterable[IdArray]]) -> Dictionary:
     def distinct(parts: Iterable[pa.Array]) -> pa.Array:
         return pc.unique(
             pa.chunked_array([part.cast(pa.large_string()) for part in parts], pa.large_string())
@@ -53,7 +53,7 @@ def _of_strings(group: Group, device: torch.device, read: Callable[[], Iterable[
     return Dictionary(ids, encode)
 
 
-def _of_integers(group: Group, device: torch.device, read: Callable[[], Iterable[Ids]]) -> Dictionary:
+def _of_integers(group: Group, device: torch.device, read: Callable[[], Iterable[IdArray]]) -> Dictionary:
     own = [(*map(int, part.aminmax()), len(part)) for part in read() if len(part)]
     ranges = [found for ranks in group.all_gather_objects(own) for found in ranks] or [(0, -1, 0)]
     lows, highs, counts = zip(*ranges, strict=True)
@@ -86,7 +86,7 @@ def holds_strings(table: StoredRows, column: str) -> bool:
     return table.schema[column].arrow == pa.string()
 
 
-def read_ids(table: StoredRows, column: str) -> Iterator[Ids]:
+def read_ids(table: StoredRows, column: str) -> Iterator[IdArray]:
     """Yield a column of ids, block by block. A NULL is an error."""
     if not holds_strings(table, column):
         yield from (part for (part,) in table.tensors([column]))

@@ -16,7 +16,7 @@ from flink_gpu.compute.linalg.optimizer import Plan, optimize
 from flink_gpu.compute.linalg.row_matrix import RowMatrix
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.tables import read_matrix, write_matrix
-from flink_gpu.compute.linalg.task import Gang
+from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import UsageError
 
 

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from flink_gpu.compute.linalg.corpus import LONGEST, SHORTEST, Chunk, chunks_of, floats, width_mismatch
-from flink_gpu.compute.linalg.task import check_metric
+from flink_gpu.compute.linalg.inputs import check_metric
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
 from flink_gpu.kernels.knn_bounds import GROUP, group_count, rounding_error, write_bounds
 from flink_gpu.runtime import memory

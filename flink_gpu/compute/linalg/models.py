@@ -39,12 +39,12 @@ class Fitted:
         arrays = {name: np.ascontiguousarray(self.values[name]) for name in _AXES[self.kind]}
         facts = {name: type_(self.values[name]) for name, type_ in _FACTS[self.kind].items()}
         files = {"arrays": safetensors.numpy.save(arrays)}
-        bundles.write(bundles.Bundle(bundles.LINALG_FORMAT, {"kind": self.kind, **facts}, files), folder)
+        bundles.Bundle(bundles.LINALG_FORMAT, {"kind": self.kind, **facts}, files).write(folder)
 
     @staticmethod
     def load(folder: AnyPath) -> Fitted:
-        bundle = bundles.read(folder, bundles.LINALG)
-        with bundles.understanding(bundle.source):
+        bundle = bundles.Bundle.read(folder, bundles.LINALG)
+        with bundle.interpreting():
             kind, stored = bundle.description["kind"], safetensors.numpy.load(bundle.files["arrays"])
             sizes: dict[str, int] = {}
             for name, axes in _AXES[kind].items():

@@ -17,18 +17,12 @@ import torch
 
 from flink_gpu.compute.linalg import block_math
 from flink_gpu.compute.linalg.block_math import BLOCK_VALUES, HOST, Shelf, Tile
-from flink_gpu.compute.linalg.exchange import (
-    Entries,
-    collect_rows,
-    even_bounds,
-    in_step,
-    reduce_integer,
-    send,
-)
+from flink_gpu.compute.linalg.exchange import Entries, collect_rows, in_step, reduce_integer, send
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
+from flink_gpu.runtime.shares import even_bounds
 
 R = TypeVar("R")
 

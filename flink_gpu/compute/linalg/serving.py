@@ -13,7 +13,7 @@ import torch
 
 from flink_gpu import checks
 from flink_gpu.compute.linalg import batch_functions, models
-from flink_gpu.compute.linalg.task import float_type
+from flink_gpu.compute.linalg.inputs import float_type
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.matmul import matmul
 from flink_gpu.runtime.batches import IrregularVectorError, arrow_from_dense, dense_view

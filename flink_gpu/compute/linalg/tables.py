@@ -12,14 +12,15 @@ import pyarrow.compute as pc
 import torch
 
 from flink_gpu.compute.linalg.block_math import HOST, Shelf, Tile
-from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds, reduce_integer
+from flink_gpu.compute.linalg.exchange import Entries, collect_rows, reduce_integer
 from flink_gpu.compute.linalg.expression import MatrixSource, Node
 from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr, index_type
-from flink_gpu.compute.linalg.task import Gang
 from flink_gpu.distributed.collectives import Group
+from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.batches import arrow_from_dense, dense_view
+from flink_gpu.runtime.shares import even_bounds
 from flink_gpu.storage.table_rows import StoredRows
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from flink_gpu import checks
 from flink_gpu.compute.linalg import expression
 from flink_gpu.compute.linalg.expression import MatrixSource, Node, Shape
-from flink_gpu.compute.linalg.task import Task, float_type
+from flink_gpu.compute.linalg.inputs import float_type, real_array
+from flink_gpu.distributed.gang import Gang, Task
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema
 
@@ -25,9 +26,14 @@ FIELDS = {
 
 def action(name: str, roots: Sequence[Node], options: Mapping[str, Any]) -> Task:
     """One of the actions of `jobs.py`, on these expressions."""
-    return Task(
-        "linalg.jobs:run", {"graph": expression.flatten(roots), "action": name, "options": dict(options)}
-    )
+    graph, options = expression.flatten(roots), dict(options)
+
+    def body(gang: Gang) -> Any:
+        from flink_gpu.compute.linalg import jobs
+
+        return jobs.run(gang, graph, name, options)
+
+    return Task(body)
 
 
 def element_type(schema: Schema, form: str, fields: Sequence[str], index: str | None) -> str:
@@ -57,7 +63,7 @@ def kmeans(
     options: dict[str, Any] = {"k": checks.check_count(k, "k"), "seed": checks.check_seed(seed), "init": None}
     options |= checks.check_stopping(iterations, max_iterations, tolerance)
     if init is not None:
-        init = options["init"] = checks.real_array(init, "init").astype(np.float64)
+        init = options["init"] = real_array(init, "init").astype(np.float64)
         if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():
             raise UsageError(f"init must be {k} rows of finite numbers; this one has shape {init.shape}.")
     root = expression.source(MatrixSource("input", "rows", (vector,)), (None, None), dtype)

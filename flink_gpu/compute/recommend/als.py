@@ -169,7 +169,7 @@ class _Side:
             return torch.stack(failures).tolist()[1:]
 
         # float32 nearly always serves; a system that its rounding has spoilt is formed again in float64.
-        with float32_products(self._device, tf32=False):
+        with float32_products(self._device, "fp32"):
             spoilt = solve(self._batches, torch.float32)
         is_singular = any(spoilt) and any(solve(compress(self._batches, spoilt), torch.float64))
         if reduce_integer(self._group, is_singular or not own.isfinite().all(), "max"):

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
-from flink_gpu.compute.bundles import ALS_FORMAT, Bundle, pack_values, understanding, unpack_values
-from flink_gpu.compute.recommend import checks
+from flink_gpu import checks
+from flink_gpu.compute.bundles import ALS_FORMAT, Bundle, pack_values, unpack_values
 from flink_gpu.runtime.batches import arrow_from_dense
 
 SIDES = ("users", "items")
@@ -51,14 +51,14 @@ def to_bundle(factors: Factors) -> Bundle:
 
 
 def from_bundle(bundle: Bundle) -> Factors:
-    with understanding(bundle.source):
+    with bundle.interpreting():
         mean, columns = (
             float(bundle.description["mean"]),
             [bundle.description[key] for key in ("user", "item")],
         )
         tables = {}
         for name, column in zip(SIDES, columns, strict=True):
-            checks.text(column, "A column's name").encode()
+            checks.check_text(column, "A column's name").encode()
             arrays = safetensors.numpy.load(bundle.files[name])
             vectors = arrow_from_dense(arrays["vector"])
             tables[name] = pa.table(

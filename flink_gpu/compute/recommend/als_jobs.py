@@ -14,15 +14,16 @@ import torch
 
 from flink_gpu.compute.bundles import Bundle
 from flink_gpu.compute.linalg.block_math import Shelf
-from flink_gpu.compute.linalg.exchange import Entries, collect_rows, even_bounds
+from flink_gpu.compute.linalg.exchange import Entries, collect_rows
 from flink_gpu.compute.linalg.ids import build_dictionary, holds_strings, locate, read_ids
-from flink_gpu.compute.linalg.task import Gang
 from flink_gpu.compute.recommend.als import AlsSettings, als
 from flink_gpu.compute.recommend.als_files import from_bundle, matrix_of
 from flink_gpu.compute.recommend.specs import kind_of
 from flink_gpu.compute.recommend.top_items import top_items
+from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
+from flink_gpu.runtime.shares import even_bounds, share_bounds
 from flink_gpu.runtime.types import arrow_schema, select_columns
 from flink_gpu.storage.table_rows import StoredRows
 
@@ -50,7 +51,7 @@ def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -
         "items": (items.ids, factors.items, factors.item_biases),
     }
     for name, (ids, vectors, biases) in sides.items():
-        own = slice(*even_bounds(len(ids), group.size)[group.rank : group.rank + 2])
+        own = slice(*share_bounds(len(ids), group.rank, group.size))
         columns = [ids[own], arrow_from_dense(vectors[own].cpu().numpy()), biases[own].cpu().numpy()]
         gang.write(name, pa.table(columns, names=["id", "vector", "bias"]))
     gang.write("seen", arrow_schema(select_columns(table.schema, [user, item])).empty_table())

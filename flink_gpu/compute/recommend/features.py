@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu import checks
 from flink_gpu.compute.bundles import pack_values, unpack_values
-from flink_gpu.compute.recommend import checks, columns
+from flink_gpu.compute.recommend import columns
 from flink_gpu.compute.recommend.columns import Values
 from flink_gpu.compute.recommend.labels import Label
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse
@@ -166,7 +167,7 @@ class Features:
         description = {
             "columns": list(map(list, self.specs.kinds.items())),
             "dense": [dataclasses.asdict(spec) for spec in self.specs.dense],
-            "sparse": [{"kind": names[type(spec)], **dataclasses.asdict(spec)} for spec in self.specs.sparse],
+            "sparse": [{"kind": names[type(spec)], **_fields(spec)} for spec in self.specs.sparse],
             "label": None if self.label is None else dataclasses.asdict(self.label),
         }
         arrays = {
@@ -183,7 +184,13 @@ class Features:
         """The inverse of `to_arrays`. What does not fit together raises whatever Python makes of it."""
         schema = pa.schema([(name, _arrow_type(kind)) for name, kind in description["columns"]])
         sparse = [
-            _KINDS[spec["kind"]](**{key: value for key, value in spec.items() if key != "kind"})
+            _KINDS[spec["kind"]](
+                **{
+                    key: value
+                    for key, value in spec.items()
+                    if key != "kind" and (key, value) != ("pooling", None)
+                }
+            )
             for spec in description["sparse"]
         ]
         specs = FeatureSpecs.checked(schema, [Dense(**spec) for spec in description["dense"]], sparse)
@@ -199,7 +206,7 @@ class Features:
             ):
                 raise UsageError(f"{spec.name!r} is stored as another kind of feature.")
         for scaling in scalings:
-            checks.whole(scaling.means.ndim, "A mean's dimensions", 1, 1)
+            checks.check_count(scaling.means.ndim, "A mean's dimensions", 1, 1)
         label = None if description["label"] is None else Label(**description["label"])
         return Features(specs, scalings, known, label)
 
@@ -213,3 +220,8 @@ def dense_values(spec: Dense, batch: pa.RecordBatch, width: int | None) -> np.nd
 def _arrow_type(kind: str) -> pa.DataType:
     scalar = _SCALARS[kind.removeprefix("lists of ")]
     return pa.list_(scalar) if kind.startswith("lists") else scalar
+
+
+def _fields(spec: Any) -> dict[str, Any]:
+    """The format has null for a pooling that was left open."""
+    return {key: None if value == "" else value for key, value in dataclasses.asdict(spec).items()}

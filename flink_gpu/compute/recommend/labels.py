@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flink_gpu.compute.recommend import checks, columns
+from flink_gpu import checks
+from flink_gpu.compute.recommend import columns
 from flink_gpu.compute.recommend.specs import NUMBERS, column_kind
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, UsageError
@@ -27,14 +28,14 @@ class Label:
     negative: Value | None = None
 
     def __post_init__(self) -> None:
-        checks.text(self.column, "label")
+        checks.check_text(self.column, "label")
         kinds = (str,) if isinstance(self.positive, str) else (int, float)
         if not isinstance(self.positive, kinds) or not isinstance(self.negative, (*kinds, type(None))):
             raise UsageError(f"positive must be a string, a number or a boolean, not {self.positive!r}.")
 
     @staticmethod
     def create(schema: pa.Schema, column: str, positive: Any = None) -> Label:
-        kind = column_kind(schema, checks.text(column, "label"), ("strings", *NUMBERS), "the label")
+        kind = column_kind(schema, checks.check_text(column, "label"), ("strings", *NUMBERS), "the label")
         if positive is None and kind == "strings":
             raise UsageError(f"The label {column!r} holds strings. Pass the one that means yes as positive=.")
         if positive is None:

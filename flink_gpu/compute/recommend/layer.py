@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from flink_gpu.compute.recommend import checks
+from flink_gpu import checks
 from flink_gpu.compute.recommend.lookups import Bags, Embedded, Lookup, integers
 from flink_gpu.compute.recommend.packs import ExchangeCounts, Pack, Update
 from flink_gpu.compute.recommend.table_memory import VECTORS, CachedStore, row_bytes
 from flink_gpu.compute.recommend.table_specs import EmbeddingTable
-from flink_gpu.compute.training.offload import default_budget, parse_bytes
+from flink_gpu.compute.training.offload import default_budget
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.sparse_update import RULES, empty
@@ -73,18 +73,18 @@ class EmbeddingLayer(nn.Module):
         self.device = torch.empty(0, device=device).device
         self.traffic = ExchangeCounts()
         self._group = group or Group()
-        self._rule = None if optimizer is None else checks.choice(optimizer, "optimizer", RULES)
+        self._rule = None if optimizer is None else checks.check_choice(optimizer, "optimizer", RULES)
         self._checks_ids, self._deduplicates = check_ids, deduplicate
-        least = checks.whole(shard_rows, "shard_rows")
+        least = checks.check_count(shard_rows, "shard_rows")
         sharded = {name for name, table in tables.items() if table.rows >= least and self._group.size > 1}
         self._packs = [
             Pack({name: table for name, table in tables.items() if table.dim == width}, sharded, self._group)
             for width in dict.fromkeys(table.dim for table in tables.values())
         ]
         self._pack_of = {name: pack for pack in self._packs for name in pack.names}
-        self._allocate(checks.real(learning_rate, "learning_rate", positive=True), device_budget)
+        self._allocate(checks.check_number(learning_rate, "learning_rate", positive=True), device_budget)
         self._plan_inputs()
-        self._draw_vectors(checks.whole(seed, "seed", 0, 2**63 - 1))
+        self._draw_vectors(checks.check_seed(seed))
         self._prefetched: list[tuple[Mapping[str, Any], list[Lookup]]] = []
         self._uses: list[_Use] = []
         self._updates: dict[Pack, list[Update]] = {}
@@ -230,7 +230,7 @@ class EmbeddingLayer(nn.Module):
             return pack.stored_rows * row_bytes(pack.width, self._rule)
 
         left = default_budget(self.device) if self.device.type == "cuda" else sum(map(needs, self._packs))
-        left = left if budget is None else parse_bytes(budget)
+        left = left if budget is None else checks.check_size(budget, "device_budget", 0)
         # Each pack may take an equal share of what the smaller ones have left.
         for done, pack in enumerate(sorted(self._packs, key=needs)):
             share = min(needs(pack), left // (len(self._packs) - done))

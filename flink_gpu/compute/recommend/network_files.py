@@ -17,9 +17,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from flink_gpu.compute.bundles import Bundle, understanding
+from flink_gpu.compute.bundles import Bundle
+from flink_gpu.compute.fitting.settings import CUSTOM_MODEL
 from flink_gpu.compute.recommend import networks
-from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
+from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.layer import Shard
 from flink_gpu.compute.recommend.metrics import Metrics
@@ -35,6 +36,10 @@ class Epoch:
     loss: float
     """The mean log loss of its steps' rows."""
     validation: Metrics | None = None
+
+    @property
+    def merit(self) -> tuple[float, ...] | None:
+        return None if self.validation is None else (-self.validation.log_loss,)
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> Epoch:
@@ -85,7 +90,7 @@ class Recommender:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        with understanding(bundle.source):
+        with bundle.interpreting():
             description = bundle.description
             self.config = TrainingConfig(**description["config"])
             arrays = safetensors.numpy.load(bundle.files["features"])
@@ -95,7 +100,7 @@ class Recommender:
 
     def check(self) -> Recommender:
         """Make sure that the files hold all that the description says."""
-        with understanding(self.bundle.source):
+        with self.bundle.interpreting():
             if self.features.label is None:
                 raise ValueError("it has no label")
             rows = dict.fromkeys(self.tables, 0)
@@ -126,7 +131,7 @@ class Recommender:
 
     def network(self, module: nn.Module | None) -> nn.Module:
         """The network on the CPU. A user's weights go into a copy of their `module`."""
-        with understanding(self.bundle.source):
+        with self.bundle.interpreting():
             weights = safetensors.torch.load(self.bundle.files["network"])
         if self.config.model != CUSTOM_MODEL:
             if module is not None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flink_gpu.compute.recommend.specs import kind_of
-from flink_gpu.storage.table_rows import share_bounds
+from flink_gpu.runtime.shares import share_bounds
 
 # Each batch carries a copy of its dictionaries, so small batches are slow.
 _BATCH_VALUES = 1 << 23

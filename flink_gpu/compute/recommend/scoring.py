@@ -21,7 +21,9 @@ from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.metrics import Metrics, measure
 from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.recommend.networks import logits_of
+from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.distributed.collectives import Group
+from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.table_rows import StoredRows
 
@@ -110,14 +112,14 @@ def declared_predictor(bundle: Bundle, inputs: pa.Schema, device: torch.device) 
     return Predictor(inputs.names, device, model)
 
 
-def evaluate(gang: Any, table: Any, module: nn.Module | None, label: Label) -> Metrics:
+def evaluate(gang: Gang, table: ParquetRows | None, module: nn.Module | None, label: Label) -> Metrics:
     """The body of a gang with the input "model". `table` is read in place; None is the input "table"."""
     share = gang.inputs["table"] if table is None else table.share(gang.rank, gang.size)
     return evaluate_share(gang, _opened(gang.inputs["model"]), share, label, module)
 
 
 def evaluate_share(
-    gang: Any, model: Recommender, share: Share, label: Label, module: nn.Module | None = None
+    gang: Gang, model: Recommender, share: Share, label: Label, module: nn.Module | None = None
 ) -> Metrics:
     if label.negative is None:
         label = label.fitted(share.arrow([label.column]), gang.group, needs_both=False)

@@ -8,12 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from flink_gpu.compute.recommend import checks
+from flink_gpu import checks
+from flink_gpu.compute.recommend.config import MOST_WIDTH
 from flink_gpu.errors import UsageError
 
 POOLINGS = ("mean", "sum", "sqrtn")
 DEFAULT_BUCKETS = 64
 _DEFAULT_MIN_COUNT = 2
+_MOST_ROWS = 2**31 - 3
 
 
 def _set(spec: Any, **values: Any) -> None:
@@ -35,8 +37,8 @@ class Dense:
     transform: str = "standard"
 
     def __post_init__(self) -> None:
-        checks.text(self.column, "A feature's column")
-        _set(self, transform=checks.choice(self.transform, "transform", ("standard", "log", "none")))
+        checks.check_text(self.column, "A feature's column")
+        _set(self, transform=checks.check_choice(self.transform, "transform", ("standard", "log", "none")))
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Bucketed:
     name: str = ""
 
     def __post_init__(self) -> None:
-        _set(self, buckets=checks.whole(self.buckets, "buckets", 2, checks.MOST_WIDTH))
-        _check_table(self, checks.text(self.column, "A feature's column"))
+        _set(self, buckets=checks.check_count(self.buckets, "buckets", 2, MOST_WIDTH))
+        _check_table(self, checks.check_text(self.column, "A feature's column"))
 
 
 @dataclass(frozen=True)
@@ -76,16 +78,16 @@ class Categorical:
     hash_buckets: int | None = None
     separator: str | None = None
     weights: str | None = None
-    pooling: str | None = None
+    pooling: str = ""
     dim: int | None = None
     name: str = ""
 
     def __post_init__(self) -> None:
-        _check_table(self, checks.text(self.column, "A feature's column"))
+        _check_table(self, checks.check_text(self.column, "A feature's column"))
         _check_vocabulary(self)
         for name in ("separator", "weights"):
             if getattr(self, name) is not None:
-                checks.text(getattr(self, name), name)
+                checks.check_text(getattr(self, name), name)
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,13 @@ class Cross:
     min_count: int | None = None
     max_size: int | None = None
     hash_buckets: int | None = None
-    pooling: str | None = None
+    pooling: str = ""
     dim: int | None = None
     name: str = ""
 
     def __post_init__(self) -> None:
         members = self.features if isinstance(self.features, list | tuple) else ()
-        members = tuple(checks.text(member, "A crossed feature") for member in members)
+        members = tuple(checks.check_text(member, "A crossed feature") for member in members)
         if len(set(members)) < max(len(members), 2):
             raise UsageError(
                 f"A cross needs two or more different features, such as ('a', 'b'), not {self.features!r}."
@@ -121,17 +123,22 @@ Sparse = Bucketed | Categorical | Cross
 
 
 def _check_table(spec: Sparse, default_name: str) -> None:
-    _set(spec, name=default_name if spec.name == "" else checks.text(spec.name, "A feature's name"))
+    _set(spec, name=default_name if spec.name == "" else checks.check_text(spec.name, "A feature's name"))
     if spec.dim is not None:
-        _set(spec, dim=checks.whole(spec.dim, "dim", 1, checks.MOST_WIDTH))
+        _set(spec, dim=checks.check_count(spec.dim, "dim", 1, MOST_WIDTH))
 
 
 def _check_vocabulary(spec: Categorical | Cross) -> None:
     for name in ("min_count", "max_size", "hash_buckets"):
         if getattr(spec, name) is not None:
-            _set(spec, **{name: checks.whole(getattr(spec, name), name)})
-    if spec.pooling is not None:
-        _set(spec, pooling=checks.choice(spec.pooling, "pooling", POOLINGS))
+            _set(spec, **{name: checks.check_count(getattr(spec, name), name, 1, _MOST_ROWS)})
+    if spec.pooling is None:
+        raise UsageError(
+            f"A list's vectors must become one, so {spec.name!r} cannot have pooling=None. Leave it out, "
+            f"or choose one of: {', '.join(POOLINGS)}."
+        )
+    if spec.pooling != "":
+        _set(spec, pooling=checks.check_choice(spec.pooling, "pooling", POOLINGS))
     if spec.hash_buckets is None:
         _set(spec, min_count=spec.min_count or _DEFAULT_MIN_COUNT)
     elif spec.min_count or spec.max_size:
@@ -165,9 +172,7 @@ CATEGORIES = ("strings", "integers", "lists of strings", "lists of integers")
 
 
 def column_kind(schema: pa.Schema, column: str, allowed: Sequence[str], role: str) -> str:
-    if column not in schema.names:
-        shown = ", ".join(schema.names[:30]) + (", ..." if len(schema.names) > 30 else "")
-        raise UsageError(f"The table has no column {column!r}, which is {role}. Its columns are {shown}.")
+    checks.require_columns(schema.names, [column], advice=f"It is named as {role}.")
     kind = kind_of(schema.field(column).type)
     if kind not in allowed:
         raise UsageError(f"Column {column!r} holds {kind}, but {role} needs {' or '.join(allowed)}. Cast it.")
@@ -192,7 +197,7 @@ class FeatureSpecs:
         values = _listed(categorical, "categorical", (str, Categorical))
         values = [Categorical(spec) if isinstance(spec, str) else spec for spec in values]
         taken = {spec.name for spec in (*cut, *values)}
-        for name in numbers if checks.whole(buckets, "buckets", 0) else ():
+        for name in numbers if checks.check_count(buckets, "buckets", 0) else ():
             is_number = name in schema.names and kind_of(schema.field(name).type) in NUMBERS
             if is_number and name not in taken:
                 cut.append(Bucketed(name, buckets))

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flink_gpu.compute.recommend.config import CUSTOM_MODEL, TrainingConfig
+from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.lookups import Embedded
 from flink_gpu.compute.recommend.networks import logits_of
 from flink_gpu.distributed.collectives import Group
-from flink_gpu.kernels.precision import float32_products
+from flink_gpu.distributed.torch_internals import copy_all
+from flink_gpu.kernels.precision import float32_products, has_bf16
 from flink_gpu.kernels.replay import Replay, refusal
 
 
@@ -41,8 +42,7 @@ class Stepper:
         ]
         for parameter, view in zip(self._parameters, self._views, strict=True):
             parameter.grad = view
-        # A user's module may branch on its data, which a graph would freeze.
-        graphs = on_gpu and config.cuda_graph and config.model != CUSTOM_MODEL and refusal() is None
+        graphs = on_gpu and config.cuda_graph and refusal() is None
         assert config.batch_size is not None
         self.rows = math.ceil(config.batch_size / group.size)
         """This rank's rows in a step of the usual size."""
@@ -53,13 +53,12 @@ class Stepper:
         self.optimizer = torch.optim.Adam([{"params": self._parameters}], **self.defaults)
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         """The sum of this rank's rows' log losses. The caller reads it and sets it back to zero."""
-        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.autocasts = has_bf16 and config.gpu_precision == "bf16"
+        self.autocasts = on_gpu and has_bf16(config.gpu_precision)
         self._names: list[tuple[str, ...]] = []
 
     def __call__(self, batch: Mapping[str, Any], following: Mapping[str, Any] | None = None) -> None:
         """Train on `batch`, while the ids of the `following` one travel."""
-        with float32_products(self._layer.device, tf32=self._config.gpu_precision != "fp32"):
+        with float32_products(self._layer.device, self._config.gpu_precision):
             if self.replay is not None and self._is_fixed:
                 self._replayed(self._whole_step, [batch["dense"], batch["label"], batch["ids"]])
             else:
@@ -113,7 +112,7 @@ class Stepper:
             total / len(labels), [*packs, *self._parameters], materialize_grads=True
         )
         if self._views:
-            torch._foreach_copy_(self._views, gradients[len(packs) :])
+            copy_all(self._views, gradients[len(packs) :])
         penalty = 2 * self._config.l2 / len(labels)
         return [
             gradient.add(vectors.detach(), alpha=penalty) if penalty else _own(gradient, gradients)

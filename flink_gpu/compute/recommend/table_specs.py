@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from flink_gpu.compute.recommend import checks
+from flink_gpu import checks
+from flink_gpu.compute.recommend.config import MOST_WIDTH
 from flink_gpu.compute.recommend.specs import POOLINGS
 
 
@@ -28,11 +29,13 @@ class EmbeddingTable:
 
     def __post_init__(self) -> None:
         checked = {
-            "rows": checks.whole(self.rows, "rows", 1, 2**31 - 1),
-            "dim": checks.whole(self.dim, "dim", 1, checks.MOST_WIDTH),
-            "pooling": None if self.pooling is None else checks.choice(self.pooling, "pooling", POOLINGS),
-            "input": None if self.input is None else checks.text(self.input, "input"),
-            "init_scale": checks.real(self.init_scale, "init_scale"),
+            "rows": checks.check_count(self.rows, "rows", 1, 2**31 - 1),
+            "dim": checks.check_count(self.dim, "dim", 1, MOST_WIDTH),
+            "pooling": None
+            if self.pooling is None
+            else checks.check_choice(self.pooling, "pooling", POOLINGS),
+            "input": None if self.input is None else checks.check_text(self.input, "input"),
+            "init_scale": checks.check_number(self.init_scale, "init_scale"),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

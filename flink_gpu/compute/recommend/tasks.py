@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import pyarrow as pa
+
 from flink_gpu import checks
-from flink_gpu.compute.linalg.task import Task
+from flink_gpu.distributed.gang import Gang, Task
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema
+from flink_gpu.storage.table_rows import StoredRows
 
 
 def als(
@@ -33,10 +38,7 @@ def als(
         raise UsageError(
             f"{'rating=None' if rating is None else 'alpha'} is for implicit feedback. Pass implicit=True."
         )
-    arguments = {
-        "user": user,
-        "item": item,
-        "rating": rating,
+    settings: dict[str, Any] = {
         "rank": checks.check_count(rank, "rank"),
         "implicit": bool(implicit),
         "iterations": checks.check_count(iterations, "iterations"),
@@ -44,4 +46,31 @@ def als(
         "alpha": 1.0 if alpha is None else checks.check_number(alpha, "alpha"),
         "seed": checks.check_seed(seed),
     }
-    return Task("recommend.als_jobs:fit", arguments, {"input": [user, item, rating]})
+
+    def body(gang: Gang) -> float:
+        from flink_gpu.compute.recommend import als_jobs
+
+        return als_jobs.fit(gang, user, item, rating, **settings)
+
+    return Task(body, {"input": [user, item, rating]})
+
+
+def best_items(user: str, item: str, mean: float, k: int, wanted: list[Any] | None) -> Task:
+    def body(gang: Gang) -> None:
+        from flink_gpu.compute.recommend import als_jobs
+
+        als_jobs.recommend(gang, user, item, mean, k, wanted)
+
+    return Task(body)
+
+
+class PairStage:
+    """The stage of `ALSModel.predict`, which the client can name without importing torch."""
+
+    def __init__(self, users: StoredRows, items: StoredRows, mean: float, device: Any) -> None:
+        from flink_gpu.compute.recommend.als_jobs import PairScorer
+
+        self._scorer = PairScorer(users, items, mean, device)
+
+    def __call__(self, user_ids: pa.Array, item_ids: pa.Array) -> pa.Array:
+        return self._scorer(user_ids, item_ids)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from flink_gpu.distributed.torch_internals import base_of, version_of
 from flink_gpu.runtime import streams
 
 # Below this, starting a copy costs more than the memory is worth.
@@ -32,7 +33,7 @@ class _Storage:
     def __init__(self, tensor: torch.Tensor, tally: Tally) -> None:
         self.nbytes = tensor.untyped_storage().nbytes()
         self._tally = tally
-        self.version = tensor._version
+        self.version = version_of(tensor)
         self.resident: torch.Tensor | None = None
         self.overwritten = False
         self.host: torch.Tensor | None = None
@@ -79,8 +80,8 @@ class ActivationSwapper:
 
     def pack(self, tensor: torch.Tensor) -> Any:
         if not self._is_swappable(tensor):
-            return tensor.detach(), tensor._version
-        key = (StorageWeakRef(tensor.untyped_storage()), tensor._version)
+            return tensor.detach(), version_of(tensor)
+        key = (StorageWeakRef(tensor.untyped_storage()), version_of(tensor))
         storage = self._known.get(key)
         if storage is None:
             storage = self._known[key] = _Storage(tensor, self.tally)
@@ -93,7 +94,7 @@ class ActivationSwapper:
     def unpack(self, saved: Any) -> torch.Tensor:
         if not isinstance(saved, _Saved):
             tensor, version = saved
-            _refuse_if(tensor._version != version)
+            _refuse_if(version_of(tensor) != version)
             return tensor
         self.settle()
         storage = saved.storage
@@ -101,7 +102,7 @@ class ActivationSwapper:
             self._swap_in(storage)
         resident = storage.resident
         assert resident is not None
-        _refuse_if(storage.overwritten or (storage.host is None and resident._version != storage.version))
+        _refuse_if(storage.overwritten or (storage.host is None and version_of(resident) != storage.version))
         if storage.arrival is not None:
             torch.cuda.current_stream(self._device).wait_event(storage.arrival)
         tensor = torch.empty(0, dtype=saved.dtype, device=resident.device)
@@ -122,12 +123,12 @@ class ActivationSwapper:
             torch.cuda.current_stream(self._device).wait_event(done)
             if (storage := left()) is not None:
                 # A write since the copy began may have reached the host in part.
-                storage.overwritten |= resident._version != storage.version
+                storage.overwritten |= version_of(resident) != storage.version
 
     def _is_swappable(self, tensor: torch.Tensor) -> bool:
         return (
             type(tensor) is torch.Tensor
-            and not isinstance(tensor._base, nn.Parameter)
+            and not isinstance(base_of(tensor), nn.Parameter)
             and tensor.device.type == self._device.type
             and tensor.layout == torch.strided
             and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
@@ -148,7 +149,7 @@ class ActivationSwapper:
             self._swapped.append(weakref.ref(storage))
         if storage.host is not None:
             return
-        storage.overwritten = resident._version != storage.version
+        storage.overwritten = version_of(resident) != storage.version
         source = torch.empty(0, dtype=torch.uint8, device=resident.device).set_(resident.untyped_storage())
         storage.host = torch.empty(storage.nbytes, dtype=torch.uint8, pin_memory=self._stream is not None)
         if (done := self._copy(storage.host, source)) is not None:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from flink_gpu.checks import require_columns
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime import counters
 from flink_gpu.storage.runs import Run
@@ -251,9 +252,7 @@ class ShuffleBuffer:
 def _check_columns(schema: pa.Schema, columns: Sequence[str] | None, ragged: Sequence[str]) -> list[str]:
     """The names of the columns to read, once it is sure that `columns` and `ragged` make sense."""
     names = list(schema.names if columns is None else columns)
-    for name in (*names, *ragged):
-        if name not in schema.names:
-            raise UsageError(f"The table has no column {name!r}. Its columns are {schema.names}.")
+    require_columns(schema.names, [*names, *ragged])
     for name in ragged:
         element = kind = schema.field(name).type
         while _is_list(element):

@@ -17,23 +17,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from safetensors import SafetensorError
-
 from flink_gpu.compute.training import state
 from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.storage.part_folders import FolderKind, json_digest
 from flink_gpu.storage.paths import AnyPath, Location, as_path
-from flink_gpu.storage.replacing import sync, write_durably
+from flink_gpu.storage.replacing import PARTIAL_FILE, write_durably
 
-FORMAT = "flink-gpu checkpoint"
-VERSION = 2
+_KIND = FolderKind(
+    formats=("flink-gpu checkpoint",),
+    version=2,
+    manifest="manifest.json",
+    noun="checkpoint",
+    description="a checkpoint",
+    writer="ctx.checkpoint",
+    repair="Delete its folder to fall back on the checkpoint before it.",
+)
 # The name of the entry with the input position and random generators. No keyword argument can clash with it.
 POSITION = "flink-gpu.position"
 
 _KEPT = 2
 _DIGEST = re.compile(r"[0-9a-f]{64}")
-_MANIFEST = "manifest.json"
 _EPOCH_ENDED = "epoch-ended"
-_OWN_FILE = re.compile(rf"{_DIGEST.pattern}\.(safetensors|partial)|manifest\.partial|{_EPOCH_ENDED}")
+_OWN_FILE = re.compile(
+    rf"{_DIGEST.pattern}\.(safetensors|partial)|manifest\.partial|{PARTIAL_FILE.pattern}|{_EPOCH_ENDED}"
+)
 
 
 @dataclass(frozen=True)
@@ -53,26 +60,9 @@ class Checkpoint:
         return len({digests.get(name) for digests in self.ranks}) > 1
 
     def read(self, rank: int, name: str) -> Any:
-        digest = self.ranks[rank][name]
-        path = self.folder / f"{digest}.safetensors"
-        try:
-            content = path.read_bytes()
-        except OSError as error:
-            raise _damaged(path, error.strerror or str(error)) from None
-        if _digest(content) != digest:
-            raise _damaged(path, "its checksum does not match")
-        try:
-            return state.decode(content)
-        except (
-            SafetensorError,
-            LookupError,
-            RecursionError,
-            RuntimeError,
-            StopIteration,
-            TypeError,
-            ValueError,
-        ):
-            raise _damaged(path, "it does not hold a checkpoint's value") from None
+        path = self.folder / f"{self.ranks[rank][name]}.safetensors"
+        with _KIND.interpreting(path):
+            return state.decode(_KIND.read_file(path, self.ranks[rank][name]))
 
 
 def save(run: AnyPath, rank: int, values: Mapping[str, Any], gather: Callable[[Any], list[Any]]) -> AnyPath:
@@ -81,7 +71,7 @@ def save(run: AnyPath, rank: int, values: Mapping[str, Any], gather: Callable[[A
     number = gather(_next_number(run))[0]
     folder = run / "checkpoints" / f"{number:08d}"
     contents = {name: state.encode(name, value) for name, value in values.items()}
-    mine = {name: _digest(content) for name, content in contents.items()}
+    mine = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     ranks = gather(mine)
     written = {digest for lower in ranks[:rank] for digest in lower.values()}
     for name, digest in mine.items():
@@ -102,7 +92,7 @@ def note_epoch_ended(folder: AnyPath) -> None:
 
 def latest(run: AnyPath, after: int = 0) -> Checkpoint | None:
     """The last complete checkpoint, if its number is above `after`."""
-    complete = [folder for folder in _folders(run) if (folder / _MANIFEST).exists()]
+    complete = [folder for folder in _folders(run) if (folder / _KIND.manifest).exists()]
     return _open(complete[-1]) if complete and int(complete[-1].name) > after else None
 
 
@@ -116,7 +106,7 @@ def load_checkpoint(folder: Location, rank: int = 0) -> dict[str, Any]:
     `folder` is the `output` of `gpu.train`, or one checkpoint's own folder. Tensors are on the CPU.
     """
     path = as_path(folder, "folder")
-    checkpoint = _open(path) if (path / _MANIFEST).exists() else latest(path)
+    checkpoint = _open(path) if (path / _KIND.manifest).exists() else latest(path)
     if checkpoint is None:
         raise StorageError(f"There is no checkpoint in {path}. Pass the folder given to gpu.train as output.")
     if not 0 <= rank < len(checkpoint.ranks):
@@ -131,35 +121,32 @@ def _commit(run: AnyPath, folder: AnyPath, ranks: list[dict[str, str]]) -> None:
                 f"Rank 0 cannot see what rank {rank} wrote to {folder}.\n"
                 "Give gpu.train an output folder that all TaskManagers share."
             )
-    manifest = {"format": FORMAT, "version": VERSION, "ranks": ranks, "checksum": _checksum(ranks)}
-    manifest |= {"folder": folder.name, "folder_checksum": _checksum(folder.name)}
-    _write(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
+    manifest = {
+        "format": _KIND.formats[0],
+        "version": _KIND.version,
+        "ranks": ranks,
+        "checksum": json_digest(ranks),
+    }
+    manifest |= {"folder": folder.name, "folder_checksum": json_digest(folder.name)}
+    _write(folder / _KIND.manifest, json.dumps(manifest, indent=1).encode())
     folders = _folders(run)
-    kept = [each for each in folders if (each / _MANIFEST).exists()][-_KEPT:]
+    kept = [each for each in folders if (each / _KIND.manifest).exists()][-_KEPT:]
     for old in set(folders) - set(kept):
         with suppress(OSError, StorageError):
-            for path in (old / _MANIFEST, *_own_files(old)):
+            for path in (old / _KIND.manifest, *_own_files(old)):
                 path.unlink(missing_ok=True)
             old.rmdir()
 
 
 def _open(folder: AnyPath) -> Checkpoint:
-    path = folder / _MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-        if manifest["format"] == FORMAT and manifest["version"] > VERSION:
-            raise StorageError(
-                f"{path} has format version {manifest['version']}, but this release reads up to {VERSION}.\n"
-                "Upgrade flink-gpu."
-            )
-        if manifest["format"] != FORMAT or manifest["checksum"] != _checksum(manifest["ranks"]):
-            raise _damaged(path, "its checksum does not match")
-        digests = [digest for entries in manifest["ranks"] for digest in entries.values()]
-        if not (isinstance(manifest["ranks"], list) and all(map(_DIGEST.fullmatch, digests))):
-            raise ValueError
-    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError):
-        raise _damaged(path, "it is not a readable manifest") from None
-    return Checkpoint(folder, manifest["ranks"])
+    manifest, path = _KIND.parse_manifest(folder), folder / _KIND.manifest
+    with _KIND.interpreting(path):
+        ranks = manifest["ranks"]
+        if manifest["checksum"] != json_digest(ranks) or not isinstance(ranks, list):
+            raise _KIND.damaged(path, "its checksum does not match")
+        if not all(_DIGEST.fullmatch(digest) for digests in ranks for digest in digests.values()):
+            raise _KIND.damaged(path)
+    return Checkpoint(folder, ranks)
 
 
 def _next_number(run: AnyPath) -> int:
@@ -177,9 +164,9 @@ def _is_own(folder: AnyPath) -> bool:
     if folder.is_symlink():
         return False
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads((folder / _KIND.manifest).read_bytes())
         # A copy under another name is the user's.
-        if manifest["folder_checksum"] == _checksum(manifest["folder"]):
+        if manifest["folder_checksum"] == json_digest(manifest["folder"]):
             return manifest["folder"] == folder.name
     except (AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError):
         pass
@@ -191,26 +178,6 @@ def _own_files(folder: AnyPath) -> list[AnyPath]:
 
 
 def _write(path: AnyPath, content: bytes) -> None:
-    try:
+    with _KIND.writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_durably(path, content, f"{path.name.partition('.')[0]}.partial")
-        sync(path.parent)
-    except OSError as error:
-        raise StorageError(
-            f"The checkpoint file {path} cannot be written: {error.strerror}. Earlier checkpoints are intact."
-        ) from None
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _checksum(ranks: Any) -> str:
-    return _digest(json.dumps(ranks, sort_keys=True).encode())
-
-
-def _damaged(path: AnyPath, reason: str) -> StorageError:
-    return StorageError(
-        f"The checkpoint file {path} is damaged: {reason}.\n"
-        f"Delete {path.parent} to fall back on the checkpoint before it."
-    )
+        write_durably(path, content)

@@ -12,17 +12,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, get_worker_info
 
-from flink_gpu.compute.fitting.reports import Reporter
+from flink_gpu.compute.fitting.reports import Progress, Reporter
 from flink_gpu.compute.training import checkpoints, state
 from flink_gpu.compute.training.batching import Batch, Transform
 from flink_gpu.compute.training.lockstep import Lockstep
 from flink_gpu.compute.training.offload import Offload
-from flink_gpu.compute.training.parallel import GradientWeights, is_sharded, unwrap
+from flink_gpu.compute.training.parallel import GradientWeights
 from flink_gpu.compute.training.persisted_input import StoredInput
 from flink_gpu.compute.training.position import Mark, Position
 from flink_gpu.compute.training.steps import BatchOptions, StepRows
 from flink_gpu.compute.training.streamed_input import StreamedInput
-from flink_gpu.distributed.collectives import Group
+from flink_gpu.distributed.gang import Gang
+from flink_gpu.distributed.torch_internals import is_sharded, unwrap
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.paths import AnyPath
 
@@ -64,14 +65,14 @@ class Context:
         device_name: The device as flink-gpu names it, such as `cuda:1` or `simulated:1`.
         group: The same ranks, with shorthands such as `all_reduce` and `all_gather_objects`.
         seed: The run's seed. Python's, NumPy's and torch's generators start from it on every rank.
-        attempt: How many times Flink has restarted the run.
+        attempt: How many times the run has been restarted.
         total_rows: The size of a persisted table, or None for streamed input.
         trial: The parameters of this trial of a sweep; otherwise empty.
     """
 
     def __init__(
         self,
-        gang: Any,
+        gang: Gang,
         *,
         seed: int = 0,
         folder: AnyPath | None = None,
@@ -80,13 +81,13 @@ class Context:
         announces_resume: bool = False,
     ) -> None:
         """Only checkpoints with a number above `resumes_after` are resumed."""
-        self.rank: int = gang.rank
-        self.world_size: int = gang.size
-        self.device: torch.device = gang.device
+        self.rank = gang.rank
+        self.world_size = gang.size
+        self.device = gang.device
         self.device_name = str(gang.placement)
-        self.group: Group = gang.group
+        self.group = gang.group
         self.seed = seed
-        self.attempt: int = gang.attempt
+        self.attempt = gang.attempt
         self.trial = dict(trial or {})
         self.total_rows: int | None = None
 
@@ -100,15 +101,16 @@ class Context:
         self._weights = GradientWeights()
         self._offloads: list[Offload] = []
         self._open_pass: weakref.ref[Generator[Batch, None, None]] | None = None
-        self._reporter = Reporter(self.rank, gang.emit, self._progress)
-        self._lockstep = Lockstep(self.group, self._reporter.warn)
+        self.reporter = Reporter(self.rank, gang.emit, self._progress)
+        self._lockstep = Lockstep(self.group, self.reporter.warn)
         self._input: StoredInput | StreamedInput
-        if INPUT in (gang.inputs or {}):
+        if INPUT in gang.inputs:
             self._input = StoredInput(
                 gang.inputs[INPUT], self.rank, self.world_size, self.device, self._lockstep
             )
             self.total_rows = self._input.total_rows
         else:
+            assert gang.stream is not None
             self._input = StreamedInput(gang.stream, self.rank, self.device, self._lockstep)
         state.seed_generators(seed)
 
@@ -257,12 +259,12 @@ class Context:
             else:
                 result[name] = value
         if resized and (not sharded or any(map(checkpoint.differs, saved))):
-            self._reporter.warn(
+            self.reporter.warn(
                 f"{self.world_size} workers resume a checkpoint of {len(checkpoint.ranks)}. "
                 "Values that differed between ranks are repeated or left out."
             )
         if self.total_rows is None and self.attempt:
-            self._reporter.warn(
+            self.reporter.warn(
                 "Streamed input has no position, so after the restart the pipeline runs again."
             )
         self._position.resume(
@@ -272,7 +274,7 @@ class Context:
         )
         self._resumed = checkpoint.folder, self.step
         if self.rank == 0 and self._announces_resume:
-            self._reporter.warn(f"Resumed from {checkpoint.folder}, at step {self.step:,}.")
+            self.reporter.warn(f"Resumed from {checkpoint.folder}, at step {self.step:,}.")
         state.restore_generators(position["generators"], self.device)
         return result
 
@@ -285,12 +287,12 @@ class Context:
         """
         if values is not None and not isinstance(values, Mapping):
             raise UsageError("ctx.log takes named numbers, as in ctx.log(loss=loss).")
-        self._reporter.log(self.step if step is None else int(step), {**(values or {}), **more})
+        self.reporter.log({**(values or {}), **more}, self.step if step is None else int(step))
 
     def report_idleness(self) -> None:
         """Tell the client if the loop has resumed a checkpoint and then taken no batch."""
         if self.rank == 0 and self._resumed is not None and self.step == self._resumed[1]:
-            self._reporter.warn(
+            self.reporter.warn(
                 f"Nothing was left to train: the run in {self._resumed[0].parent.parent} had finished. "
                 "Train for more epochs, or pass resume=False or a new output to start anew."
             )
@@ -300,7 +302,7 @@ class Context:
         self._end_pass()
         if isinstance(self._input, StreamedInput):
             self._input.close()
-        self._reporter.close()
+        self.reporter.close()
         self._weights.close()
         for offload in self._offloads:
             offload.close()
@@ -361,23 +363,17 @@ class Context:
     def _steps(self, options: BatchOptions) -> Generator[StepRows, None, None] | None:
         position = self._position
         if isinstance(self._input, StreamedInput):
-            position.begin_pass({}, self._reporter.warn)
+            position.begin_pass({}, self.reporter.warn)
             return self._input.steps(options, (self.seed, self.rank, position.step))
-        if not position.begin_pass(self._input.order(options, self.seed), self._reporter.warn):
+        if not position.begin_pass(self._input.order(options, self.seed), self.reporter.warn):
             return None
         return self._input.steps(options, (self.seed, position.passes), position.rows_in_pass)
 
-    def _progress(self) -> dict[str, Any]:
-        position = self._position
-        return {
-            "attempt": self.attempt,
-            "device": self.device_name,
-            "step": position.step,
-            "rows": position.rows,
-            "pass": position.passes,
-            "fraction": position.rows_in_pass / self.total_rows if self.total_rows else None,
-            "bytes_swapped": sum(offload.bytes_swapped for offload in self._offloads),
-        }
+    def _progress(self) -> Progress:
+        at = self._position
+        fraction = at.rows_in_pass / self.total_rows if self.total_rows else None
+        swapped = sum(offload.bytes_swapped for offload in self._offloads)
+        return Progress(self.attempt, self.device_name, at.step, at.rows, at.passes, fraction, swapped)
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,9 +12,10 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from flink_gpu.checks import check_size
 from flink_gpu.compute.training.activations import ActivationSwapper
-from flink_gpu.compute.training.parallel import is_sharded, unwrap
 from flink_gpu.distributed.collectives import Group
+from flink_gpu.distributed.torch_internals import is_sharded, unwrap
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime import memory
 from flink_gpu.runtime.discovery import free_host_memory
@@ -51,7 +51,8 @@ class Offload:
             raise UsageError(
                 "This model's parameters are already sharded. Call ctx.offload once for a model."
             )
-        self.budget = default_budget(device, model.parameters()) if budget is None else parse_bytes(budget)
+        budget = default_budget(device, model.parameters()) if budget is None else budget
+        self.budget = check_size(budget, "budget", 0)
         state_bytes = _bytes(model.parameters()) + (_COPIES_IN_TRAINING - 1) * _bytes(
             _trained(model.parameters())
         )
@@ -207,13 +208,3 @@ def default_budget(device: torch.device, own: Iterable[torch.Tensor] = ()) -> in
         return free_host_memory() // 2
     held = _bytes(tensor for tensor in own if tensor.device == device)
     return max(memory.capacity(device) - torch.cuda.memory_allocated(device) + held, 0) // 2
-
-
-def parse_bytes(budget: int | str) -> int:
-    if isinstance(budget, int) and not isinstance(budget, bool) and budget >= 0:
-        return budget
-    if isinstance(budget, str) and (
-        match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", budget.lower())
-    ):
-        return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
-    raise UsageError(f"The budget must be a number of bytes or a size such as '4gb', not {budget!r}.")

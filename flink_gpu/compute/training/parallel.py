@@ -2,32 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-
-def is_sharded(value: Any) -> bool:
-    """Whether `value` is a DTensor, without paying for that module's import."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def unwrap(model: Any) -> Any:
-    """The user's own module, from inside DistributedDataParallel and torch.compile."""
-    while isinstance(model, nn.Module):
-        inner = (
-            model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
-        )
-        if inner is None:
-            break
-        model = inner
-    return model
+from flink_gpu.distributed.torch_internals import is_sharded
 
 
 class GradientWeights:

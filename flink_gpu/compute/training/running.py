@@ -12,13 +12,14 @@ import torch
 from torch import nn
 
 from flink_gpu.compute.training.context import Context
-from flink_gpu.compute.training.parallel import is_sharded, unwrap
+from flink_gpu.distributed.gang import Gang
+from flink_gpu.distributed.torch_internals import is_sharded, unwrap
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.paths import AnyPath
 
 
 def run_loop(
-    gang: Any,
+    gang: Gang,
     loop: Callable[[Context], Any],
     *,
     seed: int,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import random
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from flink_gpu.compute.training.parallel import is_sharded, unwrap
+from flink_gpu.distributed.torch_internals import is_sharded, layer_versions, unwrap, with_layer_versions
 from flink_gpu.errors import UsageError
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "bytes": bytes}
@@ -52,9 +52,8 @@ def encode(name: str, value: Any) -> bytes:
         if isinstance(item, Mapping):
             pairs = [[describe(key, path), describe(each, f"{path}[{key!r}]")] for key, each in item.items()]
             node = {"counter" if isinstance(item, Counter) else "dict": pairs}
-            if hasattr(item, "_metadata"):
-                # A module's state_dict keeps the versions of its layers' formats here.
-                node["versions"] = describe(item._metadata, path)
+            if (versions := layer_versions(item)) is not None:
+                node["versions"] = describe(versions, path)
             return node
         for kind, sequence in _SEQUENCES.items():
             if isinstance(item, sequence):
@@ -82,9 +81,7 @@ def decode(content: bytes) -> Any:
             return _SEQUENCES[kind](map(build, body))
         pairs = {build(key): build(value) for key, value in body}
         if "versions" in node:
-            versioned: Any = OrderedDict(pairs)
-            versioned._metadata = build(node["versions"])
-            return versioned
+            return with_layer_versions(pairs, build(node["versions"]))
         return Counter(pairs) if kind == "counter" else pairs
 
     return build(json.loads(tensors["layout"].numpy().tobytes()))

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
+from flink_gpu.checks import check_count
 from flink_gpu.compute.training.batching import RowRun, Transform
 from flink_gpu.errors import UsageError
 
@@ -25,11 +24,7 @@ class BatchOptions:
 
     def __post_init__(self) -> None:
         for name, least in (("size", 1), ("shuffle_buffer", 0), ("prefetch", 1)):
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-                raise UsageError(
-                    f"ctx.batches needs a whole number of at least {least} as {name}, not {value!r}."
-                )
+            check_count(getattr(self, name), f"The {name} of ctx.batches", least)
         if self.columns == ():
             raise UsageError("ctx.batches needs at least one name in columns. Omit it to get every column.")
         if self.transform is not None and (not callable(self.transform) or self.columns or self.ragged):

@@ -1,4 +1,5 @@
-"""A gang that SQL or Java has started. With no Python client, it opens and publishes its tables itself.
+"""A gang that runs an algorithm by its name. Its client may have no Python, so it opens and publishes its
+tables itself.
 
 The Java side is `algorithms/AlgorithmCall.java`.
 """
@@ -6,17 +7,20 @@ The Java side is `algorithms/AlgorithmCall.java`.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema, schema_from_json, schema_to_json
 from flink_gpu.storage import leases
 from flink_gpu.storage.block_store import check_name, new_generation
+from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.changes import Change, Committer
 from flink_gpu.storage.cleanup import collect_table
 from flink_gpu.storage.manifests import Manifest
@@ -29,7 +33,6 @@ from flink_gpu.worker.session import Session
 
 if TYPE_CHECKING:
     from flink_gpu.distributed.collectives import Group
-    from flink_gpu.worker.gang import Rank
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,20 @@ class Outcome:
     """The SQL type that it gives for them."""
 
 
+class CalledGang(Gang, Protocol):
+    outputs: dict[str, str]
+
+    def written(self) -> dict[str, tuple[list[dict[str, str]], list[Block]]]: ...
+
+
 class Call:
     """Every rank must make the same calls of `join`, `keep` and `gather`."""
 
-    gang: Rank
+    gang: CalledGang
 
     def __init__(self, spec: Mapping[str, Any], context: Session, link: Link) -> None:
         self._spec, self._context, self._link, self._store = spec, context, link, context.store
         self.output: str = spec["output"]
-        self.run_id: str = spec["run"]
-        self.restarts: int | None = spec["restarts"]
         self.inputs = {key: self._opened(reference) for key, reference in spec["inputs"].items()}
         self._names: dict[str, str | None] = {}
         self._written: dict[str, Manifest] = {}
@@ -61,6 +68,11 @@ class Call:
     @property
     def folder(self) -> AnyPath:
         return locate(self.output, "output")
+
+    def request(self, settings: dict[str, Any]) -> TrainingRequest:
+        """Takes what every trainer is asked for out of `settings`."""
+        resume, warm_start = settings.pop("resume"), settings.pop("warm_start", None)
+        return TrainingRequest.checked(self.output, resume, self._spec["restarts"], warm_start).on(self.gang)
 
     def schema(self, key: str = "input") -> Schema:
         return self.inputs[key].schema
@@ -75,11 +87,9 @@ class Call:
         self._scratch = self._begin(None)
         return {"root": self._store.root, "generation": self._scratch}
 
-    def run(self, gang: Rank) -> None:
-        from flink_gpu.worker.serving.algorithms import ALGORITHMS
-
+    def run(self, gang: CalledGang, algorithm: Callable[..., Outcome]) -> None:
         self.gang = gang
-        outcome = ALGORITHMS[self._spec["algorithm"]].run(self, **self._spec["settings"])
+        outcome = algorithm(self, **self._spec["settings"])
         if gang.rank:
             return
         figures = {name: _plain(value) for name, value in outcome.figures.items()}
@@ -119,6 +129,7 @@ class Call:
         return StoredRows(self._written[key]).to_arrow()
 
     def _opened(self, reference: Mapping[str, Any], generation: str | None = None) -> Manifest:
+        generation = generation or reference.get("generation")
         if "staged" in reference:
             generation = new_generation(None, reference["staged"])
             self._context.resources.callback(collect_table, self._store, None)

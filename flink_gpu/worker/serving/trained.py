@@ -63,14 +63,14 @@ def _recommender(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch
     from flink_gpu.compute.recommend.scoring import declared_predictor
 
     _require_score(folder, outputs)
-    return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
+    return declared_predictor(bundles.Bundle.read(folder), arrow_schema(inputs), device)
 
 
 def _als(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
     from flink_gpu.compute.recommend.als_jobs import declared_predictor
 
     _require_score(folder, outputs)
-    return declared_predictor(bundles.read(folder), arrow_schema(inputs), device)
+    return declared_predictor(bundles.Bundle.read(folder), arrow_schema(inputs), device)
 
 
 def _classifier(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:

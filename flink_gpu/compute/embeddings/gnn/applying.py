@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.epochs import within_budget
 from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
 from flink_gpu.compute.embeddings.gnn.layerwise import Layerwise
 from flink_gpu.compute.embeddings.gnn.planning import lay_out
-from flink_gpu.compute.embeddings.gnn.trainer import on_device
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, swap_folder_of
+from flink_gpu.compute.embeddings.partitioned.snapshots import describe_shards, entity_shard
 from flink_gpu.errors import NumericalError
 from flink_gpu.kernels.precision import float32_products
-from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
 
 def apply(
-    source: Path, graph: PartitionedGraph, device: torch.device, output: AnyPath, budget: Budget
+    source: AnyPath, graph: PartitionedGraph, device: torch.device, output: AnyPath, budget: Budget
 ) -> None:
     """Write the model in `source` to `output`, with the nodes of `graph`. A new node's learned input is 0."""
     old = StoredEncoder(source)
@@ -37,8 +37,8 @@ def apply(
             old.fill_inputs(graph, partition, learned_ND)
         return encoder.inputs(features_NF, learned_ND)
 
-    part_folders.prepare(output)
-    with on_device(device) as stack, float32_products(device, tf32=False):
+    (folder := model_files.MODEL.at(output)).prepare()
+    with within_budget(device), ExitStack() as stack, float32_products(device, "fp32"):
         sizes = {"outputs": len(encoder.layers[-1].bias), "seeds": 0, "task_bytes": 0}
         config = TrainingConfig(optimizer="sgd")
         layout = lay_out(
@@ -53,20 +53,17 @@ def apply(
         outputs_of = Layerwise(graph, encoder, layout, stack).run(inputs_of)
         kept = {name: entry for name, entry in contents.files.items() if not name.startswith("entities-")}
         files = {}
-        with part_folders.writer(output):
+        with folder.locked():
             for partition in range(graph.partitions):
                 name, outputs_ND = f"entities-{partition:05}", outputs_of(partition)
                 if not outputs_ND.isfinite().all():
                     raise NumericalError(
                         "Some outputs are not finite. Scale the features as they were in training."
                     )
-                files[name] = part_folders.write_part(
-                    output, name, model_files.entity_shard(graph, partition, outputs_ND)
-                )
-            for entry in kept.values():
-                part_folders.link_part(source, output, entry)
-            nodes = model_files.describe(config, graph, {}, ())
+                files[name] = folder.add(name, entity_shard(graph, partition, outputs_ND))
+            folder.link(source, kept.values())
+            nodes = describe_shards(config, graph, {}, ())
             description = contents.manifest | {
                 key: nodes[key] for key in ("entities", "entity_shards", "entity_keys")
             }
-            part_folders.commit(output, description, kept | files)
+            folder.commit(description, kept | files)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,31 +15,20 @@ from torch.nn.functional import cross_entropy
 
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.edges import name_part
-from flink_gpu.compute.embeddings.epochs import History
-from flink_gpu.compute.embeddings.gnn.classifier import ClassifierEpoch, NodeClasses, read_history
+from flink_gpu.compute.embeddings.gnn.classifier import ClassifierEpoch, NodeClasses
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
-from flink_gpu.compute.embeddings.gnn.encoder_files import CLASSIFICATION
 from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.gnn.regions import Region
+from flink_gpu.compute.embeddings.model_files import CLASSIFICATION
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.fitting.settings import Settings
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.storage import part_folders
+from flink_gpu.storage.part_folders import Contents, Parts
 from flink_gpu.storage.paths import AnyPath
 
 _LABEL_BYTES = 48
-
-
-class _History(History):
-    epochs: list[Any]
-
-    @property
-    def kept_epoch(self) -> int:
-        """The most accurate epoch. Few validation nodes give many ties, which their loss breaks."""
-        if not self.epochs or self.epochs[-1].accuracy is None:
-            return len(self.epochs)
-        return max(self.epochs, key=lambda epoch: (epoch.accuracy, -epoch.validation_loss)).epoch
 
 
 class ClassObjective:
@@ -76,7 +65,7 @@ class ClassObjective:
         self._config = config = dataclasses.replace(config, partitions=graph.partitions)
         self.encoder: EncoderConfig = config
         self.config = config.training()
-        self.history: History = _History(self.config)
+        self.settings: Sequence[Settings] = [config]
         self.seeds = min(config.batch_size or 1, self.examples)
         digest = hashlib.sha256(graph.fingerprint.encode())
         for part in filter(None, (known, held_out)):
@@ -91,7 +80,7 @@ class ClassObjective:
         self._network = network
         self.loss = torch.zeros((), dtype=torch.float64, device=network.device)
 
-    def steps(self, seed: int) -> Iterator[float]:
+    def steps(self, seed: int) -> Generator[float, None, None]:
         """Each epoch deals the partitions into bufferfuls anew, so a node meets other neighbours.
 
         A batch may span several of them, which makes a step the same at any buffer size.
@@ -138,8 +127,10 @@ class ClassObjective:
         nodes = len(classes_U)
         return ClassifierEpoch(**measured, accuracy=right / nodes, validation_loss=loss / nodes)
 
-    def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._config)
+    def work(self) -> str:
+        return (
+            f"a {self.encoder.encoder} encoder and {self.examples:,} labels on {self.graph.entities:,} nodes"
+        )
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -148,21 +139,19 @@ class ClassObjective:
             "unseen_labels": self._labels.unseen + (self._validation.unseen if self._validation else 0),
         }
 
-    def describe(self, facts: Mapping[str, Any]) -> dict[str, Any]:
-        described = model_files.describe(self.config, self.graph, facts, self.history.epochs)
-        own = {"task": CLASSIFICATION, "config": self.settings(), "integer_labels": self._labels.are_integers}
-        return described | own
+    def description(self) -> dict[str, Any]:
+        config = dataclasses.asdict(self._config)
+        return {"task": CLASSIFICATION, "config": config, "integer_labels": self._labels.are_integers}
 
-    def parts(self) -> part_folders.Parts:
+    def parts(self) -> Parts:
         return {"classes": name_part(self._labels.classes.names)}
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return {}
 
-    def restore(self, checkpoint: part_folders.Contents) -> None:
+    def restore(self, checkpoint: Contents) -> tuple[ClassifierEpoch, ...]:
         with checkpoint.interpreting():
-            epochs: list[Any] = list(read_history(checkpoint.manifest))
-        self.history.epochs = epochs
+            return model_files.read_history(checkpoint.manifest, ClassifierEpoch)
 
     def adopt(self, path: AnyPath) -> None:
         if not NodeClasses(path).classes.names.equals(self._labels.classes.names):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -12,17 +10,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
+from flink_gpu.checks import check_count
 from flink_gpu.compute.embeddings import keys
-from flink_gpu.compute.embeddings.edges import Vocabulary, as_names, unpack_names
+from flink_gpu.compute.embeddings.edges import Vocabulary, part_names
 from flink_gpu.compute.embeddings.export import vector_table
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
-from flink_gpu.compute.embeddings.gnn.encoder_files import CLASSIFICATION
 from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
-from flink_gpu.compute.embeddings.partitioned.graph import whole_number
+from flink_gpu.compute.embeddings.model_files import (
+    CLASSIFICATION,
+    MODEL,
+    model_description,
+    model_parts,
+    read_history,
+)
 from flink_gpu.errors import UsageError
-from flink_gpu.storage import part_folders
+from flink_gpu.storage.part_folders import Contents, Parts
 from flink_gpu.storage.paths import AnyPath
 
 
@@ -37,6 +40,17 @@ class ClassifierEpoch:
     validation_loss: float | None = None
     swaps: int | None = None
     waited_seconds: float | None = None
+
+    @property
+    def merit(self) -> tuple[float, ...] | None:
+        """Few validation nodes give many ties, which their loss breaks."""
+        return None if self.accuracy is None else (self.accuracy, -(self.validation_loss or 0))
+
+    def validation_figures(self) -> tuple[dict[str, float], str]:
+        if self.accuracy is None or self.validation_loss is None:
+            return {}, ""
+        figures = {"validation_accuracy": self.accuracy, "validation_loss": self.validation_loss}
+        return figures, f"  validation accuracy {self.accuracy:.3f}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,25 +81,19 @@ class NodeClasses:
     """It stays usable when its folder is replaced or removed."""
 
     def __init__(self, path: AnyPath) -> None:
-        def read(contents: part_folders.Contents) -> tuple[part_folders.Contents, part_folders.Parts]:
+        def read(contents: Contents) -> tuple[Contents, Parts]:
             if contents.manifest.get("task") != CLASSIFICATION:
                 raise UsageError(f"{path} holds a model for link prediction, not a node classifier.")
-            names = [name for name in contents.files if not name.startswith(("optimizer", "best"))]
-            return contents, {name: contents.part(name) for name in names}
+            return contents, {name: contents.part(name) for name in model_parts(contents)}
 
-        contents, parts = part_folders.reading(path, read)
-        manifest = contents.manifest
-        self._parts = parts
-        self._description = {
-            key: value for key, value in manifest.items() if key not in ("files", "checkpoint")
-        }
-        self._contents = contents
+        contents, parts = MODEL.at(path).read(read)
+        manifest, self._contents, self._parts = contents.manifest, contents, parts
         with contents.interpreting():
             self.config = ClassifierConfig(**manifest["config"])
-            self.history, self.run = read_history(manifest), dict(manifest["run"].items())
-            self.classes = Vocabulary(_names(parts["classes"]))
+            self.history, self.run = read_history(manifest, ClassifierEpoch), dict(manifest["run"].items())
+            self.classes = Vocabulary(part_names(parts["classes"]))
             self.labels = self.classes.names.cast(pa.int64() if manifest["integer_labels"] else pa.string())
-            self._salt = whole_number(manifest["entity_keys"]["salt"])
+            self._salt = check_count(manifest["entity_keys"]["salt"], "salt", 0)
             self._shards = [parts[name] for name in manifest["entity_shards"]]
             for shard in self._shards:
                 rows = len(shard["keys"])
@@ -101,7 +109,7 @@ class NodeClasses:
         self.nodes = len(self._keys)
 
     def save(self, path: AnyPath) -> None:
-        part_folders.write(path, self._description, self._parts)
+        MODEL.at(path).write(model_description(self._contents), self._parts)
 
     def evaluate(self, labels: LabelPieces) -> ClassifierMetrics:
         truth = Labels.read(
@@ -145,28 +153,11 @@ class NodeClasses:
                 probabilities_NK = shard["vectors"].softmax(1)
                 best = probabilities_NK.max(1)
                 with self._contents.interpreting():
-                    names = _names(shard)
+                    names = part_names(shard)
                 rows = vector_table(names, probabilities_NK.numpy()).rename_columns(["id", "probabilities"])
                 rows = rows.add_column(1, "prediction", self.labels.take(best.indices.numpy()))
                 yield rows.add_column(2, "probability", pa.array(best.values.numpy()))
 
 
-def read_history(manifest: Mapping[str, Any]) -> tuple[ClassifierEpoch, ...]:
-    history = tuple(ClassifierEpoch(**epoch) for epoch in manifest["history"])
-    for number, epoch in enumerate(history, start=1):
-        measured = [value for value in dataclasses.astuple(epoch) if value is not None]
-        if epoch.epoch != number or not all(map(math.isfinite, (epoch.loss, epoch.seconds, *measured))):
-            raise ValueError("An epoch is out of order, or not finite.")
-        if {epoch.accuracy is None, epoch.validation_loss is None} != {history[0].accuracy is None}:
-            raise ValueError("Only some epochs are validated.")
-    return history
-
-
 def _find(node_keys: np.ndarray, ids: pa.Array, salt: int) -> np.ndarray:
-    names = as_names(ids)
-    rows = keys.find(node_keys, keys.name_keys(names.fill_null(""), salt))
-    return np.where(names.is_valid().to_numpy(zero_copy_only=False), rows, -1)
-
-
-def _names(part: Mapping[str, Tensor]) -> pa.Array:
-    return unpack_names(part["name_offsets"].numpy(), part["name_bytes"].numpy())
+    return keys.find(node_keys, keys.keys_or_nulls(ids, salt))

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+from flink_gpu.checks import check_count
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.config import _checked as checked
-from flink_gpu.compute.embeddings.config import _setting as setting
-from flink_gpu.compute.fitting.settings import refuse_unknown
+from flink_gpu.compute.fitting.settings import Settings, setting
 from flink_gpu.errors import UsageError
 
 ENCODERS = ("graphsage", "gcn", "gat")
@@ -22,51 +21,56 @@ _MOST_LAYERS = 16
 _MOST_COLUMNS = 1 << 20
 
 
+def _check_fanouts(value: Any, name: str) -> tuple[int, ...]:
+    with suppress(ValueError):
+        parts = [int(part) for part in value.split(",")] if isinstance(value, str) else value
+        parts = parts if isinstance(parts, list | tuple) else [parts]
+        counts = tuple(check_count(part, name, ALL_NEIGHBORS, 2**31 - 1) for part in parts)
+        if 0 < len(counts) <= _MOST_LAYERS and all(counts):
+            return counts
+    raise UsageError(
+        f"{name} must be a count or a list of at most {_MOST_LAYERS}, each positive or "
+        f"{ALL_NEIGHBORS} for all, not {value!r}."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
+class EncoderConfig(Settings):
     """A graph neural network. A setting left at None is chosen for the task."""
 
     encoder: str | None = setting(None, str, "A graph neural network.", choices=ENCODERS)
-    layers: int | None = setting(None, int, "Hops that the encoder looks at.", least=1, most=_MOST_LAYERS)
+    layers: int | None = setting(None, int, "Hops that the encoder looks at.", most=_MOST_LAYERS)
     neighbors: tuple[int, ...] | None = setting(
-        None, str, "Neighbours sampled at each hop, nearest first, such as 20,10; -1 takes all."
+        None,
+        str,
+        "Neighbours sampled at each hop, nearest first, such as 20,10; -1 takes all.",
+        _check_fanouts,
     )
-    hidden_dim: int | None = setting(None, int, "Floats between layers.", least=1, most=_MOST_COLUMNS)
+    hidden_dim: int | None = setting(None, int, "Floats between layers.", most=_MOST_COLUMNS)
     embedding_dim: int | None = setting(
         None, int, "Learned floats that join each node's features.", least=0, most=_MOST_COLUMNS
     )
-    heads: int | None = setting(None, int, "Attention heads of a gat layer.", least=1)
+    heads: int | None = setting(None, int, "Attention heads of a gat layer.")
     residual: bool | None = setting(None, bool, "Give gcn and gat layers a matrix for the node itself.")
-    dropout: float | None = setting(None, float, "Share of each layer's input dropped.", least=0, most=0.99)
-    encoder_learning_rate: float | None = setting(None, float, "Adam's step size for the layers.", above=0)
-    weight_decay: float | None = setting(None, float, "Weight of the layers' L2 penalty.", least=0)
+    dropout: float | None = setting(None, float, "Share of each layer's input dropped.", most=0.99)
+    encoder_learning_rate: float | None = setting(
+        None, float, "Adam's step size for the layers.", positive=True
+    )
+    weight_decay: float | None = setting(None, float, "Weight of the layers' L2 penalty.")
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if value is not None or field.default is not None:
-                value = _fanouts(value) if field.name == "neighbors" else checked(field, value)
-                object.__setattr__(self, field.name, value)
+    def _conflicts(self) -> list[tuple[bool, str]]:
         hops = len(self.neighbors or ())
-        if self.layers and hops > 1 and hops != self.layers:
-            raise UsageError(
-                f"neighbors has {hops} counts for layers={self.layers}. Give one, or one for each layer."
-            )
-        if self.heads is not None and self.encoder != "gat":
-            raise UsageError("heads applies only to encoder='gat'.")
-        if self.residual is False and self.encoder == "graphsage":
-            raise UsageError("A graphsage layer always has a matrix for the node itself. Leave out residual.")
-
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
-
-    @classmethod
-    def create(cls, **settings: Any) -> Self:
-        """None means the default."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        check_names(given, cls)
-        return cls(**given)
+        return [
+            (
+                hops > 1 and self.layers not in (None, hops),
+                f"neighbors has {hops} counts for layers={self.layers}. Give one, or one for each layer.",
+            ),
+            (self.heads is not None and self.encoder != "gat", "heads applies only to encoder='gat'."),
+            (
+                self.residual is False and self.encoder == "graphsage",
+                "A graphsage layer always has a matrix for the node itself. Leave out residual.",
+            ),
+        ]
 
     def widths(self, features: int, outputs: int) -> list[int]:
         """The floats that go into each layer, and out of the last."""
@@ -144,6 +148,12 @@ class ClassifierConfig(EncoderConfig):
             raise UsageError("A classifier's gpu_precision is 'tf32' or 'fp32'.")
         self.training()
 
+    @classmethod
+    def create(cls, **settings: Any) -> Self:
+        for name in settings.keys() & set(TrainingConfig.names()) - set(cls.names()):
+            raise UsageError(f"{name} is a setting of link prediction, not of a classifier. Leave it out.")
+        return super().create(**settings)
+
     def training(self) -> TrainingConfig:
         """The settings that are not the encoder's, for the code that both tasks share."""
         shared = {name: getattr(self, name) for name in self.names() if name not in EncoderConfig.names()}
@@ -174,31 +184,3 @@ class ClassifierConfig(EncoderConfig):
                 "For the layers, set encoder_learning_rate."
             )
         return self._filled(defaults, 10, has_features=has_features, attended=0)
-
-
-def check_names(settings: Mapping[str, Any], *configs: type) -> None:
-    names = [field.name for config in configs for field in dataclasses.fields(config)]
-    for name in settings.keys() - set(names):
-        if name in TrainingConfig.__dataclass_fields__:
-            raise UsageError(f"{name} is a setting of link prediction, not of a classifier. Leave it out.")
-    refuse_unknown(settings, *configs)
-
-
-def _fanouts(value: Any) -> tuple[int, ...]:
-    wrong = UsageError(
-        f"neighbors must be a count or a list of at most {_MOST_LAYERS}, each positive or "
-        f"{ALL_NEIGHBORS} for all, not {value!r}."
-    )
-    try:
-        parts = [int(part) for part in value.split(",")] if isinstance(value, str) else value
-    except ValueError:
-        raise wrong from None
-    parts = parts if isinstance(parts, list | tuple) else [parts]
-    if not 0 < len(parts) <= _MOST_LAYERS or not all(map(_is_fanout, parts)):
-        raise wrong
-    return tuple(map(int, parts))
-
-
-def _is_fanout(count: Any) -> bool:
-    is_integer = isinstance(count, numbers.Integral) and not isinstance(count, bool)
-    return is_integer and (0 < count < 1 << 31 or count == ALL_NEIGHBORS)

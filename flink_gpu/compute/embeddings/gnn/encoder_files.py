@@ -6,27 +6,25 @@ The folder's entities are the encoder's outputs, so using a model needs none of 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from flink_gpu.checks import check_count
 from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.encoder import Encoder
-from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph, whole_number
+from flink_gpu.compute.embeddings.model_files import CLASSIFICATION, MODEL, copy_into
+from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.snapshots import NamedPart
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.storage import part_folders
 from flink_gpu.storage.paths import AnyPath
 
-CLASSIFICATION = "node_classification"
 # An encoder of this version has the weight `feature_bounds` too.
 _BOUNDED_VERSION = 2
 _SHAPING_SETTINGS = ("encoder", "layers", "hidden_dim", "embedding_dim", "heads", "residual")
-
-Part = tuple[str, Mapping[str, Tensor]]
 
 
 def describe(encoder: Encoder, graph: PartitionedGraph) -> dict[str, Any]:
@@ -36,21 +34,13 @@ def describe(encoder: Encoder, graph: PartitionedGraph) -> dict[str, Any]:
     return {"encoder": {"settings": settings, **shape, "salt": graph.salt, "partitions": graph.partitions}}
 
 
-def weights_part(encoder: Encoder) -> Part:
+def weights_part(encoder: Encoder) -> NamedPart:
     # The parameters share one table, which safetensors refuses.
     return "encoder", {name: value.clone() for name, value in encoder.state_dict().items()}
 
 
-def inputs_part(graph: PartitionedGraph, partition: int, learned_ND: Tensor) -> Part:
+def inputs_part(graph: PartitionedGraph, partition: int, learned_ND: Tensor) -> NamedPart:
     return f"inputs-{partition:05}", {"keys": graph.entity_part(partition)["keys"], "vectors": learned_ND}
-
-
-def copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
-    """Raises KeyError or ValueError where they do not match."""
-    for name, target in targets.items():
-        if sources[name].shape != target.shape:
-            raise ValueError(name)
-        target.copy_(sources[name])
 
 
 def copy_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> None:
@@ -60,7 +50,7 @@ def copy_weights(encoder: Encoder, weights: Mapping[str, Tensor]) -> None:
 
 class StoredEncoder:
     def __init__(self, path: AnyPath) -> None:
-        self.contents = contents = part_folders.Contents(path)
+        self.contents = contents = MODEL.at(path).open()
         if "encoder" not in contents.manifest:
             raise UsageError(
                 f"{path} holds plain embeddings, without an encoder. To build on its vectors, pass "
@@ -72,9 +62,9 @@ class StoredEncoder:
             facts = contents.manifest["encoder"]
             self.config = EncoderConfig(**facts["settings"])
             self._features, outputs, self._salt = (
-                whole_number(facts[key]) for key in ("features", "outputs", "salt")
+                check_count(facts[key], key, 0) for key in ("features", "outputs", "salt")
             )
-            self._partitions = whole_number(facts["partitions"], least=1)
+            self._partitions = check_count(facts["partitions"], "partitions")
             # Nothing is allocated until the manifest's sizes are known to be the file's.
             with torch.device("meta"):
                 self.encoder = Encoder(self.config, self._features, outputs, is_classifier=self.is_classifier)
@@ -109,15 +99,11 @@ class StoredEncoder:
     def fill_inputs(self, graph: PartitionedGraph, partition: int, learned_ND: Tensor) -> None:
         """Overwrite the rows of the nodes that the stored model knows."""
         wanted = keys.name_keys(graph.names(partition), self._salt)
-        for part, places in self._homes(wanted):
+        for home, places in keys.by_home(keys.partition_of(wanted, self._partitions)):
+            part = self.contents.part(f"inputs-{home:05}")
             with self.contents.interpreting():
                 if part["vectors"].shape != (len(part["keys"]), learned_ND.shape[1]):
                     raise ValueError
                 rows = keys.find(part["keys"].numpy(), wanted[places])
                 found_ND = part["vectors"][torch.from_numpy(rows[rows >= 0])]
             learned_ND[torch.from_numpy(places[rows >= 0]).to(learned_ND.device)] = found_ND.to(learned_ND)
-
-    def _homes(self, wanted: np.ndarray) -> Iterator[tuple[dict[str, Tensor], np.ndarray]]:
-        homes = keys.partition_of(wanted, self._partitions)
-        for home in np.unique(homes).tolist():
-            yield self.contents.part(f"inputs-{home:05}"), np.flatnonzero(homes == home)

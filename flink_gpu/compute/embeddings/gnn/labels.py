@@ -10,9 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings.edges import Vocabulary, as_names
+from flink_gpu.checks import check_columns
+from flink_gpu.compute.embeddings.edges import LABEL_COLUMNS, Vocabulary, as_names
 from flink_gpu.compute.embeddings.splitting import check_ratios
-from flink_gpu.errors import DataError, UsageError
+from flink_gpu.errors import DataError
 
 LabelPieces = Iterable[pa.Table | pa.RecordBatch]
 
@@ -80,14 +81,7 @@ def split_labels(labels: pa.Table, ratios: Sequence[float], seed: int) -> list[p
 
 
 def _columns(piece: pa.Table | pa.RecordBatch, argument: str) -> tuple[pa.Array, pa.Array]:
-    if not {"id", "label"} <= set(piece.schema.names):
-        raise UsageError(f"{argument} needs the columns id and label, but it has {piece.schema.names}.")
-    for name in ("id", "label"):
-        type_ = piece.schema.field(name).type
-        if not any(
-            is_kind(type_) for is_kind in (pa.types.is_string, pa.types.is_large_string, pa.types.is_integer)
-        ):
-            raise UsageError(f"Column {name!r} of {argument} is {type_}. Make it a string or an integer.")
+    check_columns(piece.schema, argument, LABEL_COLUMNS)
     piece = piece.filter(piece["label"].is_valid())
     if piece["id"].null_count:
         raise DataError(f"Column 'id' of {argument} is NULL in some rows. Filter on id IS NOT NULL.")

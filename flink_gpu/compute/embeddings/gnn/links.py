@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -11,19 +11,12 @@ from torch import Tensor
 
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.decoders import make_decoder
-from flink_gpu.compute.embeddings.epochs import (
-    VALIDATION_CANDIDATES,
-    History,
-    epoch_seed,
-    in_training,
-    trainable_copy,
-)
-from flink_gpu.compute.embeddings.evaluation import tile_bytes
+from flink_gpu.compute.embeddings.epochs import describe_edges, epoch_seed, in_training, trainable_copy
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
-from flink_gpu.compute.embeddings.gnn.encoder_files import copy_into
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.model import Epoch
+from flink_gpu.compute.embeddings.model_files import copy_into
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.ordering import schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint
@@ -31,8 +24,10 @@ from flink_gpu.compute.embeddings.partitioned.validation import Validator
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.compute.fitting.settings import Settings
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.kernels.sparse_update import SparseOptimizer
-from flink_gpu.storage import part_folders
+from flink_gpu.storage.part_folders import Contents, Parts
 from flink_gpu.storage.paths import AnyPath
 
 
@@ -51,12 +46,10 @@ class LinkObjective:
         assert config.batch_size and config.chunks
         self.graph, self.config, self._module = graph, config, module
         self.encoder = encoder.for_links(config.dim, has_features=graph.feature_dim > 0)
-        self.history, self.fingerprint = History(config), graph.fingerprint
-        self.validates = bool(graph.edge_counts["validation"] or graph.unseen["validation"])
-        self.outputs, self.examples = config.dim, 2 * edges
-        batch_size = max(min(config.batch_size, edges), config.chunks)
-        self._step_config = dataclasses.replace(config, batch_size=batch_size)
-        ends = 2 * (batch_size + config.chunks)
+        self.settings: Sequence[Settings] = config, self.encoder
+        self.fingerprint, self.validates = graph.fingerprint, graph.validates
+        self.outputs, self.examples, self._step_config = config.dim, edges, config.for_steps(edges)
+        ends = 2 * ((self._step_config.batch_size or 0) + config.chunks)
         self.seeds = min(ends + config.chunks * (config.negatives or graph.entities), graph.entities)
 
     def reserve(self, budget: Budget) -> int:
@@ -64,12 +57,8 @@ class LinkObjective:
         step = Footprint.of(config, graph.entities, len(graph.relations), graph.edge_counts["train"])
         if not self.validates:
             return step.fixed_bytes
-        rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
-        candidates = min(rows, VALIDATION_CANDIDATES, graph.entities)
-        edges = min(rows // 2, config.validation_edges)
-        self._validator = Validator(graph, edges, candidates, budget.device)
-        held = candidates + 2 * min(edges, graph.edge_counts["validation"])
-        return step.fixed_bytes + 4 * config.dim * held + tile_bytes(budget.device)
+        self._validator = Validator(graph, config, budget, Group())
+        return step.fixed_bytes + self._validator.bytes
 
     def open(self, network: Network) -> None:
         graph, config, device = self.graph, self.config, network.device
@@ -92,7 +81,7 @@ class LinkObjective:
         self._stepper.optimizers["entities"] = cast(SparseOptimizer, self._gradients)
         self.loss = self._stepper.loss
 
-    def steps(self, seed: int) -> Iterator[float]:
+    def steps(self, seed: int) -> Generator[float, None, None]:
         """A bucket trains once, among negatives and neighbours from all that the buffer then holds."""
         graph, network, sizes = self.graph, self._network, self.graph.bucket_sizes["train"]
         visits = [visit for (visit,) in schedule(graph.partitions, network.capacity, 1, seed)]
@@ -108,7 +97,7 @@ class LinkObjective:
                 )
                 for batch in sampler.epoch(generator):
                     self._step(batch, generator)
-                    yield 2 * len(weights_T) / sampler.steps
+                    yield len(weights_T) / sampler.steps
 
     def _step(self, batch: EdgeBatch, generator: torch.Generator) -> None:
         chunks, queries = batch.relation_ids_CQ.shape
@@ -126,10 +115,11 @@ class LinkObjective:
         if outputs_of is None:
             return Epoch(**measured)
         metrics = self._validator.metrics(self._decoder, outputs_of, self._relations_RD)
-        return Epoch(**measured, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
+        return Epoch(**measured).with_metrics(metrics)
 
-    def settings(self) -> dict[str, Any]:
-        return dataclasses.asdict(self.config) | dataclasses.asdict(self.encoder)
+    def work(self) -> str:
+        graph = self.graph
+        return describe_edges(self.facts()["step_path"], self.examples, graph.entities, len(graph.relations))
 
     def facts(self) -> dict[str, Any]:
         return dataclasses.asdict(self.encoder) | {
@@ -137,21 +127,21 @@ class LinkObjective:
             "unseen_validation_edges": self.graph.unseen["validation"],
         }
 
-    def describe(self, facts: Mapping[str, Any]) -> dict[str, Any]:
-        return model_files.describe(self.config, self.graph, facts, self.history.epochs)
+    def description(self) -> dict[str, Any]:
+        return {}
 
-    def parts(self) -> part_folders.Parts:
+    def parts(self) -> Parts:
         return model_files.small_parts(self.graph.relations, self._relations_RD, self._module)
 
     def optimizer_state(self) -> dict[str, Tensor]:
         return self._stepper.state()
 
-    def restore(self, checkpoint: part_folders.Contents) -> None:
+    def restore(self, checkpoint: Contents) -> tuple[Epoch, ...]:
         if self._module is not None:
             model_files.restore_module(self._module, checkpoint.part("decoder"))
         with checkpoint.interpreting():
-            self.history.epochs = list(model_files.read_history(checkpoint.manifest))
             copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
+            return model_files.read_history(checkpoint.manifest, Epoch)
 
     def adopt(self, path: AnyPath) -> None:
         old = WarmStart(path, self.config, self._module)

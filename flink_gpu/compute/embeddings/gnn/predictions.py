@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from flink_gpu.compute.embeddings.export import _ESCAPES
+from flink_gpu.compute.embeddings.export import ESCAPES
 from flink_gpu.compute.embeddings.gnn.classifier import NodeClasses
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.exports import export_files
@@ -38,7 +38,7 @@ def _write_tsv(model: NodeClasses, path: Path) -> None:
         for table in model.tables():
             for batch in table.to_batches(1 << 12):
                 for row in batch.to_pylist():
-                    names = (str(row[column]).translate(_ESCAPES) for column in ("id", "prediction"))
+                    names = (str(row[column]).translate(ESCAPES) for column in ("id", "prediction"))
                     numbers = (f"{value:.9g}" for value in (row["probability"], *row["probabilities"]))
                     file.write("\t".join([*names, *numbers]) + "\n")
 

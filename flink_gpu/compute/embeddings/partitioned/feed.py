@@ -22,6 +22,7 @@ from flink_gpu.compute.embeddings.partitioned.hubs import Hubs
 from flink_gpu.compute.embeddings.partitioned.ordering import Bucket, PartitionShare, Visit
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime import streams
+from flink_gpu.runtime.shares import share_bounds
 
 # An edge is four int32: head, relation, tail, and the bits of its float32 weight. Hub h is the end ~h.
 _EDGE_BYTES = 16
@@ -86,7 +87,9 @@ class EdgeFeed:
         return [list(map(with_shares, visits)) for visits in rounds]
 
     def edges(self, visit: Visit) -> int:
-        spans = (_span(size, turn, turns) for p, turn, turns in visit.shares for _, size in self._runs[p])
+        spans = (
+            share_bounds(size, turn, turns) for p, turn, turns in visit.shares for _, size in self._runs[p]
+        )
         plain = sum(int(self._plain_sizes[bucket]) for bucket in visit.buckets)
         return plain + sum(stop - start for start, stop in spans)
 
@@ -118,7 +121,7 @@ class EdgeFeed:
         parts = [(self._plain(b, (index + at) % count, count), b) for at, b in enumerate(visit.buckets)]
         for partition, turn, turns in visit.shares:
             for first, size in self._runs[partition]:
-                start, stop = _span(size, turn * count + index, turns * count)
+                start, stop = share_bounds(size, turn * count + index, turns * count)
                 read = os.pread(
                     self._file.fileno(), (stop - start) * _EDGE_BYTES, first + start * _EDGE_BYTES
                 )
@@ -150,10 +153,10 @@ class EdgeFeed:
 
         size = int(self._graph.bucket_sizes["train"][bucket])
         if self._kept is None:
-            return read(*_span(size, index, count))
+            return read(*share_bounds(size, index, count))
         if bucket not in self._kept:
             self._kept[bucket] = read(0, size)
-        return self._kept[bucket][slice(*_span(len(self._kept[bucket]), index, count))]
+        return self._kept[bucket][slice(*share_bounds(len(self._kept[bucket]), index, count))]
 
     def _marked(self, bucket: Bucket, start: int, stop: int) -> np.ndarray:
         edges = np.empty((stop - start, 4), np.int32)
@@ -192,7 +195,3 @@ class EdgeFeed:
                 self._plain_sizes[bucket] -= len(gathered[partition][-1]) + len(gathered[_BETWEEN_HUBS][-1])
                 flush(_EDGES_SHUFFLED_AT_ONCE)
         flush(1)
-
-
-def _span(size: int, index: int, count: int) -> tuple[int, int]:
-    return size * index // count, size * (index + 1) // count

@@ -13,14 +13,23 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from flink_gpu.checks import check_count
 from flink_gpu.compute.embeddings import keys
-from flink_gpu.compute.embeddings.edges import Vocabulary, unpack_names
+from flink_gpu.compute.embeddings.edges import Vocabulary, part_names
 from flink_gpu.compute.embeddings.partitioned.ordering import Bucket
-from flink_gpu.storage import part_folders
+from flink_gpu.storage.part_folders import FolderKind
 
 SPLITS = ("train", "validation", "test")
 MOST_PARTITIONS = 1024
 EDGES_PER_FILE = 1 << 20
+GRAPH = FolderKind(
+    formats=("flink-gpu-graph",),
+    manifest="graph.json",
+    noun="graph",
+    description="a preprocessed graph",
+    writer="embeddings.preprocess",
+    repair="Restore it from a copy, or preprocess again.",
+)
 
 
 class Edges(NamedTuple):
@@ -35,7 +44,7 @@ class PartitionedGraph:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._contents = contents = part_folders.Contents(path, part_folders.GRAPH)
+        self._contents = contents = GRAPH.at(path).open()
         contents.check_sizes()
         manifest = contents.manifest
         with contents.interpreting():
@@ -43,13 +52,13 @@ class PartitionedGraph:
             self.sizes: list[int] = counts["entities"].tolist()
             self.bucket_sizes = {split: counts[split].numpy().copy() for split in SPLITS}
             """For each split, the edges in each bucket, as a P by P matrix."""
-            self.salt = whole_number(manifest["salt"])
+            self.salt = check_count(manifest["salt"], "salt", 0)
             self.fingerprint = str(manifest["fingerprint"])
-            self.unseen = {split: whole_number(manifest["unseen"][split]) for split in SPLITS}
+            self.unseen = {split: check_count(manifest["unseen"][split], split, 0) for split in SPLITS}
             """How many edges were left out, because training has none with one of their names."""
-            self.feature_dim = whole_number(manifest["feature_dim"])
+            self.feature_dim = check_count(manifest["feature_dim"], "feature_dim", 0)
             self._mean_weight = None if manifest["mean_weight"] is None else float(manifest["mean_weight"])
-            self._edges_per_file = whole_number(manifest["edges_per_file"], least=1)
+            self._edges_per_file = check_count(manifest["edges_per_file"], "edges_per_file")
             if any(sizes.shape != (len(self.sizes),) * 2 for sizes in self.bucket_sizes.values()):
                 raise ValueError
             self.name_bytes = sum(contents.files[f"entities-{p:05}"]["bytes"] for p in range(len(self.sizes)))
@@ -60,6 +69,10 @@ class PartitionedGraph:
         self._firsts = {
             split: sizes.cumsum().reshape(sizes.shape) - sizes for split, sizes in self.bucket_sizes.items()
         }
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.edge_counts["validation"] or self.unseen["validation"])
 
     @cached_property
     def relations(self) -> Vocabulary:
@@ -79,10 +92,10 @@ class PartitionedGraph:
     def ids(self, names: Any) -> Tensor:
         """Each name's id, or -1."""
         wanted = keys.name_keys(names, self.salt)
-        homes, ids = keys.partition_of(wanted, self.partitions), np.full(len(wanted), -1)
-        for partition in np.unique(homes).tolist():
-            rows = keys.find(self.entity_part(partition)["keys"].numpy(), wanted[homes == partition])
-            ids[homes == partition] = np.where(rows < 0, -1, rows + self.starts[partition])
+        ids = np.full(len(wanted), -1)
+        for partition, places in keys.by_home(keys.partition_of(wanted, self.partitions)):
+            rows = keys.find(self.entity_part(partition)["keys"].numpy(), wanted[places])
+            ids[places] = np.where(rows < 0, -1, rows + self.starts[partition])
         return torch.from_numpy(ids)
 
     def bucket(self, bucket: Bucket, split: str = "train", start: int = 0, stop: int | None = None) -> Edges:
@@ -135,17 +148,10 @@ class PartitionedGraph:
     def _names(self, name: str) -> pa.Array:
         part = self._contents.part(name)
         with self._contents.interpreting():
-            return unpack_names(part["name_offsets"].numpy(), part["name_bytes"].numpy())
+            return part_names(part)
 
     def _part(self, name: str, tensor: str, rows: int) -> dict[str, Tensor]:
         part = self._contents.part(name)
         if tensor not in part or len(part[tensor]) != rows:
             raise self._contents.damaged()
         return part
-
-
-def whole_number(value: Any, least: int = 0) -> int:
-    """Check a manifest's field."""
-    if type(value) is not int or not least <= value < 2**62:
-        raise ValueError(value)
-    return value

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -20,19 +19,6 @@ SHUFFLE_BITS = 41
 _BATCH_ROWS = 1 << 18
 # A longer name comes from a file that was cut at the wrong places.
 LONGEST_NAME = 1 << 20
-
-
-def as_stage(
-    make: Callable[..., pa.Table], inputs: Sequence[str], outputs: Sequence[str], *arguments: Any
-) -> Callable[..., Any]:
-    """`make(table, *arguments)` as a function of Arrow columns, for `flat_map_batches`."""
-
-    def stage(*arrays: pa.Array) -> dict[str, pa.Array]:
-        made = make(pa.table(dict(zip(inputs, arrays, strict=True))), *arguments)
-        return {name: column.combine_chunks() for name, column in zip(outputs, made.columns, strict=True)}
-
-    stage.__name__ = make.__name__
-    return stage
 
 
 def in_batches(tables: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
+from flink_gpu.checks import describe_size
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.partitioned.buffer import buffer_rows
 from flink_gpu.compute.embeddings.partitioned.graph import MOST_PARTITIONS
 from flink_gpu.compute.embeddings.partitioned.swapping import DiskStore, MemoryStore, PartitionStore
-from flink_gpu.compute.embeddings.sizes import describe_size
 from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.runtime.discovery import free_host_memory, host_memory
 from flink_gpu.storage.paths import AnyPath

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from safetensors.torch import load_file
 
 from flink_gpu.compute.embeddings import keys
 from flink_gpu.compute.embeddings.edges import as_names, name_part
 from flink_gpu.compute.embeddings.partitioned import keyed_rows
-from flink_gpu.compute.embeddings.partitioned.graph import EDGES_PER_FILE, SPLITS, PartitionedGraph
+from flink_gpu.compute.embeddings.partitioned.graph import EDGES_PER_FILE, GRAPH, SPLITS
 from flink_gpu.compute.embeddings.partitioned.spill import LEAST_KEY, SortedSpill, Spill, by_key
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.batches import IrregularVectorError, dense_view
-from flink_gpu.storage import part_folders
+from flink_gpu.storage.part_folders import Entry
 
 Read = Callable[[], Iterable[pa.Table]]
 """Gives this rank's rows, in batches, and the same each time."""
@@ -49,13 +50,13 @@ def write_graph(
 ) -> None:
     """Replace the graph in `path`, a folder that all ranks see."""
     with ExitStack() as stack:
-        stack.enter_context(part_folders.writing(path, part_folders.GRAPH))
+        stack.enter_context(GRAPH.writing(path))
         if group.rank == 0:
-            part_folders.prepare(path, part_folders.GRAPH)
-            stack.enter_context(part_folders.writer(path, part_folders.GRAPH))
-        # Other ranks may still be writing when one fails, so a gang's client tidies up after it.
-        if group.size == 1:
-            stack.enter_context(_tidied_on_failure(path))
+            GRAPH.at(path).prepare()
+            # Other ranks may still be writing when one fails, so a gang's client tidies up after it.
+            if group.size == 1:
+                stack.enter_context(GRAPH.at(path).tidied_on_failure())
+            stack.enter_context(GRAPH.at(path).locked())
         group.barrier()
         writer = next(
             writer
@@ -69,45 +70,13 @@ def write_graph(
     group.barrier()
 
 
-def preprocess_arrow(
-    edges: pa.Table,
-    path: Path,
-    partitions: Partitions,
-    *,
-    validation: pa.Table | None = None,
-    test: pa.Table | None = None,
-    nodes: pa.Table | None = None,
-    salt: int = 0,
-) -> PartitionedGraph:
-    """The graph of tables that this process holds."""
-
-    def read(table: pa.Table | None) -> Read:
-        return lambda: () if table is None else keyed_rows.in_batches([table])
-
-    held_out = [("validation", read(validation)), ("test", read(test))]
-    has_features = nodes is not None and "vector" in nodes.column_names
-    source = GraphSource(read(edges), held_out, read(nodes), "weight" in edges.column_names, has_features)
-    write_graph(Group(), path, source, partitions, salt)
-    return PartitionedGraph(path)
-
-
-@contextmanager
-def _tidied_on_failure(path: Path) -> Iterator[None]:
-    before = [{"name": file.name} for file in path.iterdir()]
-    try:
-        yield
-    except BaseException:
-        part_folders.sweep(path, before)
-        raise
-
-
 class _Writer:
     """Its `write_` methods are collectives, after which every rank knows all that was written."""
 
     def __init__(self, group: Group, path: Path, source: GraphSource, salt: int) -> None:
         self._group, self._path, self._source, self._salt = group, path, source, salt
-        self._files: dict[str, part_folders.Entry] = {}
-        self._unshared: dict[str, part_folders.Entry] = {}
+        self._files: dict[str, Entry] = {}
+        self._unshared: dict[str, Entry] = {}
         self._feature_dim = self._edge_hashes = 0
         self._weight_sums: list[float] = []
         self._unseen = np.zeros(len(SPLITS), np.int64)
@@ -198,7 +167,7 @@ class _Writer:
             "edges_per_file": EDGES_PER_FILE,
             "fingerprint": hashlib.sha256(f"{checksums}{self._edge_hashes % 2**64}".encode()).hexdigest(),
         }
-        part_folders.commit(self._path, description, self._files, part_folders.GRAPH)
+        GRAPH.at(self._path).commit(description, self._files)
 
     def _write_relations(self, relations: pa.Table) -> None:
         names = as_names(relations["name"])
@@ -297,11 +266,11 @@ class _Writer:
 
     def _keys(self, partition: int) -> np.ndarray:
         path = self._path / self._files[f"entities-{partition:05}"]["name"]
-        return part_folders.map_file(path)["keys"].numpy()
+        return load_file(path)["keys"].numpy()
 
     def _write(self, name: str, arrays: Mapping[str, Any]) -> None:
         tensors = {key: torch.as_tensor(value) for key, value in arrays.items()}
-        self._unshared[name] = part_folders.write_part(self._path, name, tensors, part_folders.GRAPH)
+        self._unshared[name] = GRAPH.at(self._path).add(name, tensors)
 
     def _share_files(self) -> None:
         """The fingerprint depends on the order of the files: by step, and then by name."""

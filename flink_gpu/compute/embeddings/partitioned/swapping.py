@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings.sizes import describe_size
+from flink_gpu.checks import describe_size
 from flink_gpu.errors import StorageError
 
 Tables = Mapping[str, Tensor]

@@ -1,13 +1,13 @@
-"""The training loop of a partitioned graph, on one rank of a gang."""
+"""Training a partitioned graph, on one rank of a gang."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,19 +15,16 @@ from torch import Tensor
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.checkpoints import Checkpoints
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.decoders import make_decoder
 from flink_gpu.compute.embeddings.epochs import (
-    REPORT_SECONDS,
-    VALIDATION_CANDIDATES,
-    Emit,
-    History,
-    checked_loss,
+    describe_edges,
     epoch_seed,
     in_training,
     trainable_copy,
+    within_budget,
 )
-from flink_gpu.compute.embeddings.evaluation import tile_bytes
 from flink_gpu.compute.embeddings.model import Epoch
+from flink_gpu.compute.embeddings.model_files import copy_into, read_history
+from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned import placement
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, SwapCounts, buffer_rows
 from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed, EdgePiece
@@ -36,19 +33,20 @@ from flink_gpu.compute.embeddings.partitioned.handover import Handover, Replicas
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs, hub_count
 from flink_gpu.compute.embeddings.partitioned.ordering import Visit, schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, swap_folder_of
-from flink_gpu.compute.embeddings.partitioned.snapshots import Snapshots
+from flink_gpu.compute.embeddings.partitioned.snapshots import (
+    NamedPart,
+    SnapshotTrainer,
+    describe_shards,
+    entity_shard,
+)
 from flink_gpu.compute.embeddings.partitioned.swapping import Tables
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
-from flink_gpu.compute.embeddings.trainer import check_request
 from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.distributed.collectives import Group
-from flink_gpu.errors import OutOfMemoryError
-from flink_gpu.kernels.precision import float32_products
-from flink_gpu.runtime import memory
-from flink_gpu.storage import part_folders
-from flink_gpu.storage.paths import AnyPath
+from flink_gpu.storage.part_folders import Contents
 
 # Between two merges of the relations. A GPU's step is too short to hide a collective behind a few.
 _STEPS_APART = {"cpu": 4, "cuda": 32}
@@ -59,71 +57,54 @@ def train(
     graph: PartitionedGraph,
     config: TrainingConfig,
     device: torch.device,
-    output: AnyPath,
+    request: TrainingRequest,
     *,
     group: Group | None = None,
     budget: Budget | None = None,
     module: torch.nn.Module | None = None,
-    checkpoints: bool = True,
-    resume: bool = False,
-    warm_start: AnyPath | None = None,
-    emit: Emit = lambda event: None,
 ) -> None:
-    """Train, and leave the model in `output`. Every rank of `group` calls this, and rank 0 emits."""
-    group = group or Group()
-    validates = bool(graph.edge_counts["validation"] or graph.unseen["validation"])
-    check_request(config, has_validation=validates, has_output=checkpoints, resume=resume)
-    config = config.for_graph(graph.entities, graph.edge_counts["train"])
-    config = dataclasses.replace(config, partitions=graph.partitions)
+    """Train, and leave the model in the request's folder. Every rank of `group` calls this."""
+    group, edges = group or Group(), graph.edge_counts["train"]
+    config = dataclasses.replace(config.for_graph(graph.entities, edges), partitions=graph.partitions)
     budgets = group.all_gather_objects(budget or Budget.of(config, device, group.size))
     least = Budget(min(b.host for b in budgets), min((b.device for b in budgets if b.device), default=None))
+    checkpoints = Checkpoints(request, graph.fingerprint)
+    checkpoint, history = checkpoints.to_resume(config, [config]), tuple[Epoch, ...]()
+    with within_budget(device), ExitStack() as stack:
+        trainer = _PartitionTrainer(graph, config, device, request, group, least, module)
+        trainer.open_files(swap_folder_of(config, request.folder), stack)
+        if checkpoint is not None:
+            history = trainer.restore(checkpoint)
+        elif request.warm_start is not None:
+            trainer.adopt(WarmStart(request.warm_start, config, module))
+        trainer.share()
+        work = describe_edges(trainer.facts["step_path"], edges, graph.entities, len(graph.relations))
+        trainer.fit(
+            checkpoints, history, trainer.sizes(), graph.validates, plan=trainer.plan.describe(), work=work
+        )
 
-    stored = Checkpoints(output, graph.fingerprint, graph.partitions) if checkpoints else None
-    resumes = stored is not None and resume and stored.exists()
-    if stored is not None:
-        stored.check(config) if resumes else stored.refuse_to_replace_unfinished()
-    too_full = f"{device} ran out of memory within a budget that seemed to fit. Lower device_budget."
-    with memory.on_device(device, lambda: OutOfMemoryError(too_full)), ExitStack() as stack:
-        run = _Run(graph, config, device, module, least, group, validates)
-        snapshots = Snapshots(output, stored, group)
-        run.open_files(swap_folder_of(config, output), stack)
-        if resumes:
-            run.restore(snapshots.resume())
-        elif warm_start is not None:
-            run.adopt(WarmStart(warm_start, config, module))
-        run.finish(snapshots, checkpoints, emit if group.rank == 0 else lambda event: None)
 
-
-class _Run:
+class _PartitionTrainer(SnapshotTrainer[Epoch]):
     def __init__(
         self,
         graph: PartitionedGraph,
         config: TrainingConfig,
         device: torch.device,
-        module: torch.nn.Module | None,
-        budget: Budget,
+        request: TrainingRequest,
         group: Group,
-        validates: bool,
+        budget: Budget,
+        module: torch.nn.Module | None,
     ) -> None:
-        assert config.batch_size and config.chunks and config.init_scale
-        self._graph, self._config, self._device, self._group = graph, config, device, group
-        self._edges, relations = graph.edge_counts["train"], len(graph.relations)
-        footprint = Footprint.of(config, graph.entities, relations, self._edges, graph.name_bytes)
+        super().__init__(config, device, request, group, graph.edge_counts["train"])
+        self._graph, relations = graph, len(graph.relations)
+        self._validator = Validator(graph, config, budget, group) if graph.validates else None
+        footprint = Footprint.of(config, graph.entities, relations, self._examples, graph.name_bytes)
         # A gang keeps a second copy, to merge against.
-        hub_rows = min(group.size, 2) * hub_count(graph.sizes)
-        fixed_bytes = footprint.fixed_bytes + hub_rows * footprint.learned_row_bytes
-        # Validation holds its candidates and both ends of its edges, in a sixteenth of the budget each.
-        rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
-        candidates, edges = min(rows, VALIDATION_CANDIDATES), min(rows // 2, config.validation_edges)
-        if validates:
-            held = min(candidates, graph.entities) + 2 * min(edges, graph.edge_counts["validation"])
-            fixed_bytes += 4 * config.dim * held + tile_bytes(budget.device)
+        hub_bytes = min(group.size, 2) * hub_count(graph.sizes) * footprint.learned_row_bytes
+        fixed_bytes = footprint.fixed_bytes + hub_bytes + (self._validator.bytes if self._validator else 0)
         footprint = dataclasses.replace(footprint, fixed_bytes=fixed_bytes)
-        self._plan = plan = placement.choose(config, graph.sizes, footprint, budget, group.size)
-        self._validator = Validator(graph, edges, candidates, budget.device, group) if validates else None
-
-        batch_size = max(min(config.batch_size, self._edges), config.chunks)
-        self._step_config = dataclasses.replace(config, batch_size=batch_size)
+        self.plan = plan = placement.choose(config, graph.sizes, footprint, budget, group.size)
+        self._step_config = config.for_steps(self._examples)
         self._hub_count = hub_count(graph.sizes) if plan.capacity < graph.partitions else 0
         rows = buffer_rows(graph.sizes, plan.capacity, group.size) + self._hub_count
         path = choose_path(self._step_config, max(rows, 2), relations, device)
@@ -136,11 +117,10 @@ class _Run:
         shape = 2 * relations, self._decoder.relation_dim(config.dim)
         self._relations_RD = self._randomise(self._entities_ED.new_empty(shape), 0)
         self._stepper = Stepper(config, self._decoder, self._entities_ED, self._relations_RD, path)
-        self._history = History(config)
-        self._checkpoint: part_folders.Contents | None = None
+        self._checkpoint: Contents | None = None
         self._warm_start: WarmStart | None = None
-        self._facts = {
-            "edges": self._edges,
+        self.facts = {
+            "edges": self._examples,
             "device": str(device),
             "step_path": str(self._stepper.path),
             "unseen_validation_edges": graph.unseen["validation"],
@@ -158,28 +138,28 @@ class _Run:
         self._hubs = Hubs(self._graph, self._hub_count, tables)
         self._randomise(self._hubs.tables["vectors"], self._graph.partitions + 1)
         tables = {name: table[: len(table) - self._hub_count] for name, table in tables.items()}
-        store = self._plan.make_store(self._device, swap_folder, self._group.rank)
+        store = self.plan.make_store(self._device, swap_folder, self._group.rank)
         self._buffer = PartitionBuffer(
-            self._graph.sizes, self._plan.capacity, tables, store, self._fill, ranks=self._group.size
+            self._graph.sizes, self.plan.capacity, tables, store, self._fill, ranks=self._group.size
         )
         self._exchange = Handover(self._buffer, self._group)
         stack.enter_context(self._buffer)
-        plan = self._plan
+        plan = self.plan
         self._feed = EdgeFeed(self._graph, plan.edges_at_once, keep=plan.keeps_edges, device=self._device)
         stack.enter_context(self._feed.with_hubs(self._hubs, swap_folder))
 
-    def restore(self, checkpoint: part_folders.Contents) -> None:
+    def restore(self, checkpoint: Contents) -> tuple[Epoch, ...]:
         self._checkpoint = checkpoint
         if self._module is not None:
             model_files.restore_module(self._module, checkpoint.part("decoder"))
         with checkpoint.interpreting():
-            self._history.epochs = list(model_files.read_history(checkpoint.manifest))
-            _copy({"vectors": self._relations_RD}, checkpoint.part("relations"))
-            _copy(self._shared_state, checkpoint.part("optimizer") if self._shared_state else {})
+            copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
+            copy_into(self._shared_state, checkpoint.part("optimizer") if self._shared_state else {})
             for partition in range(self._graph.partitions):
                 rows, trained = self._hubs.of(partition)
                 if len(rows):
-                    _copy(trained, {name: table[rows] for name, table in self._stored(partition).items()})
+                    copy_into(trained, {name: table[rows] for name, table in self._stored(partition).items()})
+            return read_history(checkpoint.manifest, Epoch)
 
     def adopt(self, warm_start: WarmStart) -> None:
         self._warm_start = warm_start
@@ -188,32 +168,8 @@ class _Run:
             rows, trained = self._hubs.of(partition)
             warm_start.fill_entities(self._graph.names(partition).take(rows.numpy()), trained["vectors"])
 
-    def finish(self, snapshots: Snapshots, checkpoints: bool, emit: Emit) -> None:
-        """Train the remaining epochs."""
-        config, graph, history = self._config, self._graph, self._history
-        snapshots.require_space(self._space_needed(checkpoints))
-        sizes = {"entities": graph.entities, "relations": len(graph.relations)}
-        progress = {"epoch": len(history.epochs), "epochs": config.epochs}
-        emit({"event": "start", **sizes, **progress, **self._facts, "plan": self._plan.describe()})
-        replicas = self._replicas()
-        while not history.is_done:
-            epoch = self._validated(self._train_epoch(len(history.epochs) + 1, replicas, emit))
-            history.epochs.append(epoch)
-            # Clocks differ, so rank 0 decides.
-            is_due = self._group.all_gather_objects(checkpoints and history.wants_checkpoint)[0]
-            is_kept = history.kept_epoch == epoch.epoch
-            if is_due or (is_kept and (self._validator is not None or history.is_done)):
-                files = snapshots.write(self._parts(with_optimizer=is_due))
-                if is_kept:
-                    snapshots.keep_as_best(files)
-                if is_due:
-                    snapshots.checkpoint(self._description(epoch.epoch), files, finished=history.is_done)
-                    history.note_checkpoint()
-                snapshots.tidy()
-            emit({"event": "epoch", **dataclasses.asdict(epoch), "epochs": config.epochs})
-        snapshots.publish(self._description(history.kept_epoch))
-
-    def _replicas(self) -> Replicas:
+    def share(self) -> None:
+        """Give all ranks the first one's copy of what each holds."""
         module = torch.nn.Module() if self._module is None else self._module
         weights = {f"decoder.{name}": value for name, value in module.state_dict().items()}
         shared = {"relations": self._relations_RD, **weights, **self._shared_state, **self._hubs.tables}
@@ -221,23 +177,29 @@ class _Run:
         # correction, more than twice their mean would overshoot by more than the error.
         trained = ["relations", "vectors", *(f"decoder.{name}" for name, _ in module.named_parameters())]
         sums = [name for name in shared if name.endswith(".squares") and "adagrad" in self._config.optimizer]
-        return Replicas(
+        self._replicas = Replicas(
             shared, dict.fromkeys(trained, 2) | dict.fromkeys(sums, self._group.size), self._group
         )
 
-    def _train_epoch(self, epoch: int, replicas: Replicas, emit: Emit) -> Epoch:
-        config, group, buffer, stepper = self._config, self._group, self._buffer, self._stepper
-        started = reported = time.perf_counter()
-        buffer.traffic = SwapCounts()
-        stepper.loss.zero_()
-        rounds = schedule(self._graph.partitions, self._plan.capacity, group.size, epoch_seed(config, epoch))
+    def train_epoch(self, number: int) -> Epoch:
+        counts = self._buffer.traffic = SwapCounts()
+        measured = self._take_steps(number, self._steps(number), self._stepper.loss)
+        own = torch.tensor([counts.swaps, counts.waited_seconds], dtype=torch.float64)
+        swaps, waited = self._group.all_reduce(own).tolist()
+        epoch = Epoch(**measured, swaps=int(swaps), waited_seconds=waited / self._group.size)
+        if self._validator is None:
+            return epoch
+        return epoch.with_metrics(
+            self._validator.metrics(self._decoder, lambda p: self._latest(p)["vectors"], self._relations_RD)
+        )
+
+    def _steps(self, number: int) -> Generator[float, None, None]:
+        config, group, replicas = self._config, self._group, self._replicas
+        rounds = schedule(self._graph.partitions, self.plan.capacity, group.size, epoch_seed(config, number))
         rounds = self._feed.deal(rounds)
-        own = [visits[group.rank] for visits in rounds]
-        own_edges, done = sum(map(self._feed.edges, own)), 0.0
-        seed = epoch_seed(config, epoch, group.rank + 1)
+        own, seed = [visits[group.rank] for visits in rounds], epoch_seed(config, number, group.rank + 1)
         generator = torch.Generator(self._device).manual_seed(seed)
         with (
-            float32_products(self._device, tf32=config.gpu_precision != "fp32"),
             in_training(self._module, self._device, seed + 1),
             closing(self._feed.pieces(own, seed)) as pieces,
         ):
@@ -247,27 +209,14 @@ class _Run:
                 steps = max(sizes) / (config.batch_size or 1)
                 merges, merged, trained = math.ceil(steps / _STEPS_APART[self._device.type]), 0, 0.0
                 for batch, edges in self._batches(own[at], pieces, generator):
-                    stepper(batch)
-                    done, trained = done + edges, trained + edges
+                    self._stepper(batch)
+                    trained += edges
                     while merged + 1 < merges and merged + 1 <= merges * trained / sizes[group.rank]:
                         replicas.merge()
                         merged += 1
-                    if time.perf_counter() - reported >= REPORT_SECONDS:
-                        loss = checked_loss(stepper.loss.item() / (2 * done), epoch, config)
-                        progress = {"epoch": epoch, "epochs": config.epochs, "done": done / own_edges}
-                        emit({"event": "step", **progress, "loss": loss})
-                        reported = time.perf_counter()
+                    yield edges
                 for _ in range(merged, merges):
                     replicas.merge()
-        sums = [stepper.loss.item(), buffer.traffic.swaps, buffer.traffic.waited_seconds]
-        loss, swaps, waited = group.all_reduce(torch.tensor(sums, dtype=torch.float64)).tolist()
-        return Epoch(
-            epoch=epoch,
-            loss=checked_loss(loss / (2 * self._edges), epoch, config),
-            seconds=time.perf_counter() - started,
-            swaps=int(swaps),
-            waited_seconds=waited / group.size,
-        )
 
     def _batches(
         self, visit: Visit, pieces: Iterator[EdgePiece], generator: torch.Generator
@@ -294,14 +243,6 @@ class _Run:
                 yield batch, len(weights_T) / sampler.steps
             del sampler
 
-    def _validated(self, epoch: Epoch) -> Epoch:
-        if self._validator is None:
-            return epoch
-        metrics = self._validator.metrics(
-            self._decoder, lambda partition: self._latest(partition)["vectors"], self._relations_RD
-        )
-        return dataclasses.replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
-
     def _latest(self, partition: int) -> Tables:
         return self._hubs.patched(partition, self._buffer.latest(partition))
 
@@ -314,7 +255,7 @@ class _Run:
         """A partition's first rows in this run."""
         if self._checkpoint is not None:
             with self._checkpoint.interpreting():
-                return _copy(rows, self._stored(partition))
+                return copy_into(rows, self._stored(partition))
         self._randomise(rows["vectors"], partition + 1)
         for name in rows.keys() - {"vectors"}:
             rows[name].zero_()
@@ -325,14 +266,12 @@ class _Run:
         generator = torch.Generator(self._device).manual_seed(epoch_seed(self._config, 0, number))
         return table.normal_(0, self._config.init_scale or 1, generator=generator)
 
-    def _parts(self, *, with_optimizer: bool) -> Iterator[tuple[str, Mapping[str, Tensor]]]:
-        epoch = len(self._history.epochs)
+    def _parts(self, *, with_optimizer: bool) -> Iterator[NamedPart]:
         for partition in self._exchange.own:
             rows = dict(self._latest(partition))
             vectors = rows.pop("vectors")
-            # The last update is in no loss yet. Zero times a sum is NaN if any weight is not finite.
-            checked_loss(0 * (vectors.sum() + self._relations_RD.sum()).item(), epoch, self._config)
-            yield f"entities-{partition:05}", model_files.entity_shard(self._graph, partition, vectors)
+            self._check_weights(len(self.loop.history), vectors, self._relations_RD)
+            yield f"entities-{partition:05}", entity_shard(self._graph, partition, vectors)
             if with_optimizer and rows:
                 yield f"optimizer-{partition:05}", rows
         if self._group.rank == 0:
@@ -342,22 +281,10 @@ class _Run:
             if with_optimizer and self._shared_state:
                 yield "optimizer", self._shared_state
 
-    def _space_needed(self, checkpoints: bool) -> int:
-        """New files are written before the old ones go."""
-        config, graph = self._config, self._graph
-        epochs = (config.epochs or 0) - len(self._history.epochs)
-        model = 4 * config.dim * graph.entities + graph.name_bytes + self._relations_RD.nbytes
-        optimizer = (placement.row_bytes(config) - 4 * config.dim) * graph.entities
-        models = 1 + (epochs > 1 and checkpoints) + (epochs > 1 + checkpoints and self._validator is not None)
-        return min(epochs, 1) * models * model + checkpoints * min(epochs, 2) * optimizer
+    def sizes(self) -> tuple[int, int]:
+        vectors = 4 * self._config.dim * self._graph.entities
+        optimizer = placement.row_bytes(self._config) * self._graph.entities - vectors
+        return vectors + self._graph.name_bytes + self._relations_RD.nbytes, optimizer
 
-    def _description(self, kept_epoch: int) -> dict[str, object]:
-        facts = self._facts | {"kept_epoch": kept_epoch}
-        return model_files.describe(self._config, self._graph, facts, self._history.epochs)
-
-
-def _copy(targets: Tables, sources: Tables) -> None:
-    for name, target in targets.items():
-        if sources[name].shape != target.shape:
-            raise ValueError(name)
-        target.copy_(sources[name])
+    def _description(self, facts: Mapping[str, Any]) -> dict[str, Any]:
+        return describe_shards(self._config, self._graph, facts, self.loop.history)

@@ -9,44 +9,51 @@ import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings import keys
+from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import Decoder
-from flink_gpu.compute.embeddings.evaluation import Metrics, nothing_to_rank, summarise
+from flink_gpu.compute.embeddings.evaluation import (
+    VALIDATION_CANDIDATES,
+    Metrics,
+    Ranker,
+    nothing_to_rank,
+    sample_rows,
+    summarise,
+    tile_bytes,
+    tile_for,
+)
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.ranking import ShardRanker, sample_rows
+from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.distributed.collectives import Group
 
 
 class Validator:
-    """Ranks up to `most_edges` among up to `candidates` entities, filtered against every split.
+    """Ranks some edges among some entities, as many as the budget allows, filtered against every split.
 
     Rank r of a gang supplies partitions r, r + size, and so on.
     """
 
-    def __init__(
-        self,
-        graph: PartitionedGraph,
-        most_edges: int,
-        candidates: int,
-        device_budget: int | None,
-        group: Group | None = None,
-    ) -> None:
-        self._graph, self._device_budget, self._group = graph, device_budget, group or Group()
-        self._candidates = min(candidates, graph.entities)
+    def __init__(self, graph: PartitionedGraph, config: TrainingConfig, budget: Budget, group: Group) -> None:
+        self._graph, self._device_budget, self._group = graph, budget.device, group
+        # The candidates, and both ends of the edges, take a sixteenth of the budget each.
+        rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
+        self._candidates = candidates = min(rows, VALIDATION_CANDIDATES, graph.entities)
+        total = graph.edge_counts["validation"]
+        count = min(rows // 2, config.validation_edges, total)
+        self.bytes = 4 * config.dim * (candidates + 2 * count) + tile_bytes(budget.device)
         self._own = range(self._group.rank, graph.partitions, self._group.size)
         samples = {p: sample_rows(graph.sizes, candidates, p, seed=0) for p in self._own}
         self._ids = np.concatenate(
             [graph.starts[p] + (np.arange(graph.sizes[p]) if s is None else s) for p, s in samples.items()]
         )
-        total = graph.edge_counts["validation"]
         if not total:
             raise nothing_to_rank(graph.unseen["validation"])
-        chosen = np.sort(np.random.default_rng(0).choice(total, min(total, most_edges), replace=False))
+        chosen = np.sort(np.random.default_rng(0).choice(total, count, replace=False))
         edges, done = [], 0
         for piece in self._edges("validation"):
             first, last = np.searchsorted(chosen, [done, done + len(piece)])
             edges.append(piece[chosen[first:last] - done])
             done += len(piece)
-        self._ranker = ShardRanker(
+        self._ranker = Ranker(
             np.concatenate(edges),
             (piece for split in SPLITS for piece in self._edges(split)),
             len(graph.relations),
@@ -67,9 +74,9 @@ class Validator:
                 rows = torch.from_numpy(ids[first:last] - graph.starts[partition])
                 table[first:last] = vectors[rows.to(vectors.device)].to(device)
         ends_UD, candidates_ND = self._group.all_reduce(tables[0]), tables[1]
-        shards = [(0, self._ids, candidates_ND)]
-        ranks = ranker.ranks(decoder, relations_RD, ends_UD, shards, self._group, self._device_budget)
-        return summarise(*ranks, unseen=graph.unseen["validation"], candidates=self._candidates)
+        shards, tile = [(0, self._ids, candidates_ND)], tile_for(device, self._device_budget)
+        ranks = ranker.ranks(decoder, relations_RD, ends_UD, shards, tile, self._group)
+        return summarise(ranks, unseen=graph.unseen["validation"], candidates=self._candidates)
 
     def _edges(self, split: str) -> Iterator[np.ndarray]:
         for (i, j), triples_T3 in self._graph.pieces(split):

@@ -1,6 +1,11 @@
-"""The algorithms that SQL and Java call by name. `make declarations` makes them known to the jar."""
+"""The algorithms that are called by name: every module here. `make declarations` tells the jar of them."""
 
-from flink_gpu.worker.serving.algorithms import embeddings, graph, linalg, recommend
-from flink_gpu.worker.serving.algorithms.declaring import ALGORITHMS
+import pkgutil
+from importlib import import_module
 
-__all__ = ["ALGORITHMS", "embeddings", "graph", "linalg", "recommend"]
+from flink_gpu.worker.serving.declaring import ALGORITHMS
+
+__all__ = ["ALGORITHMS"]
+
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    import_module(_module.name)

@@ -6,32 +6,32 @@ from contextlib import suppress
 from typing import Any
 
 from flink_gpu.compute.graph.tasks import GraphTasks
-from flink_gpu.compute.linalg.task import Task
-from flink_gpu.worker.serving.algorithms.declaring import algorithm
+from flink_gpu.distributed.gang import Task
 from flink_gpu.worker.serving.calls import Call, Outcome
+from flink_gpu.worker.serving.declaring import algorithm
 
 
-@algorithm("graph:pagerank", "table")
+@algorithm("table")
 def pagerank(call: Call, **settings: Any) -> Outcome:
     """PageRank of a table of edges, as `node` and `score`."""
     graph = _graph(call, settings)
     return _run(call, graph.pagerank(**settings | {"sources": _ids(graph, settings["sources"])}))
 
 
-@algorithm("graph:connected_components", "table")
+@algorithm("table")
 def connected_components(call: Call, **settings: Any) -> Outcome:
     """The components of a table of edges, as `node` and `component`."""
     return _run(call, _graph(call, settings | {"directed": False}).components())
 
 
-@algorithm("graph:shortest_paths", "table")
+@algorithm("table")
 def shortest_paths(call: Call, **settings: Any) -> Outcome:
     """The lightest paths along a table of edges, as `node`, `distance` and `predecessor`."""
     graph = _graph(call, settings)
     return _run(call, graph.paths(**settings | {"source": _ids(graph, settings["source"])}))
 
 
-@algorithm("graph:bfs", "table")
+@algorithm("table")
 def bfs(call: Call, **settings: Any) -> Outcome:
     """The paths of fewest edges, as `node`, `distance` and `predecessor`."""
     return shortest_paths(call, **settings)

@@ -11,12 +11,12 @@ from flink_gpu import checks
 from flink_gpu.compute import bundles
 from flink_gpu.compute.linalg import expression, models, tasks
 from flink_gpu.compute.linalg.expression import MatrixSource, Node
-from flink_gpu.compute.linalg.task import float_type
+from flink_gpu.compute.linalg.inputs import float_type
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema
-from flink_gpu.worker.serving.algorithms.declaring import algorithm
 from flink_gpu.worker.serving.calls import Call, Outcome
+from flink_gpu.worker.serving.declaring import algorithm
 
 # The figures travel through the JobManager's memory.
 _MOST_COEFFICIENTS_SHOWN = 10_000
@@ -24,11 +24,11 @@ _USUAL_COLUMNS = {"row": "row_index", "column": "column_index"}
 _VECTORS = {"float32": "ARRAY<FLOAT>", "float64": "ARRAY<DOUBLE>"}
 
 
-@algorithm("linalg:kmeans", "model")
+@algorithm("model")
 def kmeans(call: Call, **settings: Any) -> Outcome:
     """Clusters a column of vectors. The model gives a vector's cluster."""
     task, vector = tasks.kmeans(call.schema(), **settings), settings["vector"]
-    bundles.prepare(call.folder, bundles.LINALG)
+    bundles.LINALG.at(call.folder).prepare()
     _, found = task(call.gang)
     if found is None:
         return Outcome()
@@ -36,7 +36,7 @@ def kmeans(call: Call, **settings: Any) -> Outcome:
     return Outcome({name: found[name] for name in ("inertia", "iterations", "sizes")}, (vector,), "INT")
 
 
-@algorithm("linalg:Matrix.pca", "model")
+@algorithm("model")
 def pca(call: Call, *, matrix: list[str] | None, **settings: Any) -> Outcome:
     """Finds the principal components of a matrix's rows. The model gives a row's coordinates along them.
 
@@ -47,7 +47,7 @@ def pca(call: Call, *, matrix: list[str] | None, **settings: Any) -> Outcome:
     """
     rows = _matrix(call.schema(), matrix)
     task = tasks.action("pca", [rows], tasks.spectral_options(rows.shape, **settings))
-    bundles.prepare(call.folder, bundles.LINALG)
+    bundles.LINALG.at(call.folder).prepare()
     _, found = task(call.gang)
     if found is None:
         return Outcome()
@@ -57,7 +57,7 @@ def pca(call: Call, *, matrix: list[str] | None, **settings: Any) -> Outcome:
     return Outcome({name: fitted.values[name] for name in names}, _model_inputs(rows), _VECTORS[rows.dtype])
 
 
-@algorithm("linalg:Matrix.svd", "table")
+@algorithm("table")
 def svd(
     call: Call, *, matrix: list[str] | None, index: str | None, v: str | None, **settings: Any
 ) -> Outcome:
@@ -78,7 +78,7 @@ def svd(
     return Outcome() if found is None else Outcome({"rows": found[0], "singular_values": found[2]})
 
 
-@algorithm("linalg:Matrix.lstsq", "model", leaves_out=["b"])
+@algorithm("model", leaves_out=["b"])
 def lstsq(call: Call, *, matrix: list[str] | None, target: str = "target", **settings: Any) -> Outcome:
     """Fits a linear model, without an intercept, by least squares. The model gives a row's fitted value.
 
@@ -91,13 +91,13 @@ def lstsq(call: Call, *, matrix: list[str] | None, target: str = "target", **set
     rows = _matrix(schema, matrix)
     if rows.detail.form == "entries":
         raise UsageError("lstsq needs each row beside its target. Group the entries into arrays first.")
-    has_one = not pa.types.is_list(checks.column_type(schema, target, "anything", "target").arrow)
+    has_one = not pa.types.is_list(checks.column_type(schema, target, None, "target").arrow)
     dtype = float_type(
         checks.column_type(schema, target, "numbers" if has_one else "arrays of numbers", "target")
     )
     targets = expression.source(MatrixSource("target", "rows", (target,)), (None, None), dtype)
     task = tasks.action("lstsq", [rows, targets], tasks.lstsq_options(rows.sparse, **settings))
-    bundles.prepare(call.folder, bundles.LINALG)
+    bundles.LINALG.at(call.folder).prepare()
     call.gang.inputs["target"] = call.gang.inputs["input"]
     _, x = task(call.gang)
     if x is None:

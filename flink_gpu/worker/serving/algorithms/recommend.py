@@ -14,11 +14,11 @@ from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema, arrow_schema
-from flink_gpu.worker.serving.algorithms.declaring import algorithm
 from flink_gpu.worker.serving.calls import Call, Outcome
+from flink_gpu.worker.serving.declaring import algorithm
 
 
-@algorithm("recommend:als", "model")
+@algorithm("model")
 def als(call: Call, *, users: str | None, items: str | None, **settings: Any) -> Outcome:
     """Factorises a table of ratings. The model gives the score of a user and an item.
 
@@ -28,54 +28,53 @@ def als(call: Call, *, users: str | None, items: str | None, **settings: Any) ->
         items: A name under which the items' `id`, `vector` and `bias` are persisted too.
     """
     task = tasks.als(call.schema(), rating=settings.pop("rating") or None, **settings)
-    bundles.prepare(call.folder)
+    bundles.RECOMMENDERS.at(call.folder).prepare()
     call.keep(users=users, items=items, seen=None)
     mean = task(call.gang)
     rows, columns = call.gather(), (settings["user"], settings["item"])
     if call.gang.rank == 0:
         factors = als_files.Factors({name: call.table(name) for name in rows}, mean, *columns)
-        bundles.write(als_files.to_bundle(factors), call.folder)
+        als_files.to_bundle(factors).write(call.folder)
     figures = {"users": rows["users"], "items": rows["items"], "ratings": rows["seen"], "mean": mean}
     return Outcome(figures, columns, "FLOAT")
 
 
-@algorithm("recommend:train", "model", config=TrainingConfig, clears_card=True)
+@algorithm("model", config=TrainingConfig, clears_card=True)
 def train_recommender(call: Call, **settings: Any) -> Outcome:
     """Trains a network on labelled rows. The model gives the probability that a row is positive.
 
     Args:
         model: The network: wide_deep, deepfm, dlrm or dcn_v2.
     """
-    gang = call.gang
-    request = trainer.Request.create(
+    gang, request = call.gang, call.request(settings)
+    learning = trainer.Learning.create(
         arrow_schema(call.schema()),
         arrow_schema(call.schema("validation")) if "validation" in call.inputs else None,
-        output=call.output,
-        restarts=call.restarts or 0,
-        run=call.run_id,
+        request,
         **settings | {"positive": _as_value(call.schema(), settings["label"], settings["positive"])},
     )
     gang.inputs[INPUT] = gang.inputs.pop("input")
-    description, files = trainer.train(gang, request)
+    description, files = trainer.train(gang, request, learning)
     # Through the run's folder, since a collective would give every rank the whole model.
     for name, content in files.items() if gang.rank else ():
-        gang.files.write(f"part-{name}", content)
+        with bundles.RECOMMENDERS.writing(gang.folder):
+            (gang.folder / f"part-{name}").write_bytes(content)
     _, *others = gang.group.all_gather_objects(list(files))
     if gang.rank:
         return Outcome()
-    files |= {name: gang.files.read(f"part-{name}").to_pybytes() for names in others for name in names}
+    files |= {name: (gang.folder / f"part-{name}").read_bytes() for names in others for name in names}
     model = Recommender(bundles.Bundle(bundles.NETWORK_FORMAT, description, files)).check()
-    bundles.write(model.bundle, call.folder)
+    model.bundle.write(call.folder)
     figures: dict[str, Any] = {"loss": [epoch.loss for epoch in model.history]}
     for name in ("auc", "log_loss", "accuracy") if "validation" in call.inputs else ():
         figures[f"validation_{name}"] = [getattr(epoch.validation, name, None) for epoch in model.history]
     return Outcome(figures, tuple(model.features.columns), "FLOAT")
 
 
-@algorithm("recommend:Model.evaluate", "trained", restarts=0)
+@algorithm("trained")
 def evaluate_recommender(call: Call, **settings: Any) -> Outcome:
     """Measures a recommender network on labelled rows."""
-    bundle = bundles.read(call.folder)
+    bundle = bundles.Bundle.read(call.folder)
     if bundle.format != bundles.NETWORK_FORMAT:
         raise UsageError(
             f"{call.folder} holds an ALS model. Compare its ML_PREDICT with the ratings in a query."

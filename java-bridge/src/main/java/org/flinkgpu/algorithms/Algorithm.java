@@ -24,6 +24,15 @@ public record Algorithm(
     return ALL.stream().filter(algorithm -> algorithm.name.equalsIgnoreCase(name)).findFirst();
   }
 
+  static Algorithm require(String name) {
+    List<String> names = ALL.stream().map(Algorithm::name).toList();
+    return named(name)
+        .orElseThrow(
+            () ->
+                GpuException.usage(
+                    "There is no algorithm '" + name + "'. They are " + names + "."));
+  }
+
   Setting setting(String wanted) {
     return settings.stream()
         .filter(setting -> setting.name().equals(wanted))

@@ -5,6 +5,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.UUID;
+import java.util.concurrent.Callable;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
@@ -21,7 +22,7 @@ import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 
 /**
- * One run of an algorithm for a client without Python. The gang itself opens the tables and
+ * One run of an algorithm that is called by its name. The gang itself opens the tables and
  * publishes what it makes: see {@code worker/serving/calls.py}.
  */
 public final class AlgorithmCall {
@@ -37,6 +38,45 @@ public final class AlgorithmCall {
   /** How a plan refers to the table that has this name when the gang starts. */
   public static ObjectNode named(String table) {
     return Json.object().put("name", table);
+  }
+
+  /**
+   * For {@code gpu.call}, which has opened the tables itself. The result is the receipt, as JSON.
+   *
+   * @param json the {@code input} and the {@code settings}, with a plan's reference for each table
+   */
+  public static Callable<String> fromPython(Jobs jobs, String name, String json, String output) {
+    return () -> {
+      AlgorithmCall call = new AlgorithmCall(Algorithm.require(name), jobs);
+      JsonNode asked = Json.parse(json);
+      asked
+          .get("settings")
+          .fields()
+          .forEachRemaining(
+              each -> call.set(each.getKey(), call.plain(each.getKey(), each.getValue())));
+      return call.run(asked.get("input"), output, JsonNode.class::cast).toString();
+    };
+  }
+
+  private Object plain(String name, JsonNode value) {
+    Setting.Kind kind = algorithm.setting(name).kind();
+    List<JsonNode> each = new ArrayList<>();
+    (value.isArray() ? value : List.of(value)).forEach(each::add);
+    boolean areTables = kind == Setting.Kind.TABLE || kind == Setting.Kind.TABLES;
+    boolean fits =
+        switch (kind) {
+          case TABLE -> value.isObject();
+          case FOLDER -> value.isTextual();
+          case INTEGER -> value.isIntegralNumber();
+          default -> each.stream().allMatch(part -> part.isObject() == areTables);
+        };
+    if (!fits) {
+      throw GpuException.usage(
+          String.format("%s cannot be %s. %s", name, value, algorithm.setting(name).help()));
+    }
+    return kind == Setting.Kind.FOLDER
+        ? value.asText()
+        : kind.repeats || kind == Setting.Kind.COLUMNS ? each : value;
   }
 
   public void set(String name, Object value) {

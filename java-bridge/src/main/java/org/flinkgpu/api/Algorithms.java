@@ -514,6 +514,12 @@ public abstract class Algorithms {
     /** How many ranks share the partitions and train at once. Unset, 1. */
     public TrainEmbeddings workers(long value) { return with("workers", value); }
 
+    /**
+     * How often training starts again from its checkpoint after a failure. Unset, Flink's restart
+     * strategy decides.
+     */
+    public TrainEmbeddings restarts(long value) { return with("restarts", value); }
+
     /** A name under which the entities' {@code id} and {@code vector} are persisted too. */
     public TrainEmbeddings entities(String value) { return with("entities", value); }
 
@@ -659,7 +665,10 @@ public abstract class Algorithms {
     /** auto, cpu, cuda or cuda:N. Unset, the option {@code gpu.device}. */
     public TrainRecommender device(String value) { return with("device", value); }
 
-    /** How often all ranks start again from their checkpoint after a failure. Unset, 0. */
+    /**
+     * How often all ranks start again from their checkpoint after a failure. Unset, Flink's restart
+     * strategy decides.
+     */
     public TrainRecommender restarts(long value) { return with("restarts", value); }
 
     /** Values in a feature's vector. Unset, 16. */

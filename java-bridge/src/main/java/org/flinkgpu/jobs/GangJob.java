@@ -104,7 +104,7 @@ public final class GangJob implements Callable<String> {
           if (takesRemedy(failed)) {
             continue;
           }
-          if (!hasRun(failed)) {
+          if (!hasRun(failed) || wouldFailAgain(failed)) {
             throw failed;
           }
           failure = lostTaskManager(failed).map(Exception.class::cast).orElse(failed);
@@ -174,6 +174,12 @@ public final class GangJob implements Callable<String> {
   /** False for a job that was refused or cancelled, which no restart strategy covers. */
   private static boolean hasRun(ExecutionException failure) {
     return ExceptionUtils.stringifyException(failure).contains("Recovery is suppressed by");
+  }
+
+  /** A wrong argument, bad data or a diverging loss, which some strategies would retry for ever. */
+  private boolean wouldFailAgain(ExecutionException failure) {
+    return GpuException.among(failure, name) instanceof GpuException cause
+        && List.of("UsageError", "DataError", "NumericalError").contains(cause.kind());
   }
 
   private Optional<GpuException> lostTaskManager(ExecutionException failure) {
