@@ -26,7 +26,7 @@ from benchmarks.clock import less_start_up
 from benchmarks.preprocessing import power_law_edges
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.model import Epoch
+from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.partitioned import trainer
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes

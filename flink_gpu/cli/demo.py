@@ -14,7 +14,7 @@ from rich.table import Table as Grid
 
 import flink_gpu as gpu
 from flink_gpu.cli.embed import describe
-from flink_gpu.cli.flink_options import Cluster, FlinkOptions, environment
+from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, environment
 from flink_gpu.cli.stdlib_graph import standard_library_edges
 from flink_gpu.errors import DataError
 
@@ -42,7 +42,7 @@ def demo(
     edges: Annotated[
         str | None, typer.Option(metavar="FILE", help="An edge list. Unset, Python's standard library.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: Device = None,
     cluster: Cluster = None,
     options: FlinkOptions = None,
 ) -> None:

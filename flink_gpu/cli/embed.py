@@ -12,7 +12,7 @@ import flink_gpu as gpu
 from flink_gpu.cli import embed_nodes, embed_preprocess
 from flink_gpu.cli.embed_options import ConfigFile
 from flink_gpu.cli.embed_preprocess import Columns, Parallelism
-from flink_gpu.cli.flink_options import Cluster, FlinkOptions, environment
+from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, Restarts, environment
 from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
@@ -28,7 +28,6 @@ app = typer.Typer(help="Train, evaluate, query and export graph embeddings.", no
 app.command()(embed_preprocess.preprocess)
 
 ModelFolder = Annotated[str, typer.Argument(help="The folder or URI that `embed train` wrote.")]
-Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Known = Annotated[
     list[str] | None, typer.Option(help="A file of other true edges, to leave out. Repeatable.")
 ]
@@ -63,6 +62,7 @@ def train(
     workers: Annotated[
         int, typer.Option(min=1, help="Ranks that share the partitions and train at once.")
     ] = 1,
+    restarts: Restarts = None,
     parallelism: Parallelism = 1,
     cluster: Cluster = None,
     options: FlinkOptions = None,
@@ -90,13 +90,14 @@ def train(
             return t_env, gpu.embeddings.load_graph(t_env, edges)
         return t_env, embed_preprocess.table(t_env, edges, columns)
 
+    run: dict[str, Any] = {"resume": resume, "warm_start": warm_start, "device": device, "workers": workers}
+    run |= {"restarts": restarts, "output": folder, "progress": True}
     if labels is not None:
         embed_nodes.refuse("applies to link prediction, and --labels trains a classifier", preset=preset)
         parts = embed_nodes.held_out_labels(labels, validation, test, ratios, settings)
         t_env, training = open_edges()
-        settings |= {"resume": resume, "warm_start": warm_start, "device": device, "workers": workers}
         settings["features"] = None if features is None else embed_nodes.read_features(t_env, features)
-        embed_nodes.train(t_env, training, parts, folder, **settings)
+        embed_nodes.train(t_env, training, parts, **run, **settings)
         if split is not None:
             _write_split({name: rows.to_batches() for name, rows in parts.items()}, folder / "split")
             typer.echo(f"Split:  {folder / 'split'}")
@@ -127,14 +128,9 @@ def train(
         training,
         validation=tables.get("valid"),
         known=[tables["test"]] if len(tables) == 2 else [],
-        output=folder,
         preset=preset,
-        resume=resume,
-        warm_start=warm_start,
-        device=device,
-        workers=workers,
-        progress=True,
         features=None if features is None else embed_nodes.read_features(t_env, features),
+        **run,
         **encoder,
         **settings,
     )

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from pyflink.table import Table, TableEnvironment
 
     from flink_gpu.embeddings import Classifier, ClassifierMetrics
-    from flink_gpu.storage.paths import AnyPath
 
 
 def refuse(why: str, **flags: Any) -> None:
@@ -91,18 +90,11 @@ def held_out_labels(
     return {name: rows for name, rows in parts if rows.num_rows or name == "train"}
 
 
-def train(
-    t_env: "TableEnvironment", edges: Any, parts: "dict[str, pa.Table]", output: "AnyPath", **keywords: Any
-) -> None:
-    classifier = gpu.embeddings.train_classifier(
-        edges,
-        gpu.from_arrow(t_env, parts["train"]),
-        validation=gpu.from_arrow(t_env, parts["valid"]) if "valid" in parts else None,
-        output=output,
-        progress=True,
-        **keywords,
-    )
-    typer.echo(f"Model:  {output}")
+def train(t_env: "TableEnvironment", edges: Any, parts: "dict[str, pa.Table]", **keywords: Any) -> None:
+    labels = gpu.from_arrow(t_env, parts["train"])
+    validation = gpu.from_arrow(t_env, parts["valid"]) if "valid" in parts else None
+    classifier = gpu.embeddings.train_classifier(edges, labels, validation=validation, **keywords)
+    typer.echo(f"Model:  {keywords['output']}")
     if "test" in parts:
         typer.echo(_describe(classifier.evaluate(parts["test"])))
 

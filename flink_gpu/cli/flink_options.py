@@ -10,6 +10,8 @@ from flink_gpu.errors import UsageError
 if TYPE_CHECKING:
     from pyflink.table import StreamTableEnvironment
 
+Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Restarts = Annotated[int | None, typer.Option(help="How often training starts again after a failure.")]
 Cluster = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A Flink session cluster.")]
 FlinkOptions = Annotated[
     list[str] | None, typer.Option("-D", metavar="KEY=VALUE", help="A Flink option. Repeatable.")

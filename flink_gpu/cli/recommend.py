@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import flink_gpu as gpu
-from flink_gpu.cli.flink_options import Cluster, FlinkOptions, environment
+from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, Restarts, environment
 from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.errors import UsageError
@@ -32,7 +32,6 @@ ModelFolder = Annotated[str, typer.Argument(help="The folder or URI that `recomm
 Positive = Annotated[str | None, typer.Option(help="The label's value that means yes, unless it is 0 or 1.")]
 Nulls = Annotated[list[str] | None, typer.Option("--null", help="Text that means NULL in a CSV. Repeatable.")]
 Workers = Annotated[int, typer.Option(help="The number of workers.")]
-Device = Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 
 @app.command()
@@ -56,6 +55,7 @@ def train(
     ] = 64,
     validation: Annotated[str | None, typer.Option(help="Rows that choose the best epoch.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
+    restarts: Restarts = None,
     nulls: Nulls = None,
     workers: Workers = 1,
     device: Device = None,
@@ -106,6 +106,7 @@ def train(
         validation=held_out and held_out.table(t_env),
         output=folder,
         resume=resume,
+        restarts=restarts,
         device=device,
         progress=True,
         **features,

@@ -10,9 +10,10 @@ classifier.predict(nodes)
 
 from flink_gpu.compute.embeddings.config import PRESETS, TrainingConfig
 from flink_gpu.compute.embeddings.evaluation import Metrics
-from flink_gpu.compute.embeddings.gnn.classifier import ClassifierEpoch, ClassifierMetrics
+from flink_gpu.compute.embeddings.gnn.classifier import ClassifierMetrics
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
-from flink_gpu.compute.embeddings.model import Epoch, Prediction
+from flink_gpu.compute.embeddings.history import ClassifierEpoch, Epoch
+from flink_gpu.compute.embeddings.model import Prediction
 from flink_gpu.embeddings.classifier import Classifier
 from flink_gpu.embeddings.loading import load
 from flink_gpu.embeddings.model import Model

@@ -9,14 +9,10 @@ from pyflink.table import Table, TableEnvironment
 
 from flink_gpu.checks import check_columns
 from flink_gpu.compute.embeddings.edges import NODE_COLUMNS
-from flink_gpu.compute.embeddings.gnn.classifier import (
-    ClassifierEpoch,
-    ClassifierMetrics,
-    ClassLookup,
-    NodeClasses,
-)
+from flink_gpu.compute.embeddings.gnn.classifier import ClassifierMetrics, ClassLookup, NodeClasses
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.gnn.predictions import export_predictions
+from flink_gpu.compute.embeddings.history import ClassifierEpoch
 from flink_gpu.embeddings.inputs import check_labels
 from flink_gpu.operators.flow import schema_of_table
 from flink_gpu.operators.interchange import from_arrow

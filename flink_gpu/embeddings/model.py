@@ -18,8 +18,9 @@ from flink_gpu.compute.embeddings import export, jobs, model_files, report
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import NAME_COLUMNS, EdgeSource, pieces_of
 from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
+from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
-from flink_gpu.compute.embeddings.model import Epoch, Prediction, Trained
+from flink_gpu.compute.embeddings.model import Prediction, Trained
 from flink_gpu.compute.embeddings.model_files import MODEL
 from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
 from flink_gpu.embeddings.inputs import check_edges, listed

@@ -264,6 +264,8 @@ def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
             if call:
                 spec = spec | call.join(group)
             gang = Rank(spec, context, group, inputs, _open_stream(plan, context, link, stack))
+            if "fallback" in spec:
+                gang.emit({"kind": "warning", "message": f"{spec['fallback']}, and continues on the CPU."})
             with _naming_remedies(plan, context):
                 with gang.sending_events(), replay.refused(spec.get("graph_refusal")):
                     value = body(gang)

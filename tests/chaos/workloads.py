@@ -251,14 +251,14 @@ def als(environment, folder):
     return gpu.to_numpy(model.items, order_by="id")
 
 
-@workload(recovers=False)
+@workload()
 def embeddings(environment, folder):
     t_env = environment()
     model = gpu.embeddings.train(edges_of(t_env), dim=16, epochs=30, output=folder, resume=True)
     return gpu.to_numpy(model.entities(t_env), order_by="id")
 
 
-@workload(recovers=False)
+@workload()
 def partitioned_embeddings(environment, folder):
     t_env, budget = environment(), {"placement": "disk", "memory_budget": "256 mb", "buffer_partitions": 2}
     model = gpu.embeddings.train(
@@ -267,7 +267,7 @@ def partitioned_embeddings(environment, folder):
     return gpu.to_numpy(model.entities(t_env), order_by="id")
 
 
-@workload(recovers=False)
+@workload()
 def graph_network(environment, folder):
     t_env = environment()
     labels = gpu.from_arrow(t_env, pa.table({"id": np.arange(200).astype(str), "label": np.arange(200) % 3}))

@@ -118,3 +118,12 @@ def families(count=6, size=6):
     rows = [(a, "kin", b) for family in members for a, b in itertools.permutations(family, 2)]
     rows += [(member, "home", f"house{at}") for at, family in enumerate(members) for member in family]
     return edge_table([row for at, row in enumerate(rows) if at % 7]), edge_table(rows[::7])
+
+
+def beta_swaps(partitions: int, capacity: int) -> int:
+    """The paper's count of the partitions that BETA loads in an epoch, after the buffer's first filling."""
+    outside = partitions - capacity
+    if outside <= 0:
+        return 0
+    x = outside // (capacity - 1)
+    return outside + (x + 1) * (2 * outside - x * (capacity - 1)) // 2

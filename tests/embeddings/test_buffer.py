@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, buffer_rows
-from flink_gpu.compute.embeddings.partitioned.ordering import beta_swaps, furthest_ahead, schedule
+from flink_gpu.compute.embeddings.partitioned.ordering import furthest_ahead, schedule
 from flink_gpu.compute.embeddings.partitioned.swapping import DiskStore, MemoryStore
 from flink_gpu.errors import StorageError
+from tests.embeddings.reference import beta_swaps
 
 CPU = torch.device("cpu")
 

@@ -23,12 +23,12 @@ from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, buf
 from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed
 from flink_gpu.compute.embeddings.partitioned.handover import Handover, Replicas
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs
-from flink_gpu.compute.embeddings.partitioned.ordering import beta_swaps, schedule
+from flink_gpu.compute.embeddings.partitioned.ordering import schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, choose, partitions_for
 from flink_gpu.compute.embeddings.partitioned.swapping import MemoryStore
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, StorageError, UsageError
-from tests.embeddings.reference import edge_table, families
+from tests.embeddings.reference import beta_swaps, edge_table, families
 from tests.support.ranks import run_ranks
 from tests.support.requests import take_request
 

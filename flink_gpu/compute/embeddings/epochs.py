@@ -8,14 +8,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.fitting.loop import EpochLoop, EpochRecord, checked_loss
+from flink_gpu.compute.embeddings.history import Epoch, GraphEpoch
+from flink_gpu.compute.fitting.loop import EpochLoop, checked_loss
 from flink_gpu.compute.fitting.reports import Progress, Reporter
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.distributed.collectives import Group
@@ -29,10 +30,6 @@ _SHORTFALLS = {
     "nodes_without_features": "nodes have no features, or only zeros",
     "unseen_labels": "labels are left out: their nodes have neither an edge nor features",
 }
-
-
-class GraphEpoch(EpochRecord, Protocol):
-    def validation_figures(self) -> tuple[dict[str, float], str]: ...
 
 
 E = TypeVar("E", bound=GraphEpoch)
@@ -86,11 +83,11 @@ class GraphTrainer(ABC, Generic[E]):
     def store(self, *, is_best: bool, is_checkpoint: bool) -> None: ...
 
     def figures(self, epoch: E) -> tuple[Mapping[str, float], str]:
-        (figures, text), fields = epoch.validation_figures(), vars(epoch)
-        if "labelled_nodes" not in self.facts:
-            text += f"  {self._examples / fields['seconds']:,.0f} edges/s"
-        if fields["swaps"]:
-            text += f"  {fields['swaps']:,} swaps, waiting {fields['waited_seconds'] / fields['seconds']:.0%}"
+        figures, text = epoch.validation_figures() if epoch.merit else ({}, "")
+        if isinstance(epoch, Epoch):
+            text += f"  {self._examples / epoch.seconds:,.0f} edges/s"
+        if epoch.swaps:
+            text += f"  {epoch.swaps:,} swaps, waiting {(epoch.waited_seconds or 0) / epoch.seconds:.0%}"
         return figures, text
 
     def _take_steps(

@@ -31,6 +31,7 @@ from flink_gpu.compute.embeddings.evaluation import (
     summarise,
     tile_for,
 )
+from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.errors import DataError, NumericalError, UsageError
 from flink_gpu.kernels.precision import float32_products
@@ -42,34 +43,6 @@ _MOST_NAMES_FOR_A_HINT = 100_000
 class Prediction(NamedTuple):
     id: str
     score: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Epoch:
-    """One epoch of a run. `seconds` leaves out validation and checkpoints; `mrr` is the validation's."""
-
-    epoch: int
-    loss: float
-    seconds: float
-    mrr: float | None = None
-    hits_at_10: float | None = None
-    swaps: int | None = None
-    """How many partitions were loaded after the buffer's first filling, on all workers together."""
-    waited_seconds: float | None = None
-    """The part of `seconds` in which training waited for partitions or edges; the mean of the workers."""
-
-    @property
-    def merit(self) -> tuple[float, ...] | None:
-        return None if self.mrr is None else (self.mrr,)
-
-    def validation_figures(self) -> tuple[dict[str, float], str]:
-        if self.mrr is None or self.hits_at_10 is None:
-            return {}, ""
-        figures = {"validation_mrr": self.mrr, "validation_hits_at_10": self.hits_at_10}
-        return figures, f"  validation MRR {self.mrr:.3f}"
-
-    def with_metrics(self, metrics: Metrics) -> Epoch:
-        return dataclasses.replace(self, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
 
 
 class Extras(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -19,12 +19,12 @@ from torch import Tensor
 from flink_gpu.checks import check_count
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import Vocabulary, name_part, part_names
+from flink_gpu.compute.embeddings.history import Epoch, GraphEpoch
 from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
-from flink_gpu.compute.embeddings.model import Embeddings, Epoch, Extras, Trained
+from flink_gpu.compute.embeddings.model import Embeddings, Extras, Trained
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
-from flink_gpu.compute.fitting.loop import EpochRecord
+from flink_gpu.compute.fitting.modules import restore_module
 from flink_gpu.compute.fitting.settings import CUSTOM_MODEL
-from flink_gpu.errors import UsageError
 from flink_gpu.storage.part_folders import Contents, FolderKind, Parts
 from flink_gpu.storage.paths import AnyPath
 
@@ -36,7 +36,7 @@ MODEL = FolderKind(
 )
 CLASSIFICATION = "node_classification"
 """A classifier's `task` in its manifest."""
-R = TypeVar("R", bound=EpochRecord)
+R = TypeVar("R", bound=GraphEpoch)
 _SHARD_BYTES = 1 << 30
 _OWN_FIELDS = {"format", "version", "files", "config", "entities", "relations", "run", "history"}
 _OWN_FIELDS |= {"entity_shards", "entity_keys", "checkpoint"}
@@ -109,16 +109,6 @@ def assemble(manifest: Mapping[str, Any], parts: Parts, module: torch.nn.Module 
     return model
 
 
-def restore_module(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
-    try:
-        module.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UsageError(
-            f"The stored weights do not fit this {type(module).__name__}. "
-            f"Build the module as it was built for training.\n{error}"
-        ) from error
-
-
 def _open(contents: Contents, module: torch.nn.Module | None) -> Embeddings | StoredEmbeddings:
     manifest = contents.manifest
     size = sum(entry["bytes"] for name, entry in contents.files.items() if name.startswith("entities-"))
@@ -161,7 +151,9 @@ def _copy(contents: Contents, path: AnyPath) -> None:
         folder.commit(model_description(contents), files)
 
 
-def describe_run(config: TrainingConfig, run: Mapping[str, Any], history: Sequence[Any]) -> dict[str, Any]:
+def describe_run(
+    config: TrainingConfig, run: Mapping[str, Any], history: Sequence[GraphEpoch]
+) -> dict[str, Any]:
     epochs = [dataclasses.asdict(epoch) for epoch in history]
     return {"config": dataclasses.asdict(config), "run": dict(run), "history": epochs}
 
@@ -189,15 +181,11 @@ def _shared_fields(manifest: Mapping[str, Any], parts: Parts) -> dict[str, Any]:
     }
 
 
-def read_history(manifest: Mapping[str, Any], record: Callable[..., R]) -> tuple[R, ...]:
+def read_history(manifest: Mapping[str, Any], record: type[R]) -> tuple[R, ...]:
     history = tuple(record(**epoch) for epoch in manifest["history"])
-    for number, (epoch, fields) in enumerate(zip(history, manifest["history"], strict=True), start=1):
-        measured = [
-            fields["loss"],
-            fields["seconds"],
-            *(each for each in fields.values() if each is not None),
-        ]
-        if fields["epoch"] != number or not all(map(math.isfinite, measured)):
+    for number, epoch in enumerate(history, start=1):
+        optional = (value for value in dataclasses.astuple(epoch) if value is not None)
+        if epoch.epoch != number or not all(map(math.isfinite, (epoch.loss, epoch.seconds, *optional))):
             raise ValueError("An epoch is out of order, or not finite.")
         if (epoch.merit is None) != (history[0].merit is None):
             raise ValueError("Only some epochs are validated.")

@@ -25,7 +25,8 @@ from flink_gpu.compute.embeddings.epochs import (
     trainable_copy,
 )
 from flink_gpu.compute.embeddings.evaluation import VALIDATION_CANDIDATES, Ranker, nothing_to_rank, summarise
-from flink_gpu.compute.embeddings.model import Embeddings, Epoch
+from flink_gpu.compute.embeddings.history import Epoch
+from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.compute.embeddings.model_files import MODEL, copy_into
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
@@ -144,7 +145,8 @@ class _WholeTrainer(GraphTrainer[Epoch]):
             return epoch
         ends_UD = model.entities_ED[self._ranker.ends]
         ranks = model.ranks(self._ranker, ends_UD, VALIDATION_CANDIDATES, 0, self._config.device_budget)
-        return epoch.with_metrics(summarise(ranks, unseen=0, candidates=VALIDATION_CANDIDATES))
+        metrics = summarise(ranks, unseen=0, candidates=VALIDATION_CANDIDATES)
+        return dataclasses.replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
 
     def store(self, *, is_best: bool, is_checkpoint: bool) -> None:
         if is_best and self._ranker:

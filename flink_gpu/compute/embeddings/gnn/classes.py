@@ -15,11 +15,12 @@ from torch.nn.functional import cross_entropy
 
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings.edges import name_part
-from flink_gpu.compute.embeddings.gnn.classifier import ClassifierEpoch, NodeClasses
+from flink_gpu.compute.embeddings.gnn.classifier import NodeClasses
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
 from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
 from flink_gpu.compute.embeddings.gnn.regions import Region
+from flink_gpu.compute.embeddings.history import ClassifierEpoch
 from flink_gpu.compute.embeddings.model_files import CLASSIFICATION
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget

@@ -17,6 +17,7 @@ from flink_gpu.compute.embeddings.edges import Vocabulary, part_names
 from flink_gpu.compute.embeddings.export import vector_table
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig
 from flink_gpu.compute.embeddings.gnn.labels import LabelPieces, Labels
+from flink_gpu.compute.embeddings.history import ClassifierEpoch
 from flink_gpu.compute.embeddings.model_files import (
     CLASSIFICATION,
     MODEL,
@@ -27,30 +28,6 @@ from flink_gpu.compute.embeddings.model_files import (
 from flink_gpu.errors import UsageError
 from flink_gpu.storage.part_folders import Contents, Parts
 from flink_gpu.storage.paths import AnyPath
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassifierEpoch:
-    """One epoch of a run. `accuracy` is the validation's; the other fields are as in `Epoch`."""
-
-    epoch: int
-    loss: float
-    seconds: float
-    accuracy: float | None = None
-    validation_loss: float | None = None
-    swaps: int | None = None
-    waited_seconds: float | None = None
-
-    @property
-    def merit(self) -> tuple[float, ...] | None:
-        """Few validation nodes give many ties, which their loss breaks."""
-        return None if self.accuracy is None else (self.accuracy, -(self.validation_loss or 0))
-
-    def validation_figures(self) -> tuple[dict[str, float], str]:
-        if self.accuracy is None or self.validation_loss is None:
-            return {}, ""
-        figures = {"validation_accuracy": self.accuracy, "validation_loss": self.validation_loss}
-        return figures, f"  validation accuracy {self.accuracy:.3f}"
 
 
 @dataclass(frozen=True, kw_only=True)

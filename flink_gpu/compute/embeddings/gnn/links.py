@@ -14,7 +14,7 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.epochs import describe_edges, epoch_seed, in_training, trainable_copy
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
-from flink_gpu.compute.embeddings.model import Epoch
+from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.model_files import copy_into
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
@@ -24,6 +24,7 @@ from flink_gpu.compute.embeddings.partitioned.validation import Validator
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.compute.fitting.modules import restore_module
 from flink_gpu.compute.fitting.settings import Settings
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.kernels.sparse_update import SparseOptimizer
@@ -114,8 +115,7 @@ class LinkObjective:
     def record(self, measured: Mapping[str, Any], outputs_of: OutputsOf | None) -> Epoch:
         if outputs_of is None:
             return Epoch(**measured)
-        metrics = self._validator.metrics(self._decoder, outputs_of, self._relations_RD)
-        return Epoch(**measured).with_metrics(metrics)
+        return self._validator.judged(Epoch(**measured), self._decoder, outputs_of, self._relations_RD)
 
     def work(self) -> str:
         graph = self.graph
@@ -138,7 +138,7 @@ class LinkObjective:
 
     def restore(self, checkpoint: Contents) -> tuple[Epoch, ...]:
         if self._module is not None:
-            model_files.restore_module(self._module, checkpoint.part("decoder"))
+            restore_module(self._module, checkpoint.part("decoder"))
         with checkpoint.interpreting():
             copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
             return model_files.read_history(checkpoint.manifest, Epoch)

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.epochs import GraphEpoch
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
 from flink_gpu.compute.embeddings.gnn.network import Network, OutputsOf
+from flink_gpu.compute.embeddings.history import GraphEpoch
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.compute.fitting.settings import Settings

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings.checkpoints import Checkpoints
-from flink_gpu.compute.embeddings.epochs import GraphEpoch, epoch_seed, within_budget
+from flink_gpu.compute.embeddings.epochs import epoch_seed, within_budget
 from flink_gpu.compute.embeddings.gnn import encoder_files
 from flink_gpu.compute.embeddings.gnn.encoder import Encoder
 from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
@@ -18,6 +18,7 @@ from flink_gpu.compute.embeddings.gnn.network import LEARNED, Network, OutputsOf
 from flink_gpu.compute.embeddings.gnn.objective import Objective
 from flink_gpu.compute.embeddings.gnn.planning import lay_out
 from flink_gpu.compute.embeddings.gnn.scaling import scale_features
+from flink_gpu.compute.embeddings.history import GraphEpoch
 from flink_gpu.compute.embeddings.model_files import CLASSIFICATION, copy_into
 from flink_gpu.compute.embeddings.partitioned.buffer import SwapCounts
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, swap_folder_of

@@ -23,8 +23,6 @@ class SwapCounts:
 
     swaps: int = 0
     """Partitions loaded after a schedule's first visit."""
-    loads: int = 0
-    write_backs: int = 0
     waited_seconds: float = 0.0
     """How long training stood still for them."""
 
@@ -135,12 +133,10 @@ class PartitionBuffer:
             self.store.read(partition, {name: into[name] for name in stored})
         if len(stored) < len(into):
             self._fill(partition, {name: rows for name, rows in into.items() if name not in stored})
-        self.traffic.loads += 1
 
     def write_back(self, partition: int, rows: Tables) -> None:
         if self._learned:
             self.store.write(partition, {name: rows[name] for name in self._learned})
-            self.traffic.write_backs += 1
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

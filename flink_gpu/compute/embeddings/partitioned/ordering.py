@@ -46,15 +46,6 @@ def schedule(partitions: int, capacity: int, ranks: int, seed: int) -> list[list
     return [visits[at : at + ranks] for at in range(0, len(visits), ranks)]
 
 
-def beta_swaps(partitions: int, capacity: int) -> int:
-    """How many partitions BETA loads in an epoch, after the buffer's first filling."""
-    outside = partitions - capacity
-    if outside <= 0:
-        return 0
-    x = outside // (capacity - 1)
-    return outside + (x + 1) * (2 * outside - x * (capacity - 1)) // 2
-
-
 def beta_pairs(partitions: int, capacity: int) -> Iterator[Bucket]:
     """Every pair of partitions, in the BETA order of Marius (Mohoney et al., 2021).
 

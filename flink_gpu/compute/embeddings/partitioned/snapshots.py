@@ -14,6 +14,7 @@ from flink_gpu.checks import describe_size
 from flink_gpu.compute.embeddings.checkpoints import Checkpoints
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.epochs import E, GraphTrainer
+from flink_gpu.compute.embeddings.history import GraphEpoch
 from flink_gpu.compute.embeddings.model_files import MODEL, describe_run
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.errors import StorageError
@@ -111,7 +112,7 @@ def _of_the_model(files: Mapping[str, Entry]) -> dict[str, Entry]:
 
 
 def describe_shards(
-    config: TrainingConfig, graph: PartitionedGraph, run: Mapping[str, Any], history: Sequence[Any]
+    config: TrainingConfig, graph: PartitionedGraph, run: Mapping[str, Any], history: Sequence[GraphEpoch]
 ) -> dict[str, Any]:
     """The description of a model whose parts `entities-00000` and so on come from `entity_shard`."""
     return describe_run(config, run, history) | {

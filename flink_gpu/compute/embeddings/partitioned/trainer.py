@@ -22,7 +22,7 @@ from flink_gpu.compute.embeddings.epochs import (
     trainable_copy,
     within_budget,
 )
-from flink_gpu.compute.embeddings.model import Epoch
+from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.model_files import copy_into, read_history
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.partitioned import placement
@@ -44,6 +44,7 @@ from flink_gpu.compute.embeddings.partitioned.validation import Validator
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
+from flink_gpu.compute.fitting.modules import restore_module
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.storage.part_folders import Contents
@@ -151,7 +152,7 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
     def restore(self, checkpoint: Contents) -> tuple[Epoch, ...]:
         self._checkpoint = checkpoint
         if self._module is not None:
-            model_files.restore_module(self._module, checkpoint.part("decoder"))
+            restore_module(self._module, checkpoint.part("decoder"))
         with checkpoint.interpreting():
             copy_into({"vectors": self._relations_RD}, checkpoint.part("relations"))
             copy_into(self._shared_state, checkpoint.part("optimizer") if self._shared_state else {})
@@ -189,8 +190,8 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
         epoch = Epoch(**measured, swaps=int(swaps), waited_seconds=waited / self._group.size)
         if self._validator is None:
             return epoch
-        return epoch.with_metrics(
-            self._validator.metrics(self._decoder, lambda p: self._latest(p)["vectors"], self._relations_RD)
+        return self._validator.judged(
+            epoch, self._decoder, lambda p: self._latest(p)["vectors"], self._relations_RD
         )
 
     def _steps(self, number: int) -> Generator[float, None, None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import Decoder
 from flink_gpu.compute.embeddings.evaluation import (
     VALIDATION_CANDIDATES,
-    Metrics,
     Ranker,
     nothing_to_rank,
     sample_rows,
@@ -21,6 +21,7 @@ from flink_gpu.compute.embeddings.evaluation import (
     tile_bytes,
     tile_for,
 )
+from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
 from flink_gpu.distributed.collectives import Group
@@ -60,8 +61,10 @@ class Validator:
             lambda ids: np.minimum(keys.find(self._ids, ids), 0),
         )
 
-    def metrics(self, decoder: Decoder, vectors_of: Callable[[int], Tensor], relations_RD: Tensor) -> Metrics:
-        """`vectors_of(partition)` is called once for each of this rank's partitions."""
+    def judged(
+        self, epoch: Epoch, decoder: Decoder, vectors_of: Callable[[int], Tensor], relations_RD: Tensor
+    ) -> Epoch:
+        """The epoch with its ranks. `vectors_of` is called once for each of this rank's partitions."""
         graph, ranker, device = self._graph, self._ranker, relations_RD.device
         tables: list[Tensor] = []
         for partition in self._own:
@@ -76,7 +79,8 @@ class Validator:
         ends_UD, candidates_ND = self._group.all_reduce(tables[0]), tables[1]
         shards, tile = [(0, self._ids, candidates_ND)], tile_for(device, self._device_budget)
         ranks = ranker.ranks(decoder, relations_RD, ends_UD, shards, tile, self._group)
-        return summarise(ranks, unseen=graph.unseen["validation"], candidates=self._candidates)
+        metrics = summarise(ranks, unseen=0, candidates=self._candidates)
+        return replace(epoch, mrr=metrics.mrr, hits_at_10=metrics.hits_at_10)
 
     def _edges(self, split: str) -> Iterator[np.ndarray]:
         for (i, j), triples_T3 in self._graph.pieces(split):
