@@ -14,6 +14,7 @@ from typing import Any
 
 from flink_gpu.cluster import configuration
 from flink_gpu.errors import SetupError
+from flink_gpu.operators import flink_config
 
 FLINK_HOME = Path(os.environ.get("FLINK_HOME", "/opt/flink"))
 ROLES = {
@@ -43,7 +44,7 @@ def write_defaults() -> None:
     }
     options = configuration.write_configuration(FLINK_HOME / "conf", addresses)
     del options["taskmanager.host"]  # unset, it is the address from which the JobManager is reached
-    configuration.write_options(FLINK_HOME / "conf", options)
+    flink_config.write_options(FLINK_HOME / "conf", options)
 
 
 def options_from_variables() -> dict[str, Any]:
@@ -51,7 +52,7 @@ def options_from_variables() -> dict[str, Any]:
         key: os.environ[variable] for variable, key in OPTION_VARIABLES.items() if os.environ.get(variable)
     }
     for variable in ("FLINK_PROPERTIES", "FLINK_PROPERTIES_EXTRA"):
-        given = configuration.check_options(os.fsencode(os.environ.get(variable, "")), variable)
+        given = flink_config.check_options(os.fsencode(os.environ.get(variable, "")), variable)
         for key, value in given.items():  # ${NAME} lets a password come from a secret of its own
             options[key] = os.path.expandvars(value) if isinstance(value, str) else value
     if "jobmanager.rpc.address" in options:
@@ -69,19 +70,19 @@ def configure(role: str) -> None:
             f"{source} has no config.yaml. Add one to what is mounted there (Flink 2 does not read "
             "flink-conf.yaml), or mount single files and pass options in FLINK_PROPERTIES."
         )
-    options = configuration.installation_options() | configuration.read_options(source)
+    options = configuration.installation_options() | flink_config.read_options(source)
     if role == "taskmanager" and os.environ.get("POD_IP"):
         options.setdefault("taskmanager.host", os.environ["POD_IP"])
     options |= options_from_variables()
 
     # Links, so that log4j sees a ConfigMap change. Without a file of its own, it would log nothing.
-    stock = (configuration.flink_home() / "conf").glob("log4j*.properties")
+    stock = (flink_config.flink_home() / "conf").glob("log4j*.properties")
     files = {file.name: file for file in [*stock, *source.glob("[!.]*")] if file.name != "config.yaml"}
     try:
         copy.mkdir(exist_ok=True)
         for name, file in files.items():
             link(copy / name, file)
-        configuration.write_options(copy, options)
+        flink_config.write_options(copy, options)
     except OSError as error:
         raise SetupError(
             f"{copy} cannot be written: {error.strerror}. Mount a writable volume at {copy.parent}."

@@ -13,9 +13,11 @@ import pytest
 from typer.testing import CliRunner
 
 from flink_gpu.cli.cluster import app
-from flink_gpu.cluster.configuration import flink_home, parse_options, write_configuration
+from flink_gpu.cluster.configuration import write_configuration
 from flink_gpu.cluster.local import LocalCluster
 from flink_gpu.errors import SetupError, StorageError, UsageError
+from flink_gpu.operators.flink_config import flink_home, parse_options
+from tests.support.clusters import add_task_manager
 
 
 def run(*arguments):
@@ -55,7 +57,7 @@ def test_start_status_grow_and_stop(tmp_path):
         assert options["gpu.python.executable"] == options["python.executable"] == sys.executable
         assert options["gpu.device"] == "cpu"
 
-        added = cluster.add_task_manager()
+        added = add_task_manager(cluster)
         status = json.loads(run("status", "--dir", folder, "--json").output)
         assert (status["task_managers"], status["slots"], status["task_manager_pids"][1]) == (2, 6, added)
         pids = [cluster.job_manager_pid, *cluster.task_manager_pids]
@@ -100,7 +102,7 @@ def test_a_taken_port_is_refused(tmp_path):
 def test_unusable_settings_are_refused(tmp_path):
     with pytest.raises(UsageError, match="KEY=VALUE"):
         run("start", "--dir", tmp_path, "-D", "gpu.device")
-    with pytest.raises(UsageError, match="at least 1 TaskManager"):
+    with pytest.raises(UsageError, match="--task-managers must be a whole number of at least 1"):
         LocalCluster.start(tmp_path, task_managers=0)
     with pytest.raises(UsageError, match=r"rest\.bind-address cannot be set"):
         LocalCluster.start(tmp_path, config={"rest": {"bind-address": "localhost"}})
@@ -112,7 +114,7 @@ def test_unusable_settings_are_refused(tmp_path):
 
 
 def test_stop_spares_a_process_that_took_over_a_pid(tmp_path):
-    with pytest.raises(SetupError, match="no java in"):
+    with pytest.raises(SetupError, match="No java was found in"):
         LocalCluster.start(tmp_path, config={"env.java.home": tmp_path})
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         record = {"name": "jobmanager", "pid": bystander.pid, "birth": "an earlier boot/1"}

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from flink_gpu.cluster.configuration import SHARED_OPTIONS, parse_options, read_options, write_options
+from flink_gpu.cluster.configuration import SHARED_OPTIONS
+from flink_gpu.operators.flink_config import parse_options, read_options, write_options
 from flink_gpu.runtime.options import Options
 from tests.image.compose import MISSING, compose_command, services
 from tests.image.manifests import kubernetes_objects, operator_pod

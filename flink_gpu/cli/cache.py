@@ -13,8 +13,8 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from flink_gpu.cluster.configuration import read_options
 from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.operators.flink_config import read_options
 
 if TYPE_CHECKING:
     from flink_gpu.storage.block_store import BlockStore

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from flink_gpu.cli.flink_options import FlinkOptions, parse
+from flink_gpu.cluster.local import LocalCluster
 from flink_gpu.errors import UsageError
+from flink_gpu.storage.user_cache import cache_folder
 
 app = typer.Typer(help="Run a JobManager and TaskManagers on this machine.", no_args_is_help=True)
 
-DEFAULT_FOLDER = Path("~/.cache/flink-gpu/cluster")
+DEFAULT_FOLDER = cache_folder("cluster")
 Folder = Annotated[Path, typer.Option("--dir", help="Folder for the configuration, logs and pid files.")]
 
 
@@ -26,8 +28,6 @@ def start(
     folder: Folder = DEFAULT_FOLDER,
 ) -> None:
     """Start a cluster on loopback, and return when it is ready."""
-    from flink_gpu.cluster.local import LocalCluster
-
     cluster = LocalCluster.start(folder, task_managers, slots, port, parse(options))
     typer.echo(f"Running at http://{cluster.address} (TaskManagers: {task_managers}, slots each: {slots})")
     typer.echo(f'Python:     gpu.environment(cluster="{cluster.address}")')
@@ -41,8 +41,6 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the cluster's TaskManagers, slots and jobs. Exits with 1 unless it answers."""
-    from flink_gpu.cluster.local import LocalCluster
-
     cluster = LocalCluster.open(folder)
     state = cluster.status()
     if as_json:
@@ -66,8 +64,6 @@ def status(
 @app.command()
 def stop(folder: Folder = DEFAULT_FOLDER) -> None:
     """Stop the cluster and its jobs. Logs and persisted tables stay."""
-    from flink_gpu.cluster.local import LocalCluster
-
     try:
         cluster = LocalCluster.open(folder)
     except UsageError:

@@ -18,8 +18,8 @@ from typing import Annotated, Any
 import typer
 
 from flink_gpu.cli.flink_options import Cluster, FlinkOptions, parse
-from flink_gpu.cluster.configuration import flink_home, read_options, write_options
 from flink_gpu.errors import SetupError
+from flink_gpu.operators.flink_config import conf_folder, flink_home, read_options, write_options, write_whole
 from flink_gpu.operators.java import check_java, jar_path, java_flags
 from flink_gpu.storage.user_cache import cache_folder
 
@@ -86,7 +86,7 @@ def _end_with_parent() -> None:
 def _client_options(cluster: str | None, given: dict[str, str]) -> dict[str, Any]:
     from flink_gpu.operators.environment import for_any_cluster, job_options, remote_options
 
-    stored = for_any_cluster(read_options(Path(os.environ.get("FLINK_CONF_DIR") or flink_home() / "conf")))
+    stored = for_any_cluster(read_options(conf_folder()))
     options = job_options(stored, remote_options(cluster), given, is_embedded=cluster is None)
     options["execution.target"] = "gpu-" + options.get("execution.target", "local").removeprefix("gpu-")
     # The client's own endpoint would take rest.bind-port too. An embedded job falls back on rest.port.
@@ -109,8 +109,7 @@ def _gateway(cache: Path) -> list[Path]:
         content, checksum = _download(url, jar), _download(f"{url}.sha1", jar)
         if hashlib.sha1(content).hexdigest().encode() not in checksum:
             raise SetupError(f"{url} fails its checksum, and was not kept. Try again.")
-        (unfinished := jar.with_suffix(f".{os.getpid()}")).write_bytes(content)
-        unfinished.replace(jar)
+        write_whole(jar, content)
     return [jar]
 
 

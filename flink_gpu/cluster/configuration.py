@@ -2,91 +2,30 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
-
-from flink_gpu.errors import SetupError
+from flink_gpu.operators.flink_config import (
+    flatten,
+    flink_home,
+    parse_options,
+    read_options,
+    stock_java_flags,
+    write_options,
+)
 
 SHARED_OPTIONS = Path(__file__).with_name("cluster.yaml")
-
-
-class _Loader(yaml.SafeLoader):
-    """Flink reads YAML 1.2. PyYAML's 1.1 would make false of `off`, and numbers of 0123 and 12:30."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes the strings that only YAML 1.2 takes for numbers, such as 089 and 1e5."""
-
-
-for _tag, _pattern in {
-    "null": "~|null|Null|NULL|",
-    "bool": "true|True|TRUE|false|False|FALSE",
-    "int": "0|-?[1-9][0-9]*",
-    "float": r"-?[0-9]+\.[0-9]+",
-    "merge": "<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[.0-9][-+.0-9eEo]*$"), None)
-
-
-def flink_home() -> Path:
-    """The Flink distribution inside the pip package, found without importing it."""
-    spec = importlib.util.find_spec("pyflink")
-    for folder in (spec and spec.submodule_search_locations) or ():
-        if any(Path(folder, "lib").glob("flink-dist*.jar")):
-            return Path(folder)
-    raise SetupError("Flink's jars were not found. Run: pip install 'apache-flink>=2.2.1,<2.4'")
-
-
-def parse_options(text: str) -> dict[str, Any]:
-    """YAML, nested or not, as dotted keys."""
-    return dict(flatten(yaml.load(text, _Loader) or {}))
-
-
-def read_options(conf_dir: Path) -> dict[str, Any]:
-    """The options in a configuration folder's config.yaml."""
-    file = conf_dir / "config.yaml"
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise SetupError(f"{file} cannot be read: {error.strerror}. Mend or unset FLINK_CONF_DIR.") from None
-    return check_options(content, str(file))
-
-
-def check_options(content: bytes, source: str) -> dict[str, Any]:
-    """The options in a user's YAML, or an error that names `source`."""
-    try:
-        return parse_options(content.decode("utf-8-sig"))
-    except (AttributeError, ValueError, yaml.YAMLError) as error:
-        detail = "" if isinstance(error, AttributeError) else f"\n{error}"
-        raise SetupError(
-            f"{source} is not YAML with lines such as `parallelism.default: 2`.{detail}"
-        ) from None
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def installation_options() -> dict[str, Any]:
     """What any configuration needs to run on this Java and this Python."""
     return {
-        # The stock value holds the --add-opens flags. Moved aside, it survives a user's env.java.opts.all.
-        "env.java.default-opts.all": read_options(flink_home() / "conf")["env.java.opts.all"],
+        # Moved aside, they survive a user's env.java.opts.all.
+        "env.java.default-opts.all": stock_java_flags(),
         **dict.fromkeys(
             ("gpu.python.executable", "python.executable", "python.client.executable"), sys.executable
         ),
@@ -107,11 +46,3 @@ def write_configuration(conf_dir: Path, overrides: Mapping[str, Any]) -> dict[st
         shutil.copyfile(logging, conf_dir / logging.name)
     write_options(conf_dir, options)
     return options
-
-
-def write_options(conf_dir: Path, options: Mapping[str, Any]) -> None:
-    """Replaces the folder's config.yaml in one step."""
-    unfinished = conf_dir / f".config.yaml.{os.getpid()}"
-    text = yaml.dump(dict(options), Dumper=_Dumper, width=sys.maxsize, allow_unicode=True)
-    unfinished.write_text(text, "utf-8")
-    unfinished.replace(conf_dir / "config.yaml")

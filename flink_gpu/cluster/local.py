@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import http.client
 import json
 import os
 import re
@@ -16,13 +15,18 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from flink_gpu.cluster.configuration import flatten, flink_home, read_options, write_configuration
+from flink_gpu.checks import check_count
+from flink_gpu.cluster import rest
+from flink_gpu.cluster.configuration import write_configuration
 from flink_gpu.errors import SetupError, StorageError, UsageError
+from flink_gpu.operators.flink_config import flatten, flink_home, read_options, write_whole
+from flink_gpu.operators.java import find_java
+from flink_gpu.runtime.processes import birth_of
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 120.0
@@ -66,24 +70,12 @@ class _Process:
 
     @property
     def alive(self) -> bool:
-        return self.birth is not None and _birth(self.pid) == self.birth
+        return self.birth is not None and birth_of(self.pid) == self.birth
 
     def signal(self, number: int) -> None:
         if self.alive:  # else the pid may be someone else's by now
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
-
-
-def _birth(pid: int) -> str | None:
-    """The boot and clock tick at which a live process began, which no change of the wall clock moves."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    state, threads, tick = fields[0], int(fields[17]), fields[19]
-    if state in "ZX" and threads <= 1:  # a JVM keeps its ports until its last thread is gone
-        return None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{tick}"
 
 
 class LocalCluster:
@@ -108,11 +100,8 @@ class LocalCluster:
         config: Mapping[str, Any] | None = None,
     ) -> Self:
         """Starts a cluster and returns once every TaskManager has registered. Port 0 takes a free one."""
-        if task_managers < 1 or slots < 1 or not 0 <= port < 65536:
-            raise UsageError(
-                "A cluster needs at least 1 TaskManager, at least 1 slot in each and a port from 0 to 65535, "
-                f"not {task_managers}, {slots} and {port}."
-            )
+        task_managers, slots = check_count(task_managers, "--task-managers"), check_count(slots, "--slots")
+        port = check_count(port, "--port", 0, 65535)
         folder = Path(folder).expanduser().resolve()
         config = dict(flatten(config or {}))
         with _locked(folder):
@@ -140,8 +129,7 @@ class LocalCluster:
             try:
                 cluster._boot(options, task_managers)
             except BaseException:
-                cluster._terminate(cluster._processes())
-                shutil.rmtree(cluster._scratch, ignore_errors=True)
+                cluster._terminate()
                 raise
         return cluster
 
@@ -177,46 +165,12 @@ class LocalCluster:
 
     def ask(self, path: str) -> Any:
         """The JSON at a path of the REST endpoint."""
-        options = {key: str(value) for key, value in read_options(self.conf_dir).items()}
-        if (
-            options.get("security.ssl.rest.enabled", options.get("security.ssl.enabled", "")).lower()
-            == "true"
-        ):
-            from flink_gpu.cluster.rest import rest_client
-
-            with rest_client(
-                options | {"execution.target": "remote", "rest.retry.max-attempts": "0"}
-            ) as client:
-                return json.loads(client.ask(path).toString())
-        # Without TLS, this spares the command a JVM. Unlike urllib, it never asks a proxy.
-        try:
-            with closing(http.client.HTTPConnection(self.address, timeout=10)) as connection:
-                connection.request("GET", path)
-                response = connection.getresponse()
-                if response.status != http.client.OK:
-                    raise http.client.HTTPException(response.read().decode().partition("\\n")[0])
-                return json.load(response)
-        except (OSError, http.client.HTTPException, ValueError) as error:
-            raise SetupError(f"The cluster at {self.address} cannot be asked: {error}.") from None
-
-    def add_task_manager(self) -> int:
-        """Starts one more TaskManager, waits until it has registered, and returns its pid."""
-        with _locked(self.folder):
-            if self.job_manager_pid is None:
-                raise UsageError(f"The cluster in {self.folder} is not running. Start it first.")
-            process = self._spawn_task_manager()
-            try:
-                self._await([process])
-            except BaseException:
-                self._terminate([process])
-                raise
-        return process.pid
+        return rest.ask(self.address, read_options(self.conf_dir), path)
 
     def stop(self) -> None:
         """Ends the cluster's processes, and its jobs with them. The logs stay."""
         with _locked(self.folder):
-            self._terminate(self._processes())
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._terminate()
 
     def __enter__(self) -> Self:
         return self
@@ -234,15 +188,14 @@ class LocalCluster:
                     f"A cluster is already running in {folder}, at {earlier.address}. Stop it first, or use "
                     "another folder."
                 )
-            earlier._terminate(earlier._processes())
-            shutil.rmtree(earlier._scratch, ignore_errors=True)
+            earlier._terminate()
         elif taken := [name for name in ("conf", "log", "pid") if (folder / name).exists()]:
             raise UsageError(f"{folder / taken[0]} exists and is not a cluster's. Use another folder.")
 
     def _boot(self, options: Mapping[str, Any], task_managers: int) -> None:
         for path in (self.log_dir, self.folder / "pid", self._scratch):
             path.mkdir(exist_ok=True)
-        java = _find_java(options)
+        java = find_java(options.get("env.java.home"))
         with ThreadPoolExecutor() as pool:
             commands = pool.map(lambda role: self._command(java, role, options), _MAIN_CLASSES)
             self._state["commands"] = dict(zip(_MAIN_CLASSES, commands, strict=True))
@@ -310,9 +263,9 @@ class LocalCluster:
                 start_new_session=True,
             )
         self._children.append(child)
-        process = _Process(name, child.pid, _birth(child.pid))
+        process = _Process(name, child.pid, birth_of(child.pid))
         try:
-            _write_json(self._pid_file(name), asdict(process))
+            write_whole(self._pid_file(name), json.dumps(asdict(process)).encode())
         except BaseException:
             child.kill()
             raise
@@ -343,7 +296,8 @@ class LocalCluster:
             f"The cluster was not ready after {START_TIMEOUT_S:.0f} s.{problem} See {self.log_dir}."
         )
 
-    def _terminate(self, processes: list[_Process]) -> None:
+    def _terminate(self) -> None:
+        processes = self._processes()
         for number in (signal.SIGTERM, signal.SIGKILL):
             for process in reversed(processes):
                 process.signal(number)
@@ -355,6 +309,7 @@ class LocalCluster:
             raise SetupError(f"The processes {stuck} of the cluster in {self.folder} survived SIGKILL.")
         for process in processes:
             self._pid_file(process.name).unlink(missing_ok=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _pid_file(self, name: str) -> Path:
         return self.folder / "pid" / f"{name}.json"
@@ -367,7 +322,7 @@ class LocalCluster:
         return sorted(processes, key=lambda process: _number(process.name))
 
     def _save(self) -> None:
-        _write_json(self.folder / "cluster.json", self._state)
+        write_whole(self.folder / "cluster.json", json.dumps(self._state).encode())
 
 
 def _number(name: str) -> int:
@@ -388,12 +343,6 @@ def _locked(folder: Path) -> Iterator[None]:
         raise StorageError(f"The cluster's folder {folder} cannot be used: {error}") from None
 
 
-def _write_json(file: Path, content: Mapping[str, Any]) -> None:
-    unfinished = file.with_suffix(".part")
-    unfinished.write_text(json.dumps(content))
-    unfinished.replace(file)
-
-
 def _read_json(file: Path, keys: set[str]) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(content := json.loads(file.read_text()), dict) and keys <= content.keys():
@@ -404,28 +353,18 @@ def _read_json(file: Path, keys: set[str]) -> dict[str, Any]:
 
 
 def _free_ports(*ports: int) -> list[int]:
-    probes = []
+    with ExitStack() as probes:
+        return [probes.enter_context(_listen(port)).getsockname()[1] for port in ports]
+
+
+def _listen(port: int) -> socket.socket:
     try:
-        for port in ports:
-            try:
-                probes.append(socket.create_server((HOST, port)))
-            except OSError as error:
-                raise SetupError(
-                    f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Pass another with --port, "
-                    "or 0 for any free one."
-                ) from None
-        return [probe.getsockname()[1] for probe in probes]
-    finally:
-        for probe in probes:
-            probe.close()
-
-
-def _find_java(options: Mapping[str, Any]) -> str:
-    home = options.get("env.java.home") or os.environ.get("JAVA_HOME")
-    if java := shutil.which("java", path=str(Path(home, "bin")) if home else None):
-        return java
-    where = f"in {home}/bin" if home else "on the PATH"
-    raise SetupError(f"There is no java {where}. Install Java 17, or set JAVA_HOME to it.")
+        return socket.create_server((HOST, port))
+    except OSError as error:
+        raise SetupError(
+            f"Port {port} cannot be used: {os.strerror(error.errno or 0)}. Pass another with --port, or 0 "
+            "for any free one."
+        ) from None
 
 
 def _cause(output: str) -> str:

@@ -1,24 +1,31 @@
-"""Asking a JobManager's REST endpoint through Flink's own client, which knows its TLS options."""
+"""Asking a JobManager's REST endpoint."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+import http.client
+import json
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
-from pyflink.util.java_utils import add_jars_to_context_class_loader
-
-from flink_gpu.operators.failures import translate_everywhere
-from flink_gpu.operators.gateway import start_jvm
-from flink_gpu.operators.java import jar_path
+from flink_gpu.errors import SetupError
 
 
-@contextmanager
-def rest_client(options: Mapping[str, str]) -> Iterator[Any]:
-    """The Java `RestCluster` that Flink's options describe. What it cannot ask is a `SetupError`."""
-    jvm = start_jvm()
-    translate_everywhere()
-    add_jars_to_context_class_loader([jar_path().as_uri()])
-    connection = jvm.org.apache.flink.configuration.Configuration.fromMap(dict(options))
-    with closing(jvm.org.flinkgpu.jobs.RestCluster(connection)) as client:
-        yield client
+def ask(address: str, options: Mapping[str, Any], path: str) -> Any:
+    """The JSON at `path`, from the cluster that has these Flink options."""
+    texts = {key: str(value) for key, value in options.items()}
+    if texts.get("security.ssl.rest.enabled", texts.get("security.ssl.enabled", "")).lower() == "true":
+        from flink_gpu.operators.rest_client import rest_client
+
+        with rest_client(texts | {"execution.target": "remote", "rest.retry.max-attempts": "0"}) as client:
+            return json.loads(client.ask(path).toString())
+    # Without TLS, this spares the command a JVM. Unlike urllib, it never asks a proxy.
+    try:
+        with closing(http.client.HTTPConnection(address, timeout=10)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            if response.status != http.client.OK:
+                raise http.client.HTTPException(response.read().decode().partition("\\n")[0])
+            return json.load(response)
+    except (OSError, http.client.HTTPException, ValueError) as error:
+        raise SetupError(f"The cluster at {address} cannot be asked: {error}.") from None

@@ -16,13 +16,13 @@ from pyflink.datastream import StreamExecutionEnvironment
 from pyflink.table import EnvironmentSettings, StreamTableEnvironment, TableEnvironment
 
 from flink_gpu.checks import check_count
-from flink_gpu.cluster.configuration import read_options
-from flink_gpu.cluster.rest import rest_client
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge, client_needs
+from flink_gpu.operators.flink_config import read_options
 from flink_gpu.operators.gateway import drop_spare_class_loader, is_launched_here, start_jvm, variables
 from flink_gpu.operators.java import python_jars
 from flink_gpu.operators.pyflink_internals import WORKER_MODE_VARIABLE
+from flink_gpu.operators.rest_client import rest_client
 from flink_gpu.operators.sql import load_module
 from flink_gpu.runtime.options import Options
 

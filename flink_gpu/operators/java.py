@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from flink_gpu.cluster.configuration import flink_home, read_options
 from flink_gpu.errors import SetupError
 from flink_gpu.operators import class_archive
+from flink_gpu.operators.flink_config import conf_folder, flink_home, read_options, stock_java_flags
 
 JAVA_VERSION = 17
 _LOGGING = "log4j-cli.properties"
@@ -42,15 +42,18 @@ def python_jars() -> list[Path]:
     return list(_home().glob("opt/flink-python*.jar"))
 
 
+def find_java(home: str | None = None) -> str:
+    """The program in `home`, else in JAVA_HOME, else on the PATH."""
+    home = home or os.environ.get("JAVA_HOME")
+    if java := shutil.which("java", path=str(Path(home, "bin")) if home else None):
+        return java
+    raise SetupError(f"No java was found {f'in {home}/bin' if home else 'on the PATH'}. {_ADVICE}")
+
+
 @cache
 def check_java() -> tuple[str, int]:
     """The Java that Flink will start, and its version."""
-    home = os.environ.get("JAVA_HOME")
-    java = shutil.which("java", path=str(Path(home, "bin")) if home else None)
-    if java is None:
-        raise SetupError(
-            f"No java was found {f'in JAVA_HOME ({home})' if home else 'on the PATH'}. {_ADVICE}"
-        )
+    java = find_java()
     reply = subprocess.run([java, "-version"], capture_output=True, text=True)
     found = re.search(r'version "(?:1\.)?(\d+)', reply.stderr + reply.stdout)
     if found is None or int(found[1]) < JAVA_VERSION:
@@ -60,12 +63,12 @@ def check_java() -> tuple[str, int]:
 
 def java_flags() -> str:
     """The flags of a JVM that may run embedded jobs."""
-    return _flags_beside(_chosen_flags(read_options(_settings_folder())))
+    return _flags_beside(_chosen_flags(read_options(conf_folder())))
 
 
 def launch_variables() -> dict[str, str]:
     """What PyFlink's JVM needs beside the user's settings, whose FLINK_CONF_DIR replaces all of Flink's."""
-    java, stock, folder = Path(check_java()[0]), flink_home() / "conf", _settings_folder()
+    java, stock, folder = Path(check_java()[0]), flink_home() / "conf", conf_folder()
     chosen = _chosen_flags(own := read_options(folder))
     flags, class_path = _flags_beside(chosen), _class_path()
     if not re.search(r"Xshare|SharedArchive|ArchiveClasses|AOTCache", flags + chosen):
@@ -92,10 +95,6 @@ def _home() -> Path:
     return Path(os.environ.get("FLINK_HOME") or flink_home())
 
 
-def _settings_folder() -> Path:
-    return Path(os.environ.get("FLINK_CONF_DIR") or flink_home() / "conf")
-
-
 def _chosen_flags(options: Mapping[str, Any]) -> str:
     """Those that the user gives Java in other ways than JVM_ARGS."""
     chosen = [str(value) for key, value in options.items() if key in _OPTIONS_FOR_JAVA]
@@ -104,7 +103,5 @@ def _chosen_flags(options: Mapping[str, Any]) -> str:
 
 def _flags_beside(chosen: str) -> str:
     """Flags for a JVM that moves rows, except where the user has chosen otherwise."""
-    # Flink opens Java's modules to itself with these.
-    opening = read_options(flink_home() / "conf")["env.java.opts.all"]
     tuning = " ".join(flags for pattern, flags in _TUNING.items() if not re.search(pattern, chosen))
-    return " ".join([opening, os.environ.get("JVM_ARGS", tuning)])
+    return " ".join([stock_java_flags(), os.environ.get("JVM_ARGS", tuning)])

@@ -19,6 +19,18 @@ def start_time(pid: int) -> int | None:
     return None if not status or status[0] in "ZX" else int(status[19])
 
 
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def birth_of(pid: int) -> str | None:
+    """The boot and tick at which a process began. None once its last thread, and so its ports, are gone."""
+    status = _status(pid)
+    if not status or (status[0] in "ZX" and int(status[17]) <= 1):
+        return None
+    return f"{boot_id()}/{status[19]}"
+
+
 def parent_of(pid: int) -> int:
     status = _status(pid)
     return int(status[1]) if status else 0

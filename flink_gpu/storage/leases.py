@@ -15,7 +15,6 @@ import time
 import uuid
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from flink_gpu.errors import StorageError
@@ -35,8 +34,7 @@ _renewing = threading.Lock()
 @cache
 def _machine() -> str:
     """Equal for processes that can see one another's ids."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    return f"{processes.boot_id()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
 
 
 class Lease:

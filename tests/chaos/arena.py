@@ -16,6 +16,7 @@ from flink_gpu.cluster.local import LocalCluster
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cleanup import collect
 from tests.chaos.client import Client
+from tests.support.clusters import add_task_manager
 
 HANG_SECONDS = 150
 HEARTBEAT_SECONDS = 15
@@ -102,7 +103,7 @@ class Arena:
             self.client = self._start_client()
         while len(self.cluster.task_manager_pids) < 2:
             with mock.patch.dict(os.environ, self._variables):
-                self.cluster.add_task_manager()
+                add_task_manager(self.cluster)
 
     def leftovers(self):
         """The jobs, processes and files that should be gone when no program runs."""

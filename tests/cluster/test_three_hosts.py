@@ -18,7 +18,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from flink_gpu.cluster.configuration import flink_home, write_configuration
+from flink_gpu.cluster.configuration import write_configuration
+from flink_gpu.operators.flink_config import flink_home
 from tests.cluster import three_hosts_program as program
 from tests.support.hosts import hosts
 from tests.support.s3 import s3_server

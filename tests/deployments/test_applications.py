@@ -11,8 +11,9 @@ import psutil
 import pytest
 import requests
 
-from flink_gpu.cluster.configuration import flink_home, write_configuration
+from flink_gpu.cluster.configuration import write_configuration
 from flink_gpu.cluster.local import LocalCluster
+from flink_gpu.operators.flink_config import flink_home
 from tests.support.flink import IS_FLINK_2_2
 from tests.support.hosts import free_port
 from tests.support.java import example_jar

@@ -17,6 +17,7 @@ import flink_gpu as gpu
 from flink_gpu.cluster.local import LocalCluster
 from flink_gpu.operators.java import check_java
 from flink_gpu.runtime.processes import start_time
+from tests.support.clusters import add_task_manager
 from tests.support.sessions import eventually
 from tests.support.tables import in_jvm
 
@@ -102,7 +103,7 @@ def test_a_gang_waits_for_slots_as_long_as_its_own_timeout_says(session):
     with ThreadPoolExecutor(1) as pool:
         before, waiting = jobs(), pool.submit(ranks, "120 s")
         eventually(lambda: jobs() > before, 60)
-        session.add_task_manager()
+        add_task_manager(session)
         assert waiting.result() == [3, 3, 3]
 
 

@@ -16,7 +16,7 @@ from pyflink.common import JobStatus
 from pyflink.java_gateway import get_gateway
 
 import flink_gpu as gpu
-from flink_gpu.cluster.configuration import flink_home
+from flink_gpu.operators.flink_config import flink_home
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.java import check_java, jar_path, java_flags
 from tests.support.sessions import eventually

@@ -5,7 +5,7 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-from flink_gpu.cluster.configuration import flink_home
+from flink_gpu.operators.flink_config import flink_home
 from flink_gpu.operators.java import jar_path
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "java"
