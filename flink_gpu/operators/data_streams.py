@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from pyflink.common import Types
 from pyflink.datastream import DataStream, StreamExecutionEnvironment
@@ -15,9 +15,6 @@ from flink_gpu.operators.environment import udfs_in_processes
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.java import jar_path
 from flink_gpu.operators.pyflink_internals import LazyStream, java_of
-
-if TYPE_CHECKING:
-    from flink_gpu.operators.flow import Flow
 
 TIMESTAMP = "$timestamp"
 """The column that carries each record's timestamp, as in Java's `StreamColumns`."""
@@ -45,16 +42,30 @@ class StreamColumns:
         return stream.__dict__["_flink_gpu_columns"]
 
 
-class FlowStream(LazyStream):
+class RowProducer(Protocol):
+    """What a stream needs of the flow behind it."""
+
+    def note_planned(self) -> None: ...
+
+    def rows(self) -> Any: ...
+
+    @property
+    def first_uid(self) -> str | None: ...
+
+
+Producer = TypeVar("Producer", bound=RowProducer)
+
+
+class FlowStream(LazyStream, Generic[Producer]):
     """An ordinary DataStream of rows that remembers its flow, until another operator takes it."""
 
-    def __init__(self, flow: Flow, origin: StreamColumns, unchanged: frozenset[str]) -> None:
+    def __init__(self, flow: Producer, origin: StreamColumns, unchanged: frozenset[str]) -> None:
         self.flow, self.origin, self.unchanged = flow, origin, unchanged
 
     def plan(self) -> Any:
         self.flow.note_planned()
         records = self.origin.java.records(self.flow.rows(), sorted(self.unchanged))
-        uid = next((flow.uid for flow in self.flow.sessions if flow.uid is not None), None)
+        uid = self.flow.first_uid
         for number, step in enumerate(self.origin.java.steps(records) if uid is not None else ()):
             if step.getUid() is None:
                 step.setUid(f"{uid}-{number}")

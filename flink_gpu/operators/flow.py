@@ -154,6 +154,10 @@ class Flow:
         return next((stage.uid for stage in self.stages if stage.uid is not None), None)
 
     @property
+    def first_uid(self) -> str | None:
+        return next((flow.uid for flow in self.sessions if flow.uid is not None), None)
+
+    @property
     def rowtime(self) -> str | None:
         name = self.source.rowtime if isinstance(self.source, RowInput) else None
         is_lost = any(stage.shape in ("flat", "groups") or name in stage.outputs for stage in self.stages)
@@ -386,7 +390,7 @@ def default_parallelism(table: Table | DataStream) -> int:
     return bridge_of(table).parallelism()
 
 
-def _as_flow(stream: DataStream) -> FlowStream:
+def _as_flow(stream: DataStream) -> FlowStream[Flow]:
     if isinstance(stream, FlowStream) and not stream.is_planned:
         return stream
     origin = StreamColumns.of(stream)

@@ -15,7 +15,7 @@ from flink_gpu.runtime.devices import CPU, Device
 from flink_gpu.runtime.discovery import host_memory
 from flink_gpu.runtime.options import Options
 from flink_gpu.storage.cache import BlockCache, File
-from flink_gpu.worker import functions
+from flink_gpu.worker import instances
 from flink_gpu.worker.protocol import Channel, Header
 
 # Of the memory that a worker may use. Training's needs are not known, so its input must leave it room.
@@ -49,7 +49,7 @@ class Account:
     def give_way(self, device: Device) -> bool:
         """Free some of `device`: unused models, then cached blocks, then other workers'. False if none."""
         tier = self._cache.device if device.is_accelerator else self._cache.host
-        has_freed = functions.forget_unused(device)
+        has_freed = instances.forget_unused(device)
         if not has_freed and (has_freed := tier.shrink(tier.used // 2)):
             tier.budget = tier.used  # The next block would only take the room again.
         if has_freed:
@@ -62,7 +62,7 @@ class Account:
             return False
         self._is_training, tier = True, self._cache.device
         kept = min(tier.bytes_of(spared), int(_KEPT_FOR_TRAINING * self._allowed))
-        has_freed = tier.shrink(kept, spared) | functions.forget_unused(self._device)
+        has_freed = tier.shrink(kept, spared) | instances.forget_unused(self._device)
         if has_freed:
             self._release()
         return self._ask("reclaim", everything=True) or has_freed
@@ -70,7 +70,7 @@ class Account:
     def forget(self, gone: Collection[File]) -> None:
         """Drop the blocks that have been deleted, and the models of jobs that have ended."""
         has_freed = bool(gone) and self._cache.forget(gone)
-        if functions.forget_ended_jobs() or (has_freed and self._device.is_accelerator):
+        if instances.forget_ended_jobs() or (has_freed and self._device.is_accelerator):
             self._release()
 
     def _claim(self, wanted: int) -> int:
@@ -103,7 +103,7 @@ class Account:
     def _shrink(self, request: Header) -> None:
         has_freed = self._cache.device.shrink(request["bytes"])
         if request["is_urgent"]:
-            has_freed |= functions.forget_unused(self._device)
+            has_freed |= instances.forget_unused(self._device)
             if request["bytes"]:
                 self._cache.device.budget = min(self._cache.device.budget, request["bytes"])
         self._release()

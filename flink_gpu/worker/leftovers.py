@@ -10,7 +10,7 @@ from typing import Any
 import wrapt
 
 from flink_gpu.runtime.devices import Device
-from flink_gpu.worker import functions, user_code
+from flink_gpu.worker import instances, user_code
 from flink_gpu.worker.account import release_unused
 
 
@@ -66,7 +66,7 @@ class Leftovers:
                 # A failed kernel leaves the CUDA context unusable for good.
                 device.synchronize()
                 # A kept model may hold a CUDA graph, which points into the libraries' scratch space.
-                release_unused(device, with_scratch=not (self._sessions or functions.keeps_any()))
+                release_unused(device, with_scratch=not (self._sessions or instances.keeps_any()))
             except RuntimeError:
                 return False
             rendezvous = sys.modules.get("flink_gpu.distributed.rendezvous")
@@ -84,6 +84,6 @@ class Leftovers:
         if self._is_changed and not self._sessions and self._original is not None:
             self._is_spoilt |= not torch_flags.restore(self._original)
             # A constructor may have set them, and must then run again.
-            functions.forget_unused()
+            instances.forget_unused()
             self._latest, self._is_changed = self._original, False
             self._report(False)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flink_gpu.runtime import counters, memory
 from flink_gpu.runtime.blobs import Blob
@@ -22,11 +22,9 @@ from flink_gpu.storage.following import Follower
 from flink_gpu.storage.location import open_store
 from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.worker import output
+from flink_gpu.worker.account import Account
+from flink_gpu.worker.leftovers import Leftovers
 from flink_gpu.worker.protocol import Header, shortened
-
-if TYPE_CHECKING:
-    from flink_gpu.worker.account import Account
-    from flink_gpu.worker.leftovers import Leftovers
 
 _LEAST_HAND_OVER_SECONDS = 20
 # Asking torch for the pool's size takes as long as a small batch.

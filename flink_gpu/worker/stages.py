@@ -29,7 +29,8 @@ from flink_gpu.storage.table_rows import StoredRows, is_dense
 from flink_gpu.worker import bad_rows, groups, inference
 from flink_gpu.worker.bad_rows import ROW_ERRORS, RowCountError
 from flink_gpu.worker.cutting import Cutter, ExactBatches
-from flink_gpu.worker.functions import Function, blame, blaming, load_function
+from flink_gpu.worker.functions import blame, blaming, load_function
+from flink_gpu.worker.instances import Function
 from flink_gpu.worker.plan import Stage
 from flink_gpu.worker.results import by_output, is_kept, owner_of
 from flink_gpu.worker.session import Session, logger
