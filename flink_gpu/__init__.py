@@ -3,9 +3,7 @@
 Public names load on first use, so importing the package starts neither a JVM nor CUDA.
 """
 
-from typing import Any
-
-from flink_gpu.runtime.interrupts import import_whole
+from flink_gpu.runtime.lazy_names import lazy_names
 
 __version__ = "0.1.0"
 
@@ -52,18 +50,5 @@ _NAMES_BY_MODULE = {
     "operators.training": ("train",),
     "runtime.discovery": ("devices",),
 }
-_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = sorted([*_SUBMODULES, *_MODULE_OF])
-
-
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_whole(f"{__name__}.{name}")
-    if name in _MODULE_OF:
-        return getattr(import_whole(f"{__name__}.{_MODULE_OF[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__, __getattr__, __dir__ = lazy_names(__name__, _NAMES_BY_MODULE, _SUBMODULES)

@@ -9,12 +9,10 @@ The data belongs to its authors, named in `DATASETS`. Check their terms before p
 from __future__ import annotations
 
 import hashlib
-import http.client
 import io
 import os
 import shutil
 import tarfile
-import urllib.request
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,13 +20,11 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from flink_gpu.errors import DataError, StorageError, UsageError
+from flink_gpu.storage.downloads import MOST_BYTES, fetch
 from flink_gpu.storage.replacing import file_digest, replacing
 from flink_gpu.storage.user_cache import cache_folder
 
 __all__ = ["DATASETS", "Dataset", "Files", "download"]
-
-_TIMEOUT_SECONDS = 60
-_MOST_BYTES = 1 << 28
 
 
 class Files(NamedTuple):
@@ -103,7 +99,7 @@ def download(name: str, folder: str | os.PathLike[str] | None = None, *, mirror:
             continue
         url = f"{(mirror or dataset.base_url).rstrip('/')}/{dataset.archive or f'{split}.txt'}"
         if url not in fetched:
-            fetched = {url: _fetch(url)}
+            fetched = {url: fetch(url, "Check the network, or pass a mirror.")}
         text = _member(fetched[url], f"{split}.txt", url) if dataset.archive else fetched[url]
         if not _matches(text, dataset.sha256[split]):
             raise DataError(
@@ -118,14 +114,6 @@ def _matches(text: bytes, sha256: str) -> bool:
     return any(hashlib.sha256(form).hexdigest() == sha256 for form in (text, text.replace(b"\r\n", b"\n")))
 
 
-def _fetch(url: str) -> bytes:
-    try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            return response.read(_MOST_BYTES)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise StorageError(f"Cannot download {url}: {error}. Check the network, or pass a mirror.") from error
-
-
 def _member(archive: bytes, name: str, url: str) -> bytes:
     """Read one file into memory. Nothing is extracted, so no path in the archive reaches the disk."""
     try:
@@ -134,7 +122,7 @@ def _member(archive: bytes, name: str, url: str) -> bytes:
                 if member.isfile() and PurePosixPath(member.name).name == name:
                     file = tar.extractfile(member)
                     assert file is not None
-                    return file.read(_MOST_BYTES)
+                    return file.read(MOST_BYTES)
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise DataError(f"{url} is not a whole archive. Try again, or pass another mirror.") from error
     raise DataError(f"{url} holds no {name}. Pass another mirror.")

@@ -15,17 +15,24 @@ from flink_gpu.storage.user_cache import cache_folder
 
 app = typer.Typer(help="Run a JobManager and TaskManagers on this machine.", no_args_is_help=True)
 
-DEFAULT_FOLDER = cache_folder("cluster")
-Folder = Annotated[Path, typer.Option("--dir", help="Folder for the configuration, logs and pid files.")]
+Folder = Annotated[
+    Path,
+    typer.Option(
+        "--dir",
+        default_factory=lambda: cache_folder("cluster"),
+        show_default="~/.cache/flink-gpu/cluster",
+        help="Folder for the configuration, logs and pid files.",
+    ),
+]
 
 
 @app.command()
 def start(
+    folder: Folder,
     task_managers: Annotated[int, typer.Option(help="TaskManager processes.")] = 2,
     slots: Annotated[int, typer.Option(help="Slots in each TaskManager.")] = 2,
     port: Annotated[int, typer.Option(help="REST and web port on 127.0.0.1; 0 takes a free one.")] = 8081,
     options: FlinkOptions = None,
-    folder: Folder = DEFAULT_FOLDER,
 ) -> None:
     """Start a cluster on loopback, and return when it is ready."""
     cluster = LocalCluster.start(folder, task_managers, slots, port, parse(options))
@@ -37,7 +44,7 @@ def start(
 
 @app.command()
 def status(
-    folder: Folder = DEFAULT_FOLDER,
+    folder: Folder,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the cluster's TaskManagers, slots and jobs. Exits with 1 unless it answers."""
@@ -62,7 +69,7 @@ def status(
 
 
 @app.command()
-def stop(folder: Folder = DEFAULT_FOLDER) -> None:
+def stop(folder: Folder) -> None:
     """Stop the cluster and its jobs. Logs and persisted tables stay."""
     try:
         cluster = LocalCluster.open(folder)

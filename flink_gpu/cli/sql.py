@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import urllib.request
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,6 +20,7 @@ from flink_gpu.cli.flink_options import Cluster, FlinkOptions, parse
 from flink_gpu.errors import SetupError
 from flink_gpu.operators.flink_config import conf_folder, flink_home, read_options, write_options, write_whole
 from flink_gpu.operators.java import check_java, jar_path, java_flags
+from flink_gpu.storage.downloads import fetch
 from flink_gpu.storage.user_cache import cache_folder
 
 _MAVEN = "https://repo.maven.apache.org/maven2"
@@ -106,19 +106,12 @@ def _gateway(cache: Path) -> list[Path]:
     if not jar.exists():
         url = f"{_MAVEN}/org/apache/flink/{_GATEWAY}/{version}/{jar.name}"
         typer.echo(f"Downloading {url}", err=True)
-        content, checksum = _download(url, jar), _download(f"{url}.sha1", jar)
+        advice = f"Fetch the jar yourself, to {jar}."
+        content, checksum = fetch(url, advice), fetch(f"{url}.sha1", advice)
         if hashlib.sha1(content).hexdigest().encode() not in checksum:
             raise SetupError(f"{url} fails its checksum, and was not kept. Try again.")
         write_whole(jar, content)
     return [jar]
-
-
-def _download(url: str, jar: Path) -> bytes:
-    try:
-        with urllib.request.urlopen(url, timeout=60) as reply:
-            return reply.read()
-    except OSError as error:
-        raise SetupError(f"Cannot download {url}: {error}. Fetch the jar yourself, to {jar}.") from None
 
 
 def _run(command: list[str], variables: dict[str, str], *, is_script: bool) -> int:

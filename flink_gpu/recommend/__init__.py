@@ -3,9 +3,7 @@
 Names load on first use, so a worker that needs the embedding layer does not import PyFlink.
 """
 
-from typing import Any
-
-from flink_gpu.runtime.interrupts import import_whole
+from flink_gpu.runtime.lazy_names import lazy_names
 
 _NAMES_BY_MODULE = {
     "compute.recommend.config": ("TrainingConfig",),
@@ -20,16 +18,5 @@ _NAMES_BY_MODULE = {
     "recommend.model": ("Model",),
     "recommend.training": ("fit_features", "train"),
 }
-_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = sorted(_MODULE_OF)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULE_OF:
-        return getattr(import_whole(f"flink_gpu.{_MODULE_OF[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__, __getattr__, __dir__ = lazy_names(__name__, _NAMES_BY_MODULE)
