@@ -30,6 +30,7 @@ Location = Annotated[
 @app.command("list")
 def list_tables(location: Location = None) -> None:
     """Show each named table's rows, size and columns, and what is kept for savepoints."""
+    from flink_gpu.runtime.types import describe_columns
     from flink_gpu.storage.cleanup import collect
 
     store = _store(location)
@@ -46,7 +47,7 @@ def list_tables(location: Location = None) -> None:
                     table.level,
                     f"{datetime.fromtimestamp(table.created):%Y-%m-%d %H:%M}",
                     Text(", ".join(table.key)),
-                    Text(", ".join(f"{column} {type_.text}" for column, type_ in table.schema.items())),
+                    Text(describe_columns(table.schema)),
                 )
         except StorageError as failure:
             listing.add_row(Text(name), *[""] * 6, Text(str(failure)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.formats.cells import CellRows, read_rows
 from flink_gpu.formats.headers import is_table_header, unique_names
@@ -17,7 +18,7 @@ from flink_gpu.formats.json_lines import refuse_json
 from flink_gpu.formats.layout import TextLayout, find_layout, find_marks, telling_skipped
 from flink_gpu.formats.lines import TextSplit
 from flink_gpu.formats.listing import Paths, find_files
-from flink_gpu.formats.scan import INFER_BYTES, Columns, Scan, Types, check_bytes, check_columns, key_types
+from flink_gpu.formats.scan import INFER_BYTES, Columns, Scan, Types, check_columns, key_types
 from flink_gpu.formats.values import MISSING, TypeGuess, parse_type, without_missing
 
 MAX_COLUMNS = 20_000
@@ -66,7 +67,7 @@ def scan_csv(
 ) -> CsvScan:
     """Plans the reading of delimited text. docs/files.md describes the options."""
     options, files, named = TextOptions(**text_options), find_files(path), len(names or [])
-    check_bytes("infer_bytes", INFER_BYTES if infer_bytes is None else infer_bytes)
+    infer_bytes = None if infer_bytes is None else check_count(infer_bytes, "infer_bytes")
     if isinstance(nulls, str):
         raise UsageError(f"nulls is a list: write [{nulls!r}].")
     heads = refuse_json(first_heads(files, options))

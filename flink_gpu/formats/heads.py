@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import UsageError
 from flink_gpu.formats.cells import IN_DOUBT, REMARK, CellRows, read_rows
 from flink_gpu.formats.dialect import SPACES, Dialect
 from flink_gpu.formats.files import File
 from flink_gpu.formats.lines import LineBlock, TextSplit, whole_file
-from flink_gpu.formats.scan import SPLIT_BYTES, check_bytes
+from flink_gpu.formats.scan import SPLIT_BYTES
 from flink_gpu.formats.values import is_number, is_text
 
 _HEAD_ROWS = 200
@@ -36,7 +37,7 @@ class TextOptions:
     split_bytes: int = SPLIT_BYTES
 
     def __post_init__(self) -> None:
-        check_bytes("split_bytes", self.split_bytes)
+        self.split_bytes = check_count(self.split_bytes, "split_bytes")
         mark, quote = self.delimiter or "", self.quote
         is_mark = isinstance(mark, str) and re.fullmatch(r".?|[^\w\r\n]+", mark) and quote not in [*mark]
         for name, valid, expected in (

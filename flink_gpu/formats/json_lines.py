@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.formats.cells import CellRows
 from flink_gpu.formats.edge_roles import are_roles, named_roles
@@ -25,7 +26,6 @@ from flink_gpu.formats.scan import (
     SPLIT_BYTES,
     Columns,
     Scan,
-    check_bytes,
     check_columns,
     key_types,
 )
@@ -112,7 +112,7 @@ def scan_json(
     split_bytes: int = SPLIT_BYTES,
 ) -> JsonScan:
     """Plans the reading of JSON Lines. A field or a type that the first `infer_bytes` lack is an error."""
-    check_bytes("infer_bytes", INFER_BYTES if infer_bytes is None else infer_bytes)
+    infer_bytes = None if infer_bytes is None else check_count(infer_bytes, "infer_bytes")
     if columns is not None and not columns:
         raise UsageError("columns must name at least one column.")
     files, options = find_files(path), TextOptions(encoding=encoding, split_bytes=split_bytes)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.formats import scan
 from flink_gpu.formats.files import File
@@ -18,7 +19,7 @@ from flink_gpu.formats.listing import Paths, find_files
 from flink_gpu.formats.scan import BATCH_BYTES, SPLIT_BYTES, Columns, Scan, Split, Types
 from flink_gpu.runtime.conforming import decoded, leaves
 from flink_gpu.runtime.types import sql_type_of
-from flink_gpu.storage.paths import for_each, is_uri
+from flink_gpu.storage.paths import RemotePath, for_each
 
 MAX_NESTING = 32
 _SPARK = b"org.apache.spark.version"
@@ -52,7 +53,7 @@ def scan_parquet(
     path: Paths, *, columns: Sequence[str] | None = None, split_bytes: int = SPLIT_BYTES
 ) -> ParquetScan:
     """Plans the reading of Parquet files. Only `columns` are read, and only their types must suit Flink."""
-    scan.check_bytes("split_bytes", split_bytes)
+    split_bytes = check_count(split_bytes, "split_bytes")
     if columns is not None and not columns:
         raise UsageError("columns must name at least one column.")
     files = find_files(path)
@@ -89,7 +90,8 @@ def scan_parquet(
 @contextmanager
 def _open(file: File, int96_unit: str) -> Iterator[pq.ParquetFile]:
     # Without a buffer size PyArrow loads whole column chunks, however large.
-    options = {"buffer_size": (8 if is_uri(file.source) else 1) << 20, "page_checksum_verification": True}
+    megabytes = 8 if isinstance(file.source, RemotePath) else 1
+    options = {"buffer_size": megabytes << 20, "page_checksum_verification": True}
     with file.open(as_stored=True) as stream:
         yield pq.ParquetFile(stream, pre_buffer=False, coerce_int96_timestamp_unit=int96_unit, **options)
 

@@ -98,11 +98,6 @@ def check_columns(wanted: Sequence[str], present: Sequence[str], path: str) -> N
     require_columns(present, wanted, path)
 
 
-def check_bytes(name: str, size: int) -> None:
-    if not isinstance(size, int) or size < 1:
-        raise UsageError(f"{name} must be a positive number of bytes, not {size!r}.")
-
-
 def check_length(file: File, length: int) -> None:
     if not 1 <= length <= MAX_VECTOR_LENGTH:
         raise DataError(f"{file.path} has vectors of length {length:,}; the limit is {MAX_VECTOR_LENGTH:,}.")

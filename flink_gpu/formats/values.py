@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flink_gpu.checks import is_kind
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime import types
 
@@ -89,7 +90,7 @@ def without_missing(texts: pa.StringArray, missing: Sequence[str] = MISSING) -> 
 
 def convert(texts: pa.Array, type_: pa.DataType, marks: str = ".", inferred: bool = False) -> pa.Array:
     """`texts` as `type_`, or a ValueError. An inferred type refuses what it would alter, such as `007`."""
-    if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_):
+    if is_kind(type_, "numbers"):
         plain = (marks[0] == "." or not holds_any(texts, ".,")) and _plain_numbers(texts, type_, inferred)
         return plain or _numbers(texts, type_, marks, inferred)
     if pa.types.is_boolean(type_) and inferred:

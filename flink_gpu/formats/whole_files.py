@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from flink_gpu.checks import check_count
 from flink_gpu.errors import DataError
 from flink_gpu.formats.files import File
 from flink_gpu.formats.listing import Paths, find_files
-from flink_gpu.formats.scan import BATCH_BYTES, Columns, Scan, Split, check_bytes, runs
+from flink_gpu.formats.scan import BATCH_BYTES, Columns, Scan, Split, runs
 from flink_gpu.storage.paths import for_each
 
 MAX_FILE_BYTES = 1 << 30
@@ -37,7 +38,7 @@ class WholeFileScan(Scan):
 
 def scan_files(path: Paths, *, split_bytes: int = BATCH_BYTES) -> WholeFileScan:
     """Plans the reading of files as they are stored. Nothing is decompressed."""
-    check_bytes("split_bytes", split_bytes)
+    split_bytes = check_count(split_bytes, "split_bytes")
     files = find_files(path, checksums=False)
     if (largest := max(files, key=lambda file: file.size)).size > MAX_FILE_BYTES:
         raise DataError(

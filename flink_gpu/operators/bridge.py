@@ -142,11 +142,6 @@ class Bridge:
     def client_needs_json(self) -> str:
         return json.dumps({**self.python_needs(), "client": sys.executable})
 
-    def run(self, rows: Any, name: str, store: BlockStore | None = None) -> None:
-        """Run a stream to its end as a job of its own."""
-        self.jvm.planning.TableBridge.requireBounded(rows, name)
-        self.launch(lambda jobs: jobs.job(rows, name), name, store)
-
     def launch(
         self,
         make_job: Callable[[Any], Any],

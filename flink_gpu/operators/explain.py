@@ -14,6 +14,7 @@ from flink_gpu.operators.flow import BlockInput, FileInput, Flow, FlowTable, Row
 from flink_gpu.operators.pyflink_internals import java_of
 from flink_gpu.runtime import discovery
 from flink_gpu.runtime.dispatch import choose_device
+from flink_gpu.runtime.types import describe_columns
 from flink_gpu.worker.plan import needed_columns
 
 
@@ -35,9 +36,10 @@ def explain(table: Table) -> str:
 def _describe(flow: Flow, number: int) -> str:
     lines = [f"Session {number} on {_device(flow)}", f"  source  {_source(flow)}"]
     for position, stage in enumerate(flow.stages):
-        outputs = ", ".join(f"{name} {type_.text}" for name, type_ in stage.outputs.items())
         label = "fused " if position or not isinstance(flow.source, RowInput) else "stage "
-        lines.append(f"  {label}  {stage.name}({', '.join(stage.inputs)}) -> {outputs}")
+        lines.append(
+            f"  {label}  {stage.name}({', '.join(stage.inputs)}) -> {describe_columns(stage.outputs)}"
+        )
     return "\n".join(lines)
 
 
@@ -49,7 +51,7 @@ def _source(flow: Flow) -> str:
         return f"persisted table{named} ({size}), read by the workers"
     if isinstance(source, FileInput):
         scan = source.scan
-        columns = ", ".join(f"{name} {type_.text}" for name, type_ in source.schema.items())
+        columns = describe_columns(source.schema)
         files = scan.files if isinstance(scan, WholeFileScan) else {split.file for split in scan.splits}
         summary = f"{len(files)} files in {len(scan.splits)} splits, read by the workers"
         keys = [f"from the names of folders: {', '.join(scan.keys)}"] if scan.keys else []

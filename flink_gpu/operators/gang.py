@@ -149,9 +149,8 @@ def _session(
 ) -> tuple[dict[str, Any], Any]:
     """The plan of a rank's session, and the Java stream that feeds the ranks, if one does."""
     if stream is None:
-        worker = {"device": placement.device, "exclusive": True, "stay_on_cpu": placement.stay_on_cpu}
-        session = {"name": f"GPU[{name}]", "source": {"kind": "none"}, "sink": sink, "worker": worker}
-        return session, None
+        worker = placement.needs([])
+        return {"name": f"GPU[{name}]", "source": {"kind": "none"}, "sink": sink, "worker": worker}, None
     flow = flow_of(stream)
     taken = flow.schema if columns is None else select_columns(flow.schema, columns)
     if not _reads_in_ranks(flow, placement, ranks):

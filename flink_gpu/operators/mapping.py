@@ -9,7 +9,7 @@ from typing import Any
 
 from pyflink.table.types import DataType
 
-from flink_gpu.checks import check_count
+from flink_gpu.checks import check_choice, check_count, check_text
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.operators.flow import (
     SAME_PARALLELISM,
@@ -21,6 +21,7 @@ from flink_gpu.operators.flow import (
 )
 from flink_gpu.operators.pyflink_internals import type_text
 from flink_gpu.runtime.blobs import Blob, pack
+from flink_gpu.runtime.error_text import first_line
 from flink_gpu.runtime.types import SqlType, parse_type, select_columns
 from flink_gpu.worker.functions import is_generator
 from flink_gpu.worker.inference import is_module
@@ -118,9 +119,9 @@ def function_stage(
 ) -> Stage:
     if not callable(fn):
         raise UsageError(f"A function, class or torch module is needed, not a {type(fn).__name__}.")
-    library = library or ("torch" if _is_module_or_its_class(fn) else "array")
-    if library not in LIBRARIES:
-        raise UsageError(f"Unknown library {library!r}. Use 'array', 'torch', 'pandas' or 'arrow'.")
+    library = check_choice(
+        library or ("torch" if _is_module_or_its_class(fn) else "array"), "library", LIBRARIES
+    )
     if not isinstance(outputs, Mapping) or not outputs or not all(isinstance(key, str) for key in outputs):
         raise UsageError('outputs maps each new column to its type, as in {"score": "FLOAT"}.')
     return Stage(
@@ -137,11 +138,8 @@ def function_stage(
 def with_batching(
     stage: Stage, batch_size: int | None, on_error: str, error_column: str | None, uid: str | None
 ) -> Stage:
-    if on_error not in ("raise", "null"):
-        raise UsageError(f"on_error must be 'raise' or 'null', not {on_error!r}.")
-    for name, value in {"error_column": error_column, "uid": uid}.items():
-        if value is not None and not (isinstance(value, str) and value):
-            raise UsageError(f"{name} must be text that is not empty, not {value!r}.")
+    on_error = check_choice(on_error, "on_error", ("raise", "null"))
+    error_column = None if error_column is None else check_text(error_column, "error_column")
     if error_column is not None and on_error != "null":
         raise UsageError('error_column is only filled with on_error="null". Pass that too.')
     if error_column in stage.outputs:
@@ -157,7 +155,7 @@ def with_batching(
         batch_size=None if batch_size is None else check_count(batch_size, "batch_size"),
         on_error=on_error,
         error_column=error_column,
-        uid=uid,
+        uid=None if uid is None else check_text(uid, "uid"),
     )
 
 
@@ -175,10 +173,9 @@ def pickle_function(name: str, value: object) -> Blob:
     except StorageError:
         raise
     except Exception as failure:
-        reason = str(failure).strip().splitlines()[0]
         raise UsageError(
-            f"{name} cannot be sent to the workers: {reason}\nLet it refer to no table, environment, "
-            "open file or lock. A class can make such things in its constructor, on the worker."
+            f"{name} cannot be sent to the workers: {first_line(failure)}\nLet it refer to no table, "
+            "environment, open file or lock. A class can make such things in its constructor, on the worker."
         ) from None
 
 

@@ -61,6 +61,10 @@ def is_data_set_name(name: str) -> bool:
     )
 
 
+def staging_name(target: P) -> str:
+    return f".{target.name}.{uuid.uuid4().hex[:12]}"
+
+
 def staging_pattern(target: P) -> str:
     return f".{glob.escape(target.name)}.{'[0-9a-f]' * 12}"
 
@@ -68,7 +72,7 @@ def staging_pattern(target: P) -> str:
 @contextmanager
 def staging_for(target: Path) -> Iterator[Path]:
     """A folder beside `target`, and no more open than it."""
-    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}")
+    staging = target.with_name(staging_name(target))
     try:
         _settle_abandoned(target)
         staging.mkdir(parents=True)

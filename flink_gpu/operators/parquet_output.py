@@ -11,10 +11,9 @@ from pyflink.table import Table
 from flink_gpu.formats.parquet_writer import ParquetPartWriter
 from flink_gpu.operators import parquet_folder, parquet_remote
 from flink_gpu.operators.flow import Flow, flow_of
-from flink_gpu.operators.persistence import commit, stopped_early
-from flink_gpu.runtime.types import arrow_schema, schema_to_json
+from flink_gpu.operators.persistence import stopped_early, write_files
+from flink_gpu.runtime.types import arrow_schema
 from flink_gpu.storage.paths import AnyPath, Location, RemotePath, locate
-from flink_gpu.worker.plan import RECEIPT
 
 _PART_LIST = "_parts.json"
 
@@ -47,9 +46,7 @@ def _write_parts(flow: Flow, staging: AnyPath) -> list[str]:
         if isinstance(staging, RemotePath)
         else {"folder": str(staging)}
     )
-    columns = {"takes": schema_to_json(flow.schema), "columns": schema_to_json(RECEIPT)}
-    receipts = flow.into({"kind": "parquet", **place, **columns}, list(flow.schema), "write_parquet")
-    commit(flow.bridge, receipts, {"kind": "commit-parquet", **place, "list": _PART_LIST}, "write_parquet")
+    write_files(flow, "parquet", {**place, "list": _PART_LIST}, "write_parquet")
     if not (staging / _PART_LIST).exists():
         raise stopped_early("write_parquet")
     if parts := json.loads((staging / _PART_LIST).read_bytes()):

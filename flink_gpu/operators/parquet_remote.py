@@ -13,7 +13,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from flink_gpu.errors import StorageError, UsageError
-from flink_gpu.operators.parquet_folder import is_data_set_name, parts_to_replace, staging_pattern
+from flink_gpu.operators.parquet_folder import (
+    is_data_set_name,
+    parts_to_replace,
+    staging_name,
+    staging_pattern,
+)
 from flink_gpu.storage.paths import INCOMPLETE, RemotePath, for_each
 from flink_gpu.storage.replacing import copy_file
 
@@ -26,7 +31,7 @@ _ITSELF = ""
 def staging_for(target: RemotePath) -> Iterator[RemotePath]:
     """A hidden folder beside `target`."""
     _settle_abandoned(target)
-    staging = target.parent / f".{target.name}.{uuid.uuid4().hex[:12]}"
+    staging = target.parent / staging_name(target)
     try:
         staging.mkdir()
         (staging / ".open").touch()  # S3 has no empty folders, and workers look for this one.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from pyflink.table import Table, TableEnvironment
 from pyflink.table.table_result import TableResult
 
+from flink_gpu.checks import check_choice
 from flink_gpu.errors import JobError, UsageError
 from flink_gpu.operators import lifetime
 from flink_gpu.operators.bridge import Bridge
@@ -36,7 +37,7 @@ from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.changes import Change, Committer
 from flink_gpu.storage.cleanup import collect, collect_table
 from flink_gpu.storage.leases import Lease
-from flink_gpu.storage.manifests import Manifest, check_level
+from flink_gpu.storage.manifests import LEVELS, Manifest
 from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.storage.targets import Target
 from flink_gpu.storage.writing import BlockWriter
@@ -69,9 +70,8 @@ def persist(
         key: The column or columns that identify a row. Unset, those of the table that is changed.
         device: The device whose workers write, and so first cache, a table that no GPU call made.
     """
-    level = None if level is None else check_level(level)
-    if mode not in _MODES:
-        raise UsageError(f"Unknown mode {mode!r}. Use 'replace', 'append' or 'upsert'.")
+    level = None if level is None else check_choice(level, "level", LEVELS)
+    mode = check_choice(mode, "mode", _MODES)
     flow = unplanned_flow(table)
     bridge, store = flow.bridge, flow.bridge.store()
     if name is None:
@@ -183,17 +183,22 @@ def write_unnamed(
     return store.commit(lease.generation, flow.schema, level, blocks)
 
 
-def commit(
-    bridge: Bridge, receipts: object, sink: dict[str, object], action: str, store: BlockStore | None = None
+def write_files(
+    flow: Flow, kind: str, place: Mapping[str, Any], action: str, store: BlockStore | None = None
 ) -> None:
-    """Run the writers whose `receipts` these are, and then the committer `sink`."""
+    """Run the flow into the sink `kind`, whose committer then lists the finished files at `place`."""
+    bridge, receipt = flow.bridge, schema_to_json(plan.RECEIPT)
+    writer = {"kind": kind, "takes": schema_to_json(flow.schema), "columns": receipt, **place}
+    receipts = flow.into(writer, list(flow.schema), action)
     committer = {
         "name": "GPU[commit]",
         "source": plan.ring(plan.RECEIPT),
-        "sink": {"takes": schema_to_json(plan.RECEIPT), "columns": [], **sink},
+        "sink": {"kind": f"commit-{kind}", "takes": receipt, "columns": [], **place},
         "worker": {"device": "cpu"},
     }
-    bridge.run(bridge.jvm.operators.Sessions.commit(receipts, bridge.spec(committer)), action, store)
+    committed = bridge.jvm.operators.Sessions.commit(receipts, bridge.spec(committer))
+    bridge.jvm.planning.TableBridge.requireBounded(committed, action)
+    bridge.launch(lambda jobs: jobs.job(committed, action), action, store)
 
 
 def stopped_early(action: str) -> JobError:
@@ -209,12 +214,8 @@ def _write_blocks(
     if device is not None:
         flow = flow.through_flink() if flow.stages and flow.placement.device != device else flow
         flow = flow if flow.stages else Flow(bridge, flow.source, placement=Placement(device))
-    columns, receipts = schema_to_json(flow.schema), schema_to_json(plan.RECEIPT)
-    target = {"root": store.root, "generation": lease.generation, "level": level}
-    written = flow.into(
-        {"kind": "blocks", "takes": columns, "columns": receipts, **target}, list(flow.schema), action
-    )
-    commit(bridge, written, {"kind": "commit-blocks", **target}, action, store)
+    place = {"root": store.root, "generation": lease.generation, "level": level}
+    write_files(flow, "blocks", place, action, store)
     folder = store.folder(lease.generation)
     if not folder.has(plan.WRITTEN):
         raise stopped_early(action)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.devices import Array, Device, copy_of, is_tensor, to_host
+from flink_gpu.runtime.shares import share_bounds
 from flink_gpu.runtime.types import Schema, SqlType
 
 
@@ -181,7 +182,7 @@ class ColumnBatch:
             return
         count = -(-self.rows // most_rows)
         for piece in range(count):
-            yield self.slice(self.rows * piece // count, self.rows * (piece + 1) // count)
+            yield self.slice(*share_bounds(self.rows, piece, count))
 
     def slice(self, start: int, stop: int) -> ColumnBatch:
         return ColumnBatch(
@@ -217,6 +218,16 @@ def offsets_of(array: pa.Array) -> np.ndarray:
     if len(array) == 0:
         return np.zeros(1, np.int32)
     return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+
+
+def children_of(array: pa.Array) -> list[pa.Array]:
+    """The elements, the keys and values, or the fields of the rows that are not NULL."""
+    array = array.drop_null() if array.null_count else array
+    if pa.types.is_struct(array.type):
+        return array.flatten()
+    offsets = offsets_of(array)
+    elements = array.values.slice(offsets[0], offsets[-1] - offsets[0])
+    return elements.flatten() if pa.types.is_map(array.type) else [elements]
 
 
 def dense_view(array: pa.Array, width: int | None = None) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from flink_gpu.errors import DataError
-from flink_gpu.runtime.batches import ArrowColumn, Column, DenseColumn, offsets_of
+from flink_gpu.runtime.batches import ArrowColumn, Column, DenseColumn, children_of
 from flink_gpu.runtime.conforming import convert_numbers
 from flink_gpu.runtime.containers import as_array, to_arrow
 from flink_gpu.runtime.devices import Array, is_tensor, to_host
@@ -95,11 +95,5 @@ def _check_values(array: pa.Array, type_: SqlType) -> None:
         if any(value.days or value.nanoseconds for value in array.drop_null().to_pylist()):
             raise ValueError("an interval of months has days or nanoseconds too")
     elif type_.children:
-        array = array.drop_null() if array.null_count else array
-        if not pa.types.is_struct(array.type):
-            offsets = offsets_of(array)
-            array = array.values.slice(offsets[0], offsets[-1] - offsets[0])
-            if len(type_.children) == 1:
-                return _check_values(array, type_.children[0])
-        for field, child in zip(array.flatten(), type_.children, strict=True):
+        for field, child in zip(children_of(array), type_.children, strict=True):
             _check_values(field, child)

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from flink_gpu.runtime import builds
+from flink_gpu.runtime.error_text import first_line
 
 PROBE_SECONDS = 120
 _DRIVER = "libcuda.so.1"
@@ -164,7 +165,7 @@ def _probe_gpu(index: int) -> DeviceInfo:
     except RuntimeError as failure:
         is_wrong_build = "no kernel image" in str(failure)
         repair = _torch_repair() if is_wrong_build else "run `nvidia-smi` to see what holds the card"
-        problem = f"torch cannot run on it ({_first_line(failure)}); {repair}"
+        problem = f"torch cannot run on it ({first_line(failure)}); {repair}"
         return replace(found, problem=problem, repair=repair, may_recover=not is_wrong_build)
     try:
         import cupy
@@ -173,10 +174,6 @@ def _probe_gpu(index: int) -> DeviceInfo:
             (cupy.ones(1) + 1).get()
     except Exception as failure:
         repair = cupy_repair(str(torch.version.cuda))
-        problem = f"CuPy cannot run on it ({_first_line(failure)}); {repair}"
+        problem = f"CuPy cannot run on it ({first_line(failure)}); {repair}"
         return replace(found, cupy_problem=problem, repair=repair, may_recover=is_out_of_memory(failure))
     return found
-
-
-def _first_line(failure: BaseException) -> str:
-    return (str(failure).strip() or repr(failure)).splitlines()[0]

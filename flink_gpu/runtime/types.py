@@ -285,6 +285,10 @@ def arrow_schema(schema: Schema) -> pa.Schema:
     return pa.schema([(name, column.arrow) for name, column in schema.items()])
 
 
+def describe_columns(schema: Schema) -> str:
+    return ", ".join(f"{name} {type_.text}" for name, type_ in schema.items())
+
+
 def schema_to_json(schema: Schema) -> list[dict[str, str]]:
     return [{"name": name, "type": column.text} for name, column in schema.items()]
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.checks import check_text
+from flink_gpu.errors import StorageError
 from flink_gpu.runtime.types import Schema
 from flink_gpu.storage import blocks
 from flink_gpu.storage.blocks import BLOCK_FILE, GENERATION, Block
@@ -46,9 +47,7 @@ class Snapshot:
 
 
 def check_name(name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise UsageError(f"A persisted table's name is a non-empty string, not {name!r}.")
-    return name
+    return check_text(name, "A persisted table's name")
 
 
 def hash_of(name: str) -> str:
@@ -90,14 +89,11 @@ class BlockStore:
         if name is not None:
             self._register(name)
         lease = Lease(self.leases, new_generation(name, seed))
-        try:
+        with lease.released_on_failure():
             self.folder(lease.generation).create()
             self.folder(lease.generation).touch(OPEN)
             if name is not None:
                 self.generations.sync()
-        except BaseException:
-            lease.release()
-            raise
         return lease
 
     def require_open(self, generation: str) -> None:
@@ -170,11 +166,8 @@ class BlockStore:
         head = self.head(name)
         while head.generation != DROPPED:
             lease = Lease(self.leases, head.generation, grace)
-            try:
+            with lease.released_on_failure():
                 before, head = head, self.head(name)
-            except BaseException:
-                lease.release()
-                raise
             # Unchanged, the head proves that the lease came before any deletion.
             if head.generation == before.generation:
                 return head.version, self._opened(lease)
@@ -213,11 +206,8 @@ class BlockStore:
         )
 
     def _opened(self, lease: Lease) -> Snapshot:
-        try:
+        with lease.released_on_failure():
             return Snapshot(self.manifest(lease.generation), lease)
-        except BaseException:
-            lease.release()
-            raise
 
     def _register(self, name: str) -> None:
         """Give the name a log. A release that only knows format 1 then refuses it, and deletes nothing."""

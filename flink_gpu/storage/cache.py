@@ -167,8 +167,9 @@ class BlockCache:
         self.device = Tier(device_budget)
         self.host = Tier(host_budget)
 
-    def keys(self) -> list[CacheKey]:
-        return self.device.keys() + self.host.keys()
+    def held_files(self) -> set[str]:
+        """The names of the blocks of which either tier holds something."""
+        return {key.file for key in self.device.keys() + self.host.keys()}
 
     def files(self) -> set[File]:
         return self.device.files() | self.host.files()

@@ -65,11 +65,8 @@ class Committer:
         removed = bytes_before + added - snapshot.manifest.bytes
         if change.target.replaces and not any(block.deleted for block in snapshot.manifest.blocks):
             return snapshot
-        try:
+        with snapshot.lease.released_on_failure():
             return self._compacted(change.target.name, snapshot, added + max(removed, 0))
-        except BaseException:
-            snapshot.lease.release()
-            raise
 
     def create(self, target: Target) -> None:
         """Make the table, without rows, unless it exists."""

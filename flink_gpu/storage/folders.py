@@ -31,12 +31,6 @@ class DamagedError(StorageError):
     """A stored file does not match its checksum."""
 
 
-def absolute_location(location: str | os.PathLike[str]) -> str:
-    """A URI as it is, and a path as it reads from any working directory."""
-    text = os.fspath(location)
-    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
-
-
 @lru_cache(maxsize=16)
 def file_system(location: str) -> tuple[fs.FileSystem, str]:
     if "://" not in location:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flink_gpu.errors import StorageError, UsageError
+from flink_gpu.errors import StorageError
 from flink_gpu.runtime.types import schema_from_json
 from flink_gpu.storage.block_store import BlockStore, NoTableError, Snapshot
 from flink_gpu.storage.manifests import Manifest
@@ -89,10 +89,7 @@ class Follower:
     def _newest(self) -> Snapshot:
         # No grace: after a restart, a follower takes the newest version in any case.
         snapshot = self._store.resolve(str(self._name), self._grace if self._refresh is None else 0)
-        try:
+        with snapshot.lease.released_on_failure():
             declared = schema_from_json(self._reference["declared"])
             check_declaration(str(self._name), declared, snapshot.manifest.schema)
-        except UsageError:
-            snapshot.lease.release()
-            raise
         return snapshot

@@ -13,18 +13,20 @@ import re
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime import processes
+from flink_gpu.storage.blocks import GENERATION
 from flink_gpu.storage.folders import Folder, MissingFileError
 
 RENEW_SECONDS = 60
 EXPIRY_SECONDS = 15 * 60
 
-_LEASE = re.compile(r"([0-9a-f]{32}-)?[0-9a-f]{32}\.([0-9a-f]{32}|reserved|kept-[0-9a-z-]+)")
+_LEASE = re.compile(GENERATION.pattern + r"\.([0-9a-f]{32}|reserved|kept-[0-9a-z-]+)")
 # Always there, so that a listing without it is known to have failed.
 _WITNESS = "listed"
 _held: set[Lease] = set()
@@ -59,6 +61,14 @@ class Lease:
         # A file that stays behind expires.
         with suppress(StorageError):
             self._folder.delete_file(self.file)
+
+    @contextmanager
+    def released_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.release()
+            raise
 
     def __enter__(self) -> Lease:
         return self

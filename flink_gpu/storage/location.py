@@ -10,14 +10,14 @@ from pathlib import Path
 
 from flink_gpu.errors import StorageError
 from flink_gpu.storage.block_store import BlockStore
-from flink_gpu.storage.folders import absolute_location
 
 _TABLES = Path("flink-gpu", "tables")
 
 
 def open_store(setting: str | None, identity: str | None = None) -> BlockStore:
     """The store that `gpu.persist.dir` names. `identity` is a file that a job's client sees in it."""
-    store = BlockStore(str(_default_folder()) if setting is None else absolute_location(setting))
+    root = str(_default_folder()) if setting is None else setting
+    store = BlockStore(root if "://" in root else os.path.abspath(os.path.expanduser(root)))
     if identity is not None and not store.top.has(identity):
         raise StorageError(
             f"{store.top.path} is another folder on {os.uname().nodename} than on the job's client: the "

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from flink_gpu.errors import UsageError
+from flink_gpu.checks import check_choice
 from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json, schema_to_json
 from flink_gpu.storage.blocks import Block
 
@@ -98,7 +98,7 @@ class Manifest:
             root,
             generation,
             schema,
-            check_level(record["level"]),
+            check_choice(record["level"], "level", LEVELS),
             blocks,
             float(record["created"]),
             int(record["version"]),
@@ -115,9 +115,3 @@ def _upgraded(generation: str, record: Mapping[str, Any]) -> dict[str, Any]:
         for block, start in zip(record["blocks"], starts, strict=False)
     ]
     return {**record, "blocks": blocks, "key": (), "version": 0, "next_id": starts[-1], "writers": {}}
-
-
-def check_level(level: str) -> str:
-    if level not in LEVELS:
-        raise UsageError(f"Unknown level {level!r}. Use 'device', 'host' or 'disk'.")
-    return level

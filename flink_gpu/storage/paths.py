@@ -213,14 +213,6 @@ Location = str | os.PathLike[str] | RemotePath
 """What a user may give as a path."""
 
 
-def is_uri(location: object) -> bool:
-    return (
-        looks_like_uri(location)
-        if isinstance(location, str | os.PathLike)
-        else isinstance(location, RemotePath)
-    )
-
-
 def as_path(location: Location, argument: str = "The path") -> AnyPath:
     """A local path as it is, or what a URI names. A URI's bucket must exist."""
     if isinstance(location, RemotePath):

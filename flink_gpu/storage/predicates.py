@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flink_gpu.checks import is_kind
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema, SqlType, select_columns
 from flink_gpu.storage.blocks import Block, as_numbers, is_time
@@ -142,7 +143,7 @@ def as_array(values: Sequence[Any], type_: SqlType) -> pa.Array:
 
 def _kind_of(arrow: pa.DataType) -> str | None:
     kinds = pa.types
-    if kinds.is_integer(arrow) or kinds.is_floating(arrow) or kinds.is_decimal(arrow):
+    if is_kind(arrow, "numbers"):
         return "number"
     if kinds.is_timestamp(arrow):
         return "instant" if arrow.tz else "timestamp"

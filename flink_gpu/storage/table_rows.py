@@ -67,7 +67,7 @@ class StoredRows:
 
     def cached_fraction(self) -> float:
         """How much of this range's blocks the cache holds."""
-        held = {key.file for key in self._cache.keys()}  # noqa: SIM118
+        held = self._cache.held_files()
         rows = sum(stop - start for block, start, stop in self._parts() if block.file in held)
         return rows / max(self.rows, 1)
 

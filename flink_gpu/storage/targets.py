@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime.types import Schema, SqlType, parse_type, schema_from_json
+from flink_gpu.runtime.batches import children_of
+from flink_gpu.runtime.types import Schema, SqlType, describe_columns, parse_type, schema_from_json
 from flink_gpu.storage.blocks import HIDDEN
 from flink_gpu.storage.key_search import require_comparable
 from flink_gpu.storage.manifests import Manifest
@@ -80,7 +81,7 @@ class Target:
                 found = f"stores it as {stored[name].text}" if name in stored else "has no such column"
                 raise UsageError(
                     f"Column {name!r} is {type_.text}, but the persisted table {self.name!r} {found}.\n"
-                    f"Write some or all of {describe(stored)}, or replace the table."
+                    f"Write some or all of {describe_columns(stored)}, or replace the table."
                 )
 
     def _require_all_columns(self, declared: Schema, stored: Schema) -> None:
@@ -88,7 +89,7 @@ class Target:
             others = {name: type_ for name, type_ in stored.items() if name not in declared}
             raise UsageError(
                 f"INSERT OVERWRITE would destroy the columns of {self.name!r} that are not declared: "
-                f"{describe(others)}.\nDeclare them too, or set 'sink.drop-columns' = 'true'."
+                f"{describe_columns(others)}.\nDeclare them too, or set 'sink.drop-columns' = 'true'."
             )
 
 
@@ -100,12 +101,8 @@ def check_declaration(name: str, declared: Schema, stored: Schema) -> None:
             found = "has no such column" if own is None else f"stores it as {own.text}"
             raise UsageError(
                 f"Column {column!r} is declared {type_.text}, but the persisted table {name!r} {found}.\n"
-                f"Declare some or all of: {describe(stored)}."
+                f"Declare some or all of: {describe_columns(stored)}."
             )
-
-
-def describe(schema: Schema) -> str:
-    return ", ".join(f"{name} {type_.text}" for name, type_ in schema.items())
 
 
 def allows_more_nulls(loose: SqlType, strict: SqlType) -> bool:
@@ -117,13 +114,7 @@ def breaks_not_null(array: pa.Array, type_: SqlType) -> bool:
     """Whether the array has a NULL, at any depth, where its type forbids one."""
     if array.null_count and not type_.nullable:
         return True
-    if not type_.children:
-        return False
-    array = array.drop_null()
-    if pa.types.is_map(array.type):
-        array = array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field]))).flatten()
-    parts = [array.flatten()] if pa.types.is_list(array.type) else array.flatten()
-    return any(map(breaks_not_null, parts, type_.children))
+    return bool(type_.children) and any(map(breaks_not_null, children_of(array), type_.children))
 
 
 def _not_null(type_: SqlType) -> SqlType:

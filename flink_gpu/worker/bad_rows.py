@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from flink_gpu.errors import DataError, FlinkGpuError, FunctionError
+from flink_gpu.errors import DataError, FunctionError
 from flink_gpu.runtime.batches import ColumnBatch
+from flink_gpu.runtime.error_text import first_line
 
 Attempt = Callable[[np.ndarray], ColumnBatch]
 """Gives the outputs for the rows at these positions."""
@@ -62,10 +63,6 @@ def first_bad_row(attempt: Attempt, rows: np.ndarray) -> int | None:
 def describe(batch: ColumnBatch, row: int, inputs: Sequence[str]) -> str:
     values = {name: batch.columns[name].slice(row, row + 1).arrow()[0].as_py() for name in inputs}
     return ", ".join(f"{name} = {_brief.repr(value)}" for name, value in values.items())
-
-
-def first_line(failure: FlinkGpuError) -> str:
-    return str(failure).partition("\n")[0]
 
 
 def add_line(failure: BaseException, line: str) -> None:

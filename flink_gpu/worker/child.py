@@ -16,6 +16,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from flink_gpu.errors import GangError, WorkerError
 from flink_gpu.runtime import processes
 from flink_gpu.runtime.options import Options
 from flink_gpu.worker import protocol
@@ -121,12 +122,8 @@ class Child:
 
     def death_notice(self, rank: int | None) -> Header:
         if rank is None:
-            return {"type": "error", "kind": "WorkerError", "message": f"The device worker {self.obituary}"}
-        return {
-            "type": "error",
-            "kind": "GangError",
-            "message": f"The process of rank {rank} {self.obituary}",
-        }
+            return protocol.error_header(WorkerError(f"The device worker {self.obituary}"))
+        return protocol.error_header(GangError(f"The process of rank {rank} {self.obituary}"))
 
     def kill(self, cause: str | None = None) -> None:
         """End the worker and whatever it has started."""

@@ -30,9 +30,6 @@ class NamedSource:
         else:
             leases.let_go(BlockStore(table["root"]).leases, table["generation"], ticket["holder"])
 
-    def held(self) -> list[float]:
-        return []
-
     def _find(self, name: str, declared: Any) -> Mapping[str, Any]:
         """The name's newest version, which then waits for the job's readers."""
         store = self._context.store

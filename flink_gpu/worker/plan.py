@@ -27,6 +27,8 @@ SCAN_POSITION = "$next"
 WRITTEN = "written.json"
 """The file in which a job leaves its client the blocks that it wrote."""
 RECEIPT: Schema = {"receipt": parse_type("STRING")}
+# Only the JVM sets the first two, and the uid belongs to the whole plan.
+_NOT_SENT = ("labels", "is_pyflinks", "uid")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,26 +100,12 @@ class Stage:
         return schema | self.outputs
 
     def to_json(self, blobs: list[Blob]) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "inputs": list(self.inputs),
+        named = self.function
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in _NOT_SENT} | {
             "outputs": schema_to_json(self.outputs),
-            "shape": self.shape,
-            "library": self.library,
-            "function": f"{named.__module__}:{named.__name__}" if callable(named := self.function) else named,
+            "function": f"{named.__module__}:{named.__name__}" if callable(named) else named,
             "pickled": None if self.pickled is None else add_blob(blobs, self.pickled),
-            "constants": dict(self.constants),
             "blobs": {name: add_blob(blobs, blob) for name, blob in self.blobs.items()},
-            "tables": dict(self.tables),
-            "trusted": self.trusted,
-            "keep": self.keep,
-            "literals": list(self.literals),
-            "exact": list(self.exact),
-            "shrinks": self.shrinks,
-            "batch_size": self.batch_size,
-            "on_error": self.on_error,
-            "error_column": self.error_column,
-            "keys": list(self.keys),
         }
 
     @staticmethod

@@ -32,6 +32,7 @@ from flink_gpu.worker.protocol import Channel, Header, error_header, is_same_use
 from flink_gpu.worker.ring import page_locked, reserve_ring, still_locked
 from flink_gpu.worker.session import CancelledError, Session
 from flink_gpu.worker.sinks import ParquetCommitter, ParquetSink, Sink
+from flink_gpu.worker.sources import BlockSource
 from flink_gpu.worker.table_sinks import BlockLister, BlockSink, StagedCommitter, TableCommitter
 
 SINKS: dict[str, type[Sink]] = {
@@ -124,7 +125,11 @@ class Worker:
             context.log.close()
         link.release_ring()
         healthy = self._leftovers.end_session(context.device) and not still_locked
-        report = {"files": user_code.loaded_files(), "holds": self._holdings(), "healthy": healthy}
+        report = {
+            "files": user_code.loaded_files(),
+            "holds": sorted(self._cache.held_files()),
+            "healthy": healthy,
+        }
         self._supervisor.send({"type": "cached", "bytes": self._cache.device.used})
         self._supervisor.send({"type": "ended", "lease": lease, **report})
         with suppress(CancelledError):
@@ -149,11 +154,9 @@ class Worker:
             run_rank(plan, context, link)
         else:
             pipeline = Pipeline(plan, SINKS[plan["sink"]["kind"]](plan["sink"], context, link), context, link)
-            link.offer(ring, {**description, "held": pipeline.source.held() if pipeline.source else []})
+            held = pipeline.source.held() if isinstance(pipeline.source, BlockSource) else []
+            link.offer(ring, {**description, "held": held})
             pipeline.serve()
-
-    def _holdings(self) -> list[str]:
-        return sorted({key.file for key in self._cache.keys()})  # noqa: SIM118
 
     def _forget_what_is_gone(self) -> None:
         while True:

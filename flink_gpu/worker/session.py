@@ -75,6 +75,10 @@ class Session:
     def batch_bytes(self) -> int:
         return self.options["gpu.batch.size"]
 
+    def rows_per_batch(self, rows: int, size: int) -> int:
+        """How many rows fill a batch, where `rows` of them take `size` bytes."""
+        return max(1, min(self.batch_bytes * rows // max(size, 1), self.options["gpu.batch.max-rows"]))
+
     @contextmanager
     def in_thread(self, role: Role = "compute") -> Iterator[None]:
         """Make this thread one of the session's: on its device, and counted."""

@@ -31,9 +31,6 @@ class Source(Protocol):
     def read(self, ticket: Spec) -> Iterator[ColumnBatch]:
         """The rows of `ticket["share"]`, one of `ticket["shares"]` that together hold each row once."""
 
-    def held(self) -> list[float]:
-        """How much of each share is cached in this worker."""
-
 
 def open_source(spec: Spec, context: Session, stages: Sequence[StageRunner]) -> Source | None:
     """The source that feeds `stages`, or None where rows come through the ring or not at all."""
@@ -46,19 +43,11 @@ def open_source(spec: Spec, context: Session, stages: Sequence[StageRunner]) -> 
     return kinds[spec["kind"]](spec, context) if spec["kind"] not in ("ring", "none") else None
 
 
-def _rows_per_batch(context: Session, rows: int, size: int) -> int:
-    fitting = context.batch_bytes * rows // max(size, 1)
-    return max(1, min(fitting, context.options["gpu.batch.max-rows"]))
-
-
 class EmptySource:
     """For a session that is only opened to learn where it would run."""
 
     def read(self, ticket: Spec) -> Iterator[ColumnBatch]:
         return iter(())
-
-    def held(self) -> list[float]:
-        return []
 
 
 class BlockSource:
@@ -113,14 +102,14 @@ class BlockSource:
         """What lies on the device goes through whole, but for limits that the user has set."""
         context, first = self._context, self._stages[0].stage if self._stages else None
         size = run.stored_bytes // (first.shrinks if first else 1)
-        if first is None or any(run.columns[name].on_device() is None for name in first.inputs):
-            return _rows_per_batch(context, run.rows, size)
+        is_resident = first and all(run.columns[name].on_device() is not None for name in first.inputs)
         given = context.options.given
-        if "gpu.batch.size" in given:
-            return _rows_per_batch(context, run.rows, size)
+        if not is_resident or "gpu.batch.size" in given:
+            return context.rows_per_batch(run.rows, size)
         return context.options["gpu.batch.max-rows"] if "gpu.batch.max-rows" in given else _MOST_WHOLE_ROWS
 
     def held(self) -> list[float]:
+        """How much of each share is cached in this worker."""
         if "table" not in self._spec:
             return []
         table, shares = self._context.open_table(self._spec["table"]), self._spec["shares"]
@@ -143,12 +132,9 @@ class FileSource:
                 for batch in self._scan.read(split, list(self._schema)):
                     yield from self._pieces(batch)
 
-    def held(self) -> list[float]:
-        return []
-
     def _pieces(self, batch: pa.RecordBatch) -> Iterator[ColumnBatch]:
         typed = ColumnBatch.from_arrow(self._schema, to_arrow_batch(batch, self._schema))
-        return typed.pieces(_rows_per_batch(self._context, batch.num_rows, batch.nbytes))
+        return typed.pieces(self._context.rows_per_batch(batch.num_rows, batch.nbytes))
 
 
 def assign_splits(sizes: list[int], shares: int) -> list[int]:

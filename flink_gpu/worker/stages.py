@@ -24,6 +24,7 @@ from flink_gpu.runtime.batches import (
 )
 from flink_gpu.runtime.casting import to_column
 from flink_gpu.runtime.devices import CPU, to_host
+from flink_gpu.runtime.error_text import first_line
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.table_rows import StoredRows, is_dense
 from flink_gpu.worker import bad_rows, groups, inference
@@ -118,7 +119,7 @@ class StageRunner:
                 if not is_out_of_memory and (produced or not self._may_run_on_cpu_only(failure)):
                     self._name_row(failure, piece)
                     raise
-                cause = (str(failure).strip() or "allocation failed").splitlines()[0]
+                cause = first_line(failure)
             # Outside the handler, the traceback no longer holds the failed attempt's arrays.
             if is_out_of_memory:
                 self._recover(piece, cause, produced)
@@ -189,8 +190,7 @@ class StageRunner:
 
     def _usual_rows(self, piece: ColumnBatch) -> int:
         """The most rows like these that a batch from the host would have."""
-        fitting = 2 * self._context.batch_bytes * piece.rows // max(piece.select(self.stage.inputs).nbytes, 1)
-        return max(1, min(fitting, self._context.options["gpu.batch.max-rows"]))
+        return self._context.rows_per_batch(2 * piece.rows, piece.select(self.stage.inputs).nbytes)
 
     def _fall_back(self, reason: str, piece: ColumnBatch) -> None:
         self._unload()
@@ -283,7 +283,7 @@ class StageRunner:
                 samples = np.unique(rows[[0, len(rows) // 2, -1]])[:, None]
                 if all(isinstance(bad_rows.outcome_of(attempt, row), str) for row in samples):
                     raise
-            error = bad_rows.first_line(failure)
+            error = first_line(failure)
         outputs, positions, errors = bad_rows.salvage(attempt, rows, error)
         counters.count("badRows", len(errors))
         self._bad_batches += bool(errors)
@@ -295,7 +295,8 @@ class StageRunner:
     def _describe(self, batch: ColumnBatch, row: int) -> str:
         return f"{self._inputs.place_of(row)}: {bad_rows.describe(batch, row, self.stage.inputs)}"
 
-    def _arguments(self, batch: ColumnBatch, shown: np.ndarray | None) -> list[Any]:
+    def _arguments(self, batch: ColumnBatch, shown: np.ndarray | None) -> tuple[list[Any], list[int]]:
+        """The function's arguments, and the ids of the arrays that own their memory."""
         stage, context = self.stage, self._context
         if context.faults.applies_to(self._device):
             needed = batch.select(stage.inputs).nbytes
@@ -305,14 +306,13 @@ class StageRunner:
             # Complete inputs are safe on whatever stream the function's libraries use.
             self._device.synchronize()
         self._in_users_hands = True
-        return arguments
+        return arguments, [id(owner_of(argument)) for argument in arguments]
 
     def _results(
         self, function: Function, batch: ColumnBatch, shown: np.ndarray | None
     ) -> Iterator[ColumnBatch]:
         """The outputs of the function's result, or of each of a generator's."""
-        arguments = self._arguments(batch, shown)
-        given = [id(owner_of(argument)) for argument in arguments]
+        arguments, given = self._arguments(batch, shown)
         first = self._take_turn(function, lambda: function.target(*arguments, **function.constants), given)
         if isinstance(first, ColumnBatch):
             yield first
@@ -326,8 +326,7 @@ class StageRunner:
     def _group_results(
         self, function: Function, batch: ColumnBatch, shown: np.ndarray | None
     ) -> Iterator[ColumnBatch]:
-        arguments = self._arguments(batch, shown)
-        given = [id(owner_of(argument)) for argument in arguments]
+        arguments, given = self._arguments(batch, shown)
 
         def call(parts: list[Any]) -> ColumnBatch:
             self._context.check_cancelled()

@@ -15,6 +15,7 @@ import torch
 
 from flink_gpu.compute.linalg.batch_functions import project
 from flink_gpu.errors import DataError, SetupError, StorageError, UsageError
+from flink_gpu.runtime.error_text import first_line
 from flink_gpu.runtime.types import SqlType, schema_from_json
 from flink_gpu.storage.paths import AnyPath, as_path, locate
 from flink_gpu.storage.table_rows import is_dense
@@ -167,8 +168,8 @@ class ExportedProgram(_Program):
             program = torch.export.load(contents)
         except Exception as failure:
             raise StorageError(
-                f"{file} cannot be loaded by torch {torch.__version__} ({_reason(failure)}). Write it with "
-                "torch.export.save."
+                f"{file} cannot be loaded by torch {torch.__version__} ({first_line(failure)}). Write it "
+                "with torch.export.save."
             ) from None
         examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
         given = map(examples.get, program.graph_signature.user_inputs)
@@ -213,7 +214,7 @@ class OnnxModel(_Program):
         try:
             self._session = onnxruntime.InferenceSession(source, settings, providers)
         except Exception as failure:
-            raise StorageError(f"{file} cannot be loaded as an ONNX model ({_reason(failure)}).") from None
+            raise StorageError(f"{file} cannot be loaded as an ONNX model ({first_line(failure)}).") from None
         taken = self._session.get_inputs()
         self._names = [each.name for each in taken]
         if set(self._names) == set(self._inputs):
@@ -237,10 +238,6 @@ def _onnx_example(taken: Any) -> _Example | None:
     name = taken.type.removeprefix("tensor(").removesuffix(")")
     dtype = getattr(torch, _ONNX_TYPES.get(name, name), None)
     return _Example(taken.shape, dtype) if isinstance(dtype, torch.dtype) else None
-
-
-def _reason(failure: Exception) -> str:
-    return (str(failure).strip() or type(failure).__name__).splitlines()[0]
 
 
 def _row_bounds(rows: Any, ranges: Mapping[Any, Any]) -> tuple[int, int]:

@@ -15,8 +15,7 @@ from flink_gpu.compute import bundles
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json
-from flink_gpu.storage.folders import absolute_location
-from flink_gpu.storage.paths import AnyPath, as_path
+from flink_gpu.storage.paths import AnyPath, locate
 from flink_gpu.worker.serving import SHARED_PATH, Columns
 
 Predictor = Callable[..., Any]
@@ -110,7 +109,7 @@ class TrainedModel:
     def __init__(
         self, path: str, version: str, inputs: Columns, outputs: Columns, device: torch.device
     ) -> None:
-        folder = as_path(absolute_location(path))
+        folder = locate(path)
         try:
             manifest = json.loads((folder / "model.json").read_bytes())
             opener = TRAINED.get(manifest.get("task")) or TRAINED[manifest["format"]]
