@@ -9,9 +9,6 @@ import torch
 
 from flink_gpu.runtime import memory
 
-SPLIT_PRODUCT_ERROR = 2.0**-19
-"""What three TF32 products of split factors lose beside float32, relative to the vectors' lengths."""
-
 
 def works(name: str, device: torch.device, agrees: Callable[[torch.device], bool]) -> bool:
     """Try a tensor-core kernel on a sample, and log why if it is not to be used."""

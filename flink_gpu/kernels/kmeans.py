@@ -10,15 +10,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 
 from flink_gpu.kernels import fused, host
-from flink_gpu.kernels.knn_bounds import rounding_error
 from flink_gpu.kernels.matmul import matmul
+from flink_gpu.kernels.score_terms import Scoring
 
 # With few clusters, a GPU's atomic additions would queue on the same sums; a product has no such wait.
 PRODUCT_CLUSTERS = 512
@@ -29,47 +28,6 @@ _MOST_DIFFERENCES = 1 << 20
 # Beyond this the centres leave the cache, and BLAS is faster.
 _CACHED_WEIGHT_BYTES = 256 << 10
 _DOUBTFUL = -1
-
-
-class Scoring(NamedTuple):
-    """A centre's score is `(row - origin) . weights + bias`: its squared distance, less the row's own part.
-
-    No centre further than `2 |row| + |best centre|` from the origin can beat the best. With `reach` the
-    lesser of that and `longest`, rounding moves two scores apart by at most
-    `error * reach * (2 |row| + reach) + least_slack`.
-    """
-
-    origin_D: torch.Tensor
-    weights_KD: torch.Tensor
-    biases_K: torch.Tensor
-    lengths_K: torch.Tensor
-    longest: float
-    error: float
-    least_slack: float
-    is_shifted: bool
-
-    @staticmethod
-    def of(centers_KD: torch.Tensor, dtype: torch.dtype) -> Scoring:
-        # The median, since one far centre would draw a mean away from all the others.
-        origin_D = centers_KD.median(dim=0).values.to(dtype)
-        offsets_KD = centers_KD - origin_D
-        lengths_K = torch.linalg.vector_norm(offsets_KD, dim=1)
-        # A shift costs the CPU a pass, so it is only made for rows that lie far from zero.
-        is_shifted = centers_KD.is_cuda or bool(origin_D.double().norm() > 16 * lengths_K.median())
-        if not is_shifted:
-            origin_D, offsets_KD = torch.zeros_like(origin_D), centers_KD
-            lengths_K = torch.linalg.vector_norm(offsets_KD, dim=1)
-        width, limits = centers_KD.shape[1], torch.finfo(dtype)
-        return Scoring(
-            origin_D,
-            weights_KD=(-2 * offsets_KD).to(dtype),
-            biases_K=lengths_K.square().to(dtype),
-            lengths_K=lengths_K.to(dtype),
-            longest=float(lengths_K.max().to(dtype)),
-            error=2 * rounding_error(width, dtype),
-            least_slack=4 * (width + 1) * limits.tiny,
-            is_shifted=is_shifted,
-        )
 
 
 class Assigner:

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flink_gpu.kernels.kmeans import Scoring
+from flink_gpu.kernels.score_terms import Scoring
 
 ROW_TILE, CENTER_TILE, WIDTH_TILE = 128, 64, 32
 SUMMED_ROWS, SUM_ROW_TILE, SUM_WIDTH_TILE = 2048, 32, 128

@@ -10,50 +10,21 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
 
 import torch
 
 from flink_gpu.kernels import fused, host
 from flink_gpu.kernels.matmul import matmul
+from flink_gpu.kernels.score_terms import GROUP, Terms
 
-GROUP = 16
-"""The rows in a group on a GPU, and the most on the CPU."""
 _TILE_SCORES = {"cpu": 1 << 19, "cuda": 1 << 26}
 _FEWEST_HOST_QUERIES, _WIDEST_ON_HOST = 24, 256
 # Less is not worth a compiler's run.
 _FEWEST_HOST_PRODUCTS = 1 << 24
 
 
-@dataclass(frozen=True)
-class Terms:
-    """What a metric makes of each row. A bias of -inf rules the row out, whatever it holds.
-
-    Rows are measured from `center`, if there is one. `norms` are their lengths after that and scaling.
-    """
-
-    norms_N: torch.Tensor
-    scales_N: torch.Tensor | None
-    biases_N: torch.Tensor | None
-    center_D: torch.Tensor | None
-    rules_out: bool
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.norms_N, self.scales_N, self.biases_N) if part is not None)
-
-    def of(self, rows: slice) -> Terms:
-        scales_N, biases_N = (None if part is None else part[rows] for part in (self.scales_N, self.biases_N))
-        return Terms(self.norms_N[rows], scales_N, biases_N, self.center_D, self.rules_out)
-
-
 def group_count(rows: int, group: int = GROUP) -> int:
     return -(-rows // group)
-
-
-def rounding_error(width: int, dtype: torch.dtype) -> float:
-    """Bound the error of a dot product of this type, on either route, relative to the vectors' lengths."""
-    return (width + 8) * torch.finfo(dtype).eps + (dtype == torch.float32) * fused.SPLIT_PRODUCT_ERROR
 
 
 def write_bounds(

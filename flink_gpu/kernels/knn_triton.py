@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from flink_gpu.kernels.knn_bounds import GROUP, Terms
+from flink_gpu.kernels.score_terms import GROUP, Terms
 
 ROW_TILE = 128
 WIDTH_TILE = 32

@@ -13,7 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from flink_gpu.kernels import embedding_step, kmeans, kmeans_triton, knn_bounds, knn_triton, selftest_triton
+from flink_gpu.kernels import embedding_step, kmeans_triton, knn_bounds, knn_triton, selftest_triton
+from flink_gpu.kernels.score_terms import Scoring, Terms
 
 compiled = {}
 
@@ -47,8 +48,8 @@ def search(metric, queries, width):
         rows = torch.empty(2 * count, width)[count:]
         norms, scales, biases = (torch.empty(count) for _ in range(3))
         terms = {
-            "cosine": knn_bounds.Terms(norms, scales, None, None, False),
-            "l2": knn_bounds.Terms(norms, None, biases, torch.empty(width), True),
+            "cosine": Terms(norms, scales, None, None, False),
+            "l2": Terms(norms, None, biases, torch.empty(width), True),
         }[metric]
         asked = queries + count % 17
         bounds = torch.empty(asked, count + knn_bounds.group_count(count))[:, count:]
@@ -59,7 +60,7 @@ def search(metric, queries, width):
 
 def cluster(count):
     rows, centers = torch.empty(count, 128), torch.ones(1 + count % 64, 128, dtype=torch.float64)
-    labels = kmeans_triton.labels(rows, centers, kmeans.Scoring.of(centers, torch.float32))
+    labels = kmeans_triton.labels(rows, centers, Scoring.of(centers, torch.float32))
     kmeans_triton.sums_and_sizes(rows, centers.float(), labels)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from flink_gpu.kernels import host, kmeans, knn_bounds, scatter
+from flink_gpu.kernels.score_terms import Terms
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
@@ -62,11 +63,11 @@ def test_a_round_of_k_means(dtype, offset, rows, width, k):
 @pytest.mark.parametrize("has_terms", [False, True])
 @pytest.mark.parametrize(("queries", "rows", "width"), [(24, 2801, 255), (97, 5003, 35)])
 def test_the_bounds_of_a_search(group, has_terms, queries, rows, width):
-    corpus, terms = normal(rows, width), knn_bounds.Terms(normal(rows).abs(), None, None, None, False)
+    corpus, terms = normal(rows, width), Terms(normal(rows).abs(), None, None, None, False)
     if has_terms:
         biases = normal(rows).flip(0)
         biases[:40], corpus[7] = -math.inf, math.nan
-        terms = knn_bounds.Terms(terms.norms_N, normal(rows), biases, normal(width), True)
+        terms = Terms(terms.norms_N, normal(rows), biases, normal(width), True)
     arguments = normal(queries, width), normal(queries).abs(), corpus, terms
     found, expected = torch.zeros(2, queries, knn_bounds.group_count(rows, group) + 2)
     assert knn_bounds._written_on_host(*arguments, found[:, 1:-1], group)

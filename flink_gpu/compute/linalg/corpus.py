@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from flink_gpu.errors import DataError
-from flink_gpu.kernels.knn_bounds import Terms, rounding_error
+from flink_gpu.kernels.score_terms import Terms, rounding_error
 
 # Beyond these lengths, products of float32 values overflow or vanish.
 SHORTEST, LONGEST = 1e-15, 1e15

@@ -17,7 +17,7 @@ import torch
 from flink_gpu.compute.linalg.corpus import Chunk, floats, prepare
 from flink_gpu.compute.linalg.knn import Best, workspace_bytes
 from flink_gpu.compute.linalg.stored_corpus import CorpusPart, StoredCorpus
-from flink_gpu.kernels.knn_bounds import Terms
+from flink_gpu.kernels.score_terms import Terms
 from flink_gpu.storage import key_search
 
 # What a row costs beyond its products, in the time of one query's: where it lies, and when it is gathered.

@@ -20,7 +20,8 @@ import torch
 from flink_gpu.compute.linalg.corpus import LONGEST, SHORTEST, Chunk, chunks_of, floats, width_mismatch
 from flink_gpu.compute.linalg.inputs import check_metric
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
-from flink_gpu.kernels.knn_bounds import GROUP, group_count, rounding_error, write_bounds
+from flink_gpu.kernels.knn_bounds import group_count, write_bounds
+from flink_gpu.kernels.score_terms import GROUP, rounding_error
 from flink_gpu.runtime import memory
 
 # Fewer queries at once would make the products wait for memory.

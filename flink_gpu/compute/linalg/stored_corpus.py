@@ -18,7 +18,7 @@ import pyarrow as pa
 import torch
 
 from flink_gpu.compute.linalg.corpus import Chunk, excluding, floats, prepare
-from flink_gpu.kernels.knn_bounds import Terms
+from flink_gpu.kernels.score_terms import Terms
 from flink_gpu.runtime.batches import IrregularVectorError
 from flink_gpu.runtime.devices import to_tensor
 from flink_gpu.storage import key_search
