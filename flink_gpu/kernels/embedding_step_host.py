@@ -33,12 +33,8 @@ class HostStep:
         (chunks, queries), negatives = relation_ids_CQ.shape, log_weights_CN.shape[1]
         count, dim = chunks * queries, entities_ED.shape[1]
         new = entities_ED.new_empty
-        query_CQD, positives, d_positives, losses = (
-            new(chunks, queries, dim),
-            new(count),
-            new(count),
-            new(count),
-        )
+        query_CQD = new(chunks, queries, dim)
+        positives, d_positives, losses = new(count), new(count), new(count)
         d_rows, d_relations = new(len(entity_ids), dim), new(count, relations_RD.shape[1])
         # A matrix this large would otherwise be mapped afresh, page by page, in every step.
         scores_CQN = self._scores_CQN.resize_(chunks, queries, negatives)

@@ -46,6 +46,11 @@ class HostModule:
         return getattr(self._library, function)(*c_arguments((*arguments, torch.get_num_threads())))
 
 
+def typed(function: str, values: torch.Tensor) -> str:
+    """The name of a C function's version for the float type of `values`."""
+    return f"{function}_float{8 * values.element_size()}"
+
+
 def _library(compiler: list[str], source: Path) -> ctypes.CDLL:
     cache = private_cache("kernels")
     kept = cache and cache / f"{source.stem}-{_version(compiler, source)}.so"

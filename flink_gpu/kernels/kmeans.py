@@ -80,7 +80,7 @@ class Assigner:
             from flink_gpu.kernels import kmeans_triton
 
             return kmeans_triton.sums_and_sizes(rows_ND, self._rounded_KD, labels_N)
-        return torch.cat([_sums(rows_ND.double(), labels_N, k), counts(labels_N, k)[:, None]], dim=1)
+        return _sums_and_sizes(rows_ND, labels_N, k)
 
     def squared_distances(self, rows_ND: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """From each row to its nearest centre, and the labels."""
@@ -152,7 +152,7 @@ def _agree_with_torch(device: torch.device) -> bool:
     centers_KD[-1] = centers_KD[-2] + 1e-9  # Only float64 tells these two apart.
     rows_ND = (centers_KD[torch.arange(300) % len(centers_KD)] * 1.01).float()
     labels_N = direct_distances(rows_ND.double(), centers_KD).argmin(dim=1)
-    expected = torch.cat([_sums(rows_ND.double(), labels_N, 70), counts(labels_N, 70)[:, None]], dim=1)
+    expected = _sums_and_sizes(rows_ND, labels_N, len(centers_KD))
     centers_KD, rows_ND = centers_KD.to(device), rows_ND.to(device)
     found_N = kmeans_triton.labels(rows_ND, centers_KD, Scoring.of(centers_KD, torch.float32))
     if not torch.equal(found_N.cpu(), labels_N):
@@ -167,7 +167,7 @@ def _host_kernels(rows_ND: torch.Tensor) -> Callable[..., object] | None:
     suits = not rows_ND.is_cuda and rows_ND.numel() >= _FEWEST_HOST_VALUES
     if not suits or (module := host.load("kmeans.c")[0]) is None:
         return None
-    return lambda name, *arguments: module.call(f"{name}_float{8 * rows_ND.element_size()}", *arguments)
+    return lambda name, *arguments: module.call(host.typed(name, rows_ND), *arguments)
 
 
 def _sure_labels(rows_ND: torch.Tensor, scores_NK: torch.Tensor, scoring: Scoring) -> torch.Tensor:
@@ -184,11 +184,14 @@ def _sure_labels(rows_ND: torch.Tensor, scores_NK: torch.Tensor, scoring: Scorin
     return best_N.masked_fill_(~is_sure_N, _DOUBTFUL)
 
 
-def _sums(rows_ND: torch.Tensor, labels_N: torch.Tensor, k: int) -> torch.Tensor:
+def _sums_and_sizes(rows_ND: torch.Tensor, labels_N: torch.Tensor, k: int) -> torch.Tensor:
+    rows_ND = rows_ND.double()
     if rows_ND.is_cuda and k <= PRODUCT_CLUSTERS:
-        return matmul(rows_ND.new_zeros((len(rows_ND), k)).scatter_(1, labels_N[:, None], 1).T, rows_ND)
-    if rows_ND.is_cuda:
+        sums_KD = matmul(rows_ND.new_zeros((len(rows_ND), k)).scatter_(1, labels_N[:, None], 1).T, rows_ND)
+    elif rows_ND.is_cuda:
         # Atomic additions come in any order, which float64 hides.
-        return rows_ND.new_zeros((k, rows_ND.shape[1])).index_add_(0, labels_N, rows_ND)
-    entries = (np.ones(len(rows_ND)), labels_N.numpy(), np.arange(len(rows_ND) + 1))
-    return torch.from_numpy(scipy.sparse.csc_array(entries, shape=(k, len(rows_ND))) @ rows_ND.numpy())
+        sums_KD = rows_ND.new_zeros((k, rows_ND.shape[1])).index_add_(0, labels_N, rows_ND)
+    else:
+        entries = (np.ones(len(rows_ND)), labels_N.numpy(), np.arange(len(rows_ND) + 1))
+        sums_KD = torch.from_numpy(scipy.sparse.csc_array(entries, shape=(k, len(rows_ND))) @ rows_ND.numpy())
+    return torch.cat([sums_KD, counts(labels_N, k)[:, None]], dim=1)

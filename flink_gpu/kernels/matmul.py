@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return _cublas_matmul(library, left, right)
 
 
-def _cublas_matmul(library: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def _cublas_matmul(library: ctypes.CDLL, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     with torch.cuda.device(left.device):
         # torch binds the handle to the current stream, and sets its math mode anew before its own calls.
         handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
@@ -51,7 +51,7 @@ def _cublas_matmul(library: Any, left: torch.Tensor, right: torch.Tensor) -> tor
         return sgemm(functools.partial(library.cublasSgemm_v2, handle), left, right)
 
 
-def sgemm(routine: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def sgemm(routine: Callable[..., int], left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Multiply through a column-major `routine` that takes cublasSgemm's arguments after the handle."""
     (rows, inner), columns = left.shape, right.shape[1]
     product = left.new_empty((rows, columns))
@@ -84,7 +84,7 @@ def _check(status: int) -> None:
 
 
 @functools.cache
-def _checked_cublas(device: torch.device) -> Any:
+def _checked_cublas(device: torch.device) -> ctypes.CDLL | None:
     """Return the cuBLAS that torch has loaded, if it multiplies a sample exactly on `device`."""
     try:
         library = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).split('.')[0]}")

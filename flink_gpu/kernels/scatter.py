@@ -21,7 +21,7 @@ def shifted_sums(rows_ND: torch.Tensor, shift_D: torch.Tensor) -> torch.Tensor |
     if not suits or (module := host.load("scatter.c")[0]) is None:
         return None
     totals = torch.zeros((width + 1, width), dtype=torch.float64)
-    name = f"scatter_float{8 * rows_ND.element_size()}"
+    name = host.typed("scatter", rows_ND)
     if module.call(name, rows_ND.contiguous(), shift_D.contiguous(), totals, *rows_ND.shape):
         raise MemoryError
     return totals

@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from flink_gpu.errors import UsageError
+from flink_gpu.checks import check_choice
 from flink_gpu.kernels import host, nvrtc
 from flink_gpu.runtime import memory
 
@@ -57,8 +57,7 @@ class SparseOptimizer:
         epsilon: float | None = None,
         native: bool = True,
     ) -> None:
-        if rule not in RULES:
-            raise UsageError(f"Unknown optimizer {rule!r}. Choose one of: {', '.join(RULES)}.")
+        rule = check_choice(rule, "optimizer", RULES)
         assert table.dim() == 2 and table.dtype == torch.float32 and table.is_contiguous()
         self.table = table
         self.rule = rule

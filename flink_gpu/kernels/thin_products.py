@@ -28,7 +28,7 @@ def dense_times(tall: torch.Tensor, thin: torch.Tensor) -> torch.Tensor | None:
         return None
     padded = _padded(thin)
     product = tall.new_empty((len(tall), padded.shape[1]))
-    module.call(_name("dense", thin), tall, padded, product, *tall.shape, _groups(thin))
+    module.call(host.typed("dense", thin), tall, padded, product, *tall.shape, _groups(thin))
     return product[:, : thin.shape[1]].contiguous()
 
 
@@ -49,7 +49,7 @@ def sparse_times(
     assert len(thin) == (rows if transposed else columns)
     product = values.new_zeros((columns if transposed else rows, padded.shape[1]))
     matrix = (part.contiguous() for part in (offsets, indices, values))
-    module.call(_name("sparse", thin), *matrix, padded, product, rows, _groups(thin), int(transposed))
+    module.call(host.typed("sparse", thin), *matrix, padded, product, rows, _groups(thin), int(transposed))
     return product[:, : thin.shape[1]].contiguous()
 
 
@@ -57,10 +57,6 @@ def _module(kind: str, values: torch.Tensor, thin: torch.Tensor) -> host.HostMod
     is_thin = thin.dim() == 2 and thin.shape[1] > 1 and _groups(thin) <= _MOST_GROUPS[kind]
     is_real = values.dtype == thin.dtype and thin.dtype in (torch.float32, torch.float64)
     return host.load("thin_products.c")[0] if is_thin and is_real else None
-
-
-def _name(kind: str, thin: torch.Tensor) -> str:
-    return f"{kind}_float{8 * thin.element_size()}"
 
 
 def _groups(thin: torch.Tensor) -> int:
