@@ -19,6 +19,7 @@ from flink_gpu.runtime.devices import Device
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.table_rows import StoredRows
+from tests.linalg.searching import nearest
 from tests.support.sessions import open_session, persist_to, read_all, run_alone, stage
 
 pytestmark = [pytest.mark.gpu, pytest.mark.pretend_gpu]
@@ -107,7 +108,7 @@ def test_far_apart_clusters_send_few_rows_to_rescoring(monkeypatch):
         return score(search, queries, rows, vectors)
 
     monkeypatch.setattr(knn._Search, "_score", counting)
-    assert knn.nearest(corpus[:8], [corpus], 5, "l2")[1][:, 0].tolist() == list(range(8))
+    assert nearest(corpus[:8], [corpus], 5, "l2")[1][:, 0].tolist() == list(range(8))
     assert sum(rescored) / 8 < 250
 
 

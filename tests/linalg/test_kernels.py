@@ -15,6 +15,7 @@ from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.kernels import kmeans, knn_bounds
 from flink_gpu.kernels.matmul import matmul, sgemm
+from tests.conftest import ROOT
 from tests.support.host_cuda import column_major_sgemm
 
 
@@ -91,6 +92,7 @@ INTERPRETED = """
 import torch
 from flink_gpu.compute.linalg import knn
 from flink_gpu.kernels import kmeans, knn_bounds, knn_triton
+from tests.linalg.searching import nearest
 
 assert knn_bounds.fused_kernel_works(torch.device("cpu"))
 assert kmeans.fused_kernels_work(torch.device("cpu"))
@@ -102,9 +104,9 @@ corpus[::2] = torch.randn(650, 20)
 corpus[7, 3] = torch.nan
 for metric in ("cosine", "dot", "l2"):
     knn.write_bounds = knn_bounds.write_reference_bounds
-    expected = knn.nearest(queries, [corpus], 5, metric)
+    expected = nearest(queries, [corpus], 5, metric)
     knn.write_bounds = knn_triton.write_bounds
-    assert torch.equal(knn.nearest(queries, [corpus], 5, metric)[1], expected[1]), metric
+    assert torch.equal(nearest(queries, [corpus], 5, metric)[1], expected[1]), metric
 """
 
 
@@ -113,7 +115,7 @@ def test_the_fused_kernel_in_tritons_interpreter():
     # Triton reads the switch when it is imported.
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run(
-        [sys.executable, "-c", INTERPRETED], env=environment, capture_output=True, text=True
+        [sys.executable, "-c", INTERPRETED], env=environment, cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 

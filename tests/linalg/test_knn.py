@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from flink_gpu.compute.linalg.inputs import METRICS
-from flink_gpu.compute.linalg.knn import nearest
 from flink_gpu.errors import DataError, UsageError
+from tests.linalg.searching import nearest
 
 pytestmark = pytest.mark.parametrize("metric", METRICS)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,16 +26,6 @@ class Chunk(NamedTuple):
     excluded_N: torch.Tensor | None = None
     positions_N: torch.Tensor | None = None
     """Where the rows are not neighbours, the position of each."""
-
-
-def chunks_of(blocks: Iterable[torch.Tensor], metric: str, device: torch.device) -> Iterator[Chunk]:
-    """Prepare blocks that are read once."""
-    previous, first_row = None, 0
-    for block in filter(len, blocks):
-        rows_ND = floats(block.to(device))
-        previous = prepare(rows_ND, metric, previous)
-        yield Chunk(rows_ND, previous, first_row)
-        first_row += len(block)
 
 
 def floats(vectors: torch.Tensor) -> torch.Tensor:

@@ -74,7 +74,7 @@ class _SmallGroups:
 def search_stored(
     queries: torch.Tensor, corpus: StoredCorpus, k: int, match: Mapping[str, pa.Array]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `knn.nearest`, on the host. `match` has, for some of the corpus's columns, each query's value."""
+    """`Best.result`, on the host. `match` has, for some of the corpus's columns, each query's value."""
     best = Best(queries, min(k, max(1, corpus.rows)), corpus.metric)
     if match or corpus.has_filter:
         _search_groups(best, corpus, match, len(queries), queries.device)

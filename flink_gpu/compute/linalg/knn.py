@@ -17,8 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from flink_gpu.compute.linalg.corpus import LONGEST, SHORTEST, Chunk, chunks_of, floats, width_mismatch
-from flink_gpu.compute.linalg.inputs import check_metric
+from flink_gpu.compute.linalg.corpus import LONGEST, SHORTEST, Chunk, floats, width_mismatch
 from flink_gpu.compute.linalg.threads import map_tiles, thread_count
 from flink_gpu.kernels.knn_bounds import group_count, write_bounds
 from flink_gpu.kernels.score_terms import GROUP, rounding_error
@@ -30,29 +29,13 @@ _CPU_WORKSPACE_BYTES = 64 << 20
 _CPU_RESCORED_VALUES = 1 << 16
 
 
-def nearest(
-    queries: torch.Tensor, blocks: Iterable[torch.Tensor], k: int, metric: str = "cosine"
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the float64 scores and the corpus positions of each query's neighbours, both [Q, k].
+class Best:
+    """Each query's best rows so far. The order in which rows are offered does not matter.
 
     The best comes first: the largest cosine or dot product, or the smallest Euclidean distance. Of equal
     scores the earlier row wins. A zero vector has cosine 0 with everything, and a vector that holds NaN or
-    infinity matches nothing. Places left unfilled have position -1. `blocks` is read once.
+    infinity matches nothing.
     """
-    return search(queries, chunks_of(blocks, check_metric(metric), queries.device), k, metric)
-
-
-def search(
-    queries: torch.Tensor, chunks: Iterable[Chunk], k: int, metric: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`nearest`, over chunks that are prepared for `metric`."""
-    best = Best(queries, k, metric)
-    best.improve(chunks)
-    return best.result()
-
-
-class Best:
-    """Each query's best rows so far. The order in which rows are offered does not matter."""
 
     def __init__(self, queries: torch.Tensor, k: int, metric: str) -> None:
         self._queries_QD, self.k, self._metric = floats(queries), k, metric
@@ -92,6 +75,7 @@ class Best:
         self._scores_QK[among], self._positions_QK[among] = scores_QK, positions_QK
 
     def result(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The float64 scores and the corpus positions, both [Q, K]. An unfilled place has position -1."""
         return (self._scores_QK.abs().sqrt() if self._metric == "l2" else self._scores_QK), self._positions_QK
 
 
