@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse
 from pyflink.table import Table
 
-from flink_gpu.checks import check_count, check_stopping
+from flink_gpu.checks import check_choice, check_count, check_stopping
 from flink_gpu.compute.linalg import expression, models, optimizer, tasks
 from flink_gpu.compute.linalg.expression import MatrixSource, Node, Shape
 from flink_gpu.compute.linalg.inputs import real_array
 from flink_gpu.errors import UsageError
-from flink_gpu.linalg import operands
 from flink_gpu.linalg.operands import Operand
 from flink_gpu.operators import algorithms
 from flink_gpu.operators.flow import FileInput, FlowTable, flow_of, manifest_of, schema_of_table
 from flink_gpu.operators.gang import GangResult
 from flink_gpu.operators.persistence import unpersist
 from flink_gpu.storage.paths import Location, locate
+
+if TYPE_CHECKING:
+    from flink_gpu.compute.linalg.jobs import MatrixJob
 
 
 class Matrix:
@@ -102,21 +104,21 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape that `to_numpy` gives. Where only the data can tell, this runs a job."""
-        shape: Any = self._known_shape()
+        shape: Any = self._bound().shape
         if None in shape:
-            shape = self._run("shape", workers=None, device=None).values[0]
+            shape = self._run("shape", lambda job: job.shape(), workers=None, device=None).values[0]
         return shape if self._vector_axis is None else (shape[self._vector_axis],)
 
     def __repr__(self) -> str:
         kind = "sparse" if self.is_sparse else "dense"
-        return f"<Matrix {expression.show(self._known_shape())}, {kind} {self.dtype}>"
+        return f"<Matrix {expression.show(self._bound().shape)}, {kind} {self.dtype}>"
 
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise UsageError("A Matrix is lazy and distributed. Call to_numpy() to compute it and bring it here.")
 
     def explain(self) -> str:
         """The plan after its rewrites, an operation a line. It runs nothing."""
-        return optimizer.explain(optimizer.optimize(operands.bound(self._node, self._operands)))
+        return optimizer.explain(optimizer.optimize(self._bound()))
 
     @property
     def T(self) -> Matrix:
@@ -237,15 +239,13 @@ class Matrix:
             form: `"rows"` gives `id` and `vector`, or for a sparse matrix `id`, `indices` and `entries`.
                 `"entries"` gives `row_index`, `column_index` and `entry`. Unset, entries if it is sparse.
         """
-        form = form or ("entries" if self.is_sparse else "rows")
-        if form not in ("rows", "entries"):
-            raise UsageError(f"form is 'rows' or 'entries', not {form!r}.")
-        done = self._run("write", name="to_table", writes=True, workers=workers, device=device, form=form)
+        form = check_choice(form or ("entries" if self.is_sparse else "rows"), "form", ("rows", "entries"))
+        done = self._run("to_table", lambda job: job.write(form), workers, device, writes=True)
         return done.tables["matrix"]
 
     def persist(self, *, workers: int | None = None, device: str | None = None) -> Matrix:
         """Compute the matrix now, and return one that reads the result, which is kept while it is in use."""
-        done = self._run("persist", writes=True, workers=workers, device=device)
+        done = self._run("persist", lambda job: job.persist(), workers, device, writes=True)
         transposed, shape = done.values[0]
         stored = _of_output(done, shape, self._node.dtype, self.is_sparse)
         stored = stored.T if transposed else stored
@@ -271,9 +271,9 @@ class Matrix:
             tolerance: The relative residual to iterate to. Unset, 1e-4 for float32 and 1e-8 for float64.
             max_iterations: Raise `NumericalError` after this many passes over the matrix. Unset, 300.
         """
-        options = self._spectral_options(k, tolerance, max_iterations, seed)
-        repeatable = not any(node.op == "map_blocks" for node in expression.walk(self._node))
-        done = self._run("svd", writes=True, workers=workers, device=device, repeatable=repeatable, **options)
+        options = tasks.spectral_options(self._bound().shape, k, tolerance, max_iterations, seed)
+        options["repeatable"] = not expression.calls_user(self._node)
+        done = self._run("svd", lambda job: job.svd(**options), workers, device, writes=True)
         count, written, s, vt = done.values[0]
         if written:
             u = _of_output(done, (count, k), self._node.dtype)
@@ -293,13 +293,13 @@ class Matrix:
         device: str | None = None,
     ) -> PCA:
         """The `k` principal components of the rows. The options are `svd`'s, and sparse stays sparse."""
-        options = self._spectral_options(k, tolerance, max_iterations, seed)
-        found = self._run("pca", workers=workers, device=device, **options).values[0]
+        options = tasks.spectral_options(self._bound().shape, k, tolerance, max_iterations, seed)
+        found = self._run("pca", lambda job: job.pca(**options), workers, device).values[0]
         return PCA.of(models.principal_components(self._node.dtype, *found))
 
     def qr(self, *, workers: int | None = None, device: str | None = None) -> tuple[Matrix, np.ndarray]:
         """The thin QR of a tall matrix: `q`, a dense Matrix, and `r`, whose diagonal is not negative."""
-        done = self._run("qr", writes=True, workers=workers, device=device)
+        done = self._run("qr", lambda job: job.qr(), workers, device, writes=True)
         shape, r = done.values[0]
         return _of_output(done, shape, self._node.dtype), r.astype(self.dtype)
 
@@ -325,7 +325,7 @@ class Matrix:
         options = tasks.lstsq_options(
             self.is_sparse, ridge=ridge, tolerance=tolerance, max_iterations=max_iterations
         )
-        return self._solved("lstsq", b, workers, device, **options)
+        return self._solved("lstsq", lambda job: job.lstsq(**options), b, workers, device)
 
     def solve(
         self,
@@ -343,10 +343,12 @@ class Matrix:
             tolerance: The largest ‖Ax - b‖ / ‖b‖ to accept. Unset, 1e-10.
             max_iterations: Raise `NumericalError` after this many. Unset, ten a row and at least 1,000.
         """
-        return self._solved("solve", b, workers, device, **check_stopping(None, max_iterations, tolerance))
+        options = check_stopping(None, max_iterations, tolerance)
+        return self._solved("solve", lambda job: job.solve(**options), b, workers, device)
 
-    def _known_shape(self) -> Shape:
-        return operands.bound(self._node, self._operands).shape
+    def _bound(self) -> Node:
+        """The expression with all that jobs have shown of its operands' shapes, checked again."""
+        return expression.bind(self._node, {name: operand.shape for name, operand in self._operands.items()})
 
     def _along(self, axis: int) -> Matrix:
         """A vector turned to run along `axis`; a matrix as it is."""
@@ -384,44 +386,50 @@ class Matrix:
         return float(total._collect(kind, workers, device)[0, 0])
 
     def _collect(self, name: str, workers: int | None, device: str | None) -> Any:
-        done = self._run("collect", name=name, workers=workers, device=device)
+        done = self._run(name, lambda job: job.collect(), workers, device, from_every_rank=True)
         transposed, positions, parts = zip(*filter(None, done.values), strict=True)
         matrix = scipy.sparse.vstack(parts, format="csr") if self.is_sparse else np.concatenate(parts)
         order = np.concatenate(positions)
         matrix = matrix if (np.diff(order) == 1).all() else matrix[order.argsort()]
         return matrix.T if transposed[0] else matrix
 
-    def _spectral_options(
-        self, k: int, tolerance: float | None, max_iterations: int | None, seed: int
-    ) -> dict[str, Any]:
-        return tasks.spectral_options(
-            self._known_shape(), k=k, tolerance=tolerance, max_iterations=max_iterations, seed=seed
-        )
-
     def _solved(
-        self, action: str, b: Any, workers: int | None, device: str | None, **options: Any
+        self, name: str, action: Callable[[MatrixJob], Any], b: Any, workers: int | None, device: str | None
     ) -> np.ndarray:
         targets = self._operand(b, scalars=False, dtype="float64")._along(0)
-        expression.check_system(self._known_shape(), targets._known_shape(), square=action == "solve")
-        x = self._run(action, targets, workers=workers, device=device, **options).values[0]
+        expression.check_system(self._bound().shape, targets._bound().shape, square=name == "solve")
+        x = self._run(name, action, workers, device, targets).values[0]
         return x if targets._vector_axis is None else x[:, 0]
 
     def _run(
         self,
-        action: str,
-        *others: Matrix,
-        name: str | None = None,
-        writes: bool = False,
+        name: str,
+        action: Callable[[MatrixJob], Any],
         workers: int | None,
         device: str | None,
-        **options: Any,
+        *others: Matrix,
+        writes: bool = False,
+        from_every_rank: bool = False,
     ) -> GangResult:
+        """Run the action as one gang, and remember the shapes that it finds."""
         matrices = (self, *others)
-        tables = {key: operand for matrix in matrices for key, operand in matrix._operands.items()}
+        for matrix in matrices:
+            matrix._bound()  # A mismatch is reported before a job starts.
+        operands = {key: operand for matrix in matrices for key, operand in matrix._operands.items()}
         roots = [matrix._node for matrix in matrices]
-        return operands.run(
-            name or action, action, roots, tables, options, writes=writes, workers=workers, device=device
+        done = algorithms.run(
+            name,
+            tasks.matrix_task(roots, action, from_every_rank=from_every_rank),
+            {key: operand.snapshot() for key, operand in operands.items()},
+            outputs=["matrix"] * writes,
+            workers=workers,
+            device=device,
+            # A product of two small tables can be large, and a user's function may expect a GPU.
+            may_be_small=len(operands) == 1 and not expression.calls_user(*roots),
         )
+        for key, shape in done.values[0][0].items():
+            operands[key].shape = shape
+        return GangResult([value for _, value in done.values], done.tables)
 
 
 @dataclass(frozen=True, eq=False)
@@ -471,7 +479,7 @@ def _product(left: Matrix, right: Matrix) -> Matrix:
 
 def _joined(build: Callable[[Node, Node], Node], left: Matrix, right: Matrix, axis: int | None) -> Matrix:
     # Check with the shapes that jobs have shown since, but keep the nodes: their identity marks AᵀA.
-    build(*(replace(side._node, shape=side._known_shape()) for side in (left, right)))
+    build(*(replace(side._node, shape=side._bound().shape) for side in (left, right)))
     return Matrix(build(left._node, right._node), {**left._operands, **right._operands}, axis)
 
 

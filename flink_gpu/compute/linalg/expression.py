@@ -165,6 +165,11 @@ def walk(*roots: Node) -> Iterator[Node]:
             yield node
 
 
+def calls_user(*roots: Node) -> bool:
+    """Whether a function of the user's is among the operations."""
+    return any(node.op == "map_blocks" for node in walk(*roots))
+
+
 def flatten(roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
     """All nodes, operands first, and then the roots. Pickled in that order, no tree is too deep."""
     return list(walk(*roots)), list(roots)

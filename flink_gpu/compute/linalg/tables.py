@@ -120,13 +120,13 @@ def _elements(lists: pa.Array, column: str) -> torch.Tensor:
     return torch.tensor(dense_view(elements))
 
 
-def write_matrix(gang: Gang, name: str, rows: RowMatrix, form: str) -> None:
-    """Write an output in a form that `Matrix.to_table` describes. A dense matrix's zeros are not entries."""
+def write_matrix(gang: Gang, rows: RowMatrix, form: str) -> None:
+    """Write the output "matrix" in a form of `Matrix.to_table`. A dense matrix's zeros are not entries."""
     index = rows.layout.own_index()
     nothing = torch.empty((0, rows.columns), dtype=rows.dtype)
     first = (index[:0], Csr.from_scipy(nothing.numpy()) if rows.sparse else nothing)
     for ids, block in itertools.chain([first], zip_rows([index], rows)):
-        gang.write(name, pa.table(_columns(ids, block.to(HOST), form)))
+        gang.write("matrix", pa.table(_columns(ids, block.to(HOST), form)))
 
 
 def _columns(ids: pa.Array, block: Tile, form: str) -> dict[str, Any]:

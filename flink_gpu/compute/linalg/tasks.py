@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from flink_gpu.distributed.gang import Gang, Task
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import Schema
 
+if TYPE_CHECKING:
+    from flink_gpu.compute.linalg.jobs import MatrixJob
+
 FIELDS = {
     "rows": {"vector": "arrays of numbers"},
     "sparse rows": {"indices": "arrays of integers", "entries": "arrays of numbers"},
@@ -24,14 +27,18 @@ FIELDS = {
 """For each form of a matrix's table, the arguments that name its columns, and what those hold."""
 
 
-def action(name: str, roots: Sequence[Node], options: Mapping[str, Any]) -> Task:
-    """One of the actions of `jobs.py`, on these expressions."""
-    graph, options = expression.flatten(roots), dict(options)
+def matrix_task(
+    roots: Sequence[Node], action: Callable[[MatrixJob], Any], *, from_every_rank: bool = False
+) -> Task:
+    """Returns the sources' shapes and the action's result, which only the first rank gives unless told."""
+    graph = expression.flatten(roots)
 
-    def body(gang: Gang) -> Any:
-        from flink_gpu.compute.linalg import jobs
+    def body(gang: Gang) -> tuple[dict[str, Shape], Any]:
+        from flink_gpu.compute.linalg.jobs import MatrixJob
 
-        return jobs.run(gang, graph, name, options)
+        job = MatrixJob(gang, *graph)
+        result = action(job)
+        return job.shapes, result if from_every_rank or gang.group.rank == 0 else None
 
     return Task(body)
 
@@ -67,11 +74,11 @@ def kmeans(
         if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():
             raise UsageError(f"init must be {k} rows of finite numbers; this one has shape {init.shape}.")
     root = expression.source(MatrixSource("input", "rows", (vector,)), (None, None), dtype)
-    return replace(action("kmeans", [root], options), columns={"input": [vector]})
+    return replace(matrix_task([root], lambda job: job.kmeans(**options)), columns={"input": [vector]})
 
 
 def spectral_options(
-    shape: Shape, *, k: int, tolerance: float | None, max_iterations: int | None, seed: int
+    shape: Shape, k: int, tolerance: float | None, max_iterations: int | None, seed: int
 ) -> dict[str, Any]:
     expression.check_rank(shape, checks.check_count(k, "k"))
     stopping = checks.check_stopping(None, max_iterations, tolerance)

@@ -46,7 +46,8 @@ def pca(call: Call, *, matrix: list[str] | None, **settings: Any) -> Outcome:
             `column_index` and `entry`.
     """
     rows = _matrix(call.schema(), matrix)
-    task = tasks.action("pca", [rows], tasks.spectral_options(rows.shape, **settings))
+    options = tasks.spectral_options(rows.shape, **settings)
+    task = tasks.matrix_task([rows], lambda job: job.pca(**options))
     bundles.LINALG.at(call.folder).prepare()
     _, found = task(call.gang)
     if found is None:
@@ -70,7 +71,7 @@ def svd(
     rows = _matrix(call.schema(), matrix, index, has_ids=True)
     options = tasks.spectral_options(rows.shape, **settings)
     call.keep(matrix=call.output, v=v)
-    _, found = tasks.action("svd", [rows], options | {"repeatable": False})(call.gang)
+    _, found = tasks.matrix_task([rows], lambda job: job.svd(repeatable=False, **options))(call.gang)
     if found is not None and v is not None:
         columns = arrow_from_dense(found[3].T.astype(rows.dtype))
         call.gang.write("v", pa.table({"id": np.arange(len(columns)), "vector": columns}))
@@ -96,7 +97,8 @@ def lstsq(call: Call, *, matrix: list[str] | None, target: str = "target", **set
         checks.column_type(schema, target, "numbers" if has_one else "arrays of numbers", "target")
     )
     targets = expression.source(MatrixSource("target", "rows", (target,)), (None, None), dtype)
-    task = tasks.action("lstsq", [rows, targets], tasks.lstsq_options(rows.sparse, **settings))
+    options = tasks.lstsq_options(rows.sparse, **settings)
+    task = tasks.matrix_task([rows, targets], lambda job: job.lstsq(**options))
     bundles.LINALG.at(call.folder).prepare()
     call.gang.inputs["target"] = call.gang.inputs["input"]
     _, x = task(call.gang)
