@@ -20,6 +20,7 @@ from flink_gpu.compute.linalg.block_math import BLOCK_VALUES, HOST, Shelf, Tile
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, in_step, reduce_integer, send
 from flink_gpu.compute.linalg.sparse import Csr
 from flink_gpu.compute.linalg.threads import map_tiles
+from flink_gpu.compute.lists import to_offsets
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.shares import even_bounds
@@ -211,7 +212,7 @@ class RowMatrix:
         if reduce_integer(group, torch.equal(layout.positions, self.layout.positions), "min"):
             return replace(self, layout=layout)
         wanted = group.all_gather(layout.positions)
-        bounds = [0, *np.cumsum([len(part) for part in wanted]).tolist()]
+        bounds = to_offsets([len(part) for part in wanted]).tolist()
         places = torch.cat(wanted).argsort()
         if self.sparse:
             entries = ((places[row], column, value) for row, column, value in self.entries())

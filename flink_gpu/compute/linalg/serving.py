@@ -14,6 +14,7 @@ import torch
 from flink_gpu import checks
 from flink_gpu.compute.linalg import batch_functions, models
 from flink_gpu.compute.linalg.inputs import float_type
+from flink_gpu.compute.lists import to_offsets
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.matmul import matmul
 from flink_gpu.runtime.batches import IrregularVectorError, arrow_from_dense, dense_view
@@ -107,7 +108,7 @@ def _sparse(indices: pa.Array, entries: pa.Array, *, width: int) -> scipy.sparse
     numbers = dense_view(places)
     if (outside := numbers[(numbers < 0) | (numbers >= width)]).size:
         raise DataError(f"A sparse row has the index {outside[0]:,}, but the model's are 0 to {width - 1:,}.")
-    offsets = np.concatenate([[0], lengths.to_numpy().cumsum()])
+    offsets = to_offsets(lengths.to_numpy())
     return scipy.sparse.csr_array(
         (dense_view(values).astype(np.float64), numbers, offsets), (len(indices), width)
     )

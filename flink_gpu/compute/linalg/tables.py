@@ -16,6 +16,7 @@ from flink_gpu.compute.linalg.exchange import Entries, collect_rows, reduce_inte
 from flink_gpu.compute.linalg.expression import MatrixSource, Node
 from flink_gpu.compute.linalg.row_matrix import RowLayout, RowMatrix, zip_rows
 from flink_gpu.compute.linalg.sparse import Csr, index_type
+from flink_gpu.compute.lists import to_offsets
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import DataError
@@ -107,7 +108,7 @@ def _read_sparse_rows(table: StoredRows, layout: RowLayout, node: Node, dtype: t
                 "Each index needs exactly one value."
             )
         kind = index_type(len(values), columns)
-        offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()])).to(kind)
+        offsets = torch.from_numpy(to_offsets(lengths)).to(kind)
         shelf.add(Csr(offsets, indices.to(kind), values.to(dtype), columns).summed())
         start += batch.num_rows
     return RowMatrix(layout, columns, dtype, True, shelf.__iter__)

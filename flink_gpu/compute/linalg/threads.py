@@ -38,14 +38,20 @@ def map_tiles(function: Callable[[T], R], tiles: Iterable[T], device: torch.devi
     if len(first) < 2:
         yield from map(function, itertools.chain(first, tiles))
         return
-    running: deque[Future[R]] = deque()
     with _BLAS.single_threaded():
-        for tile in itertools.chain(first, tiles):
-            running.append(_pool(threads).submit(function, tile))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
-        while running:
+        futures = (_pool(threads).submit(function, tile) for tile in itertools.chain(first, tiles))
+        yield from results_in_order(futures, ahead=2 * threads)
+
+
+def results_in_order(futures: Iterable[Future[R]], ahead: int) -> Iterator[R]:
+    """Draw only so far `ahead` of the one that is awaited. `Executor.map` would start them all at once."""
+    running: deque[Future[R]] = deque()
+    for future in futures:
+        running.append(future)
+        if len(running) > ahead:
             yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
 
 
 @functools.cache

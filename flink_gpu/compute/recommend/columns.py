@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flink_gpu.compute.recommend.specs import is_list
-from flink_gpu.compute.training.batching import offsets_of
+from flink_gpu.compute.lists import is_list, to_offsets
 from flink_gpu.errors import DataError
 from flink_gpu.kernels.category_keys import Coded, hash_strings, mix
 
@@ -68,11 +67,11 @@ def categories(array: pa.Array, separator: str | None) -> Values:
         return Values(array)
     lengths, values = _lengths(array), array.flatten()
     if not array.null_count:
-        return Values(values, offsets_of(lengths))
+        return Values(values, to_offsets(lengths))
     missing = array.is_null().to_numpy(zero_copy_only=False)
     stand_ins = np.repeat(missing, lengths + missing)
     places = pa.array(np.cumsum(~stand_ins) - 1, mask=stand_ins)
-    return Values(values.take(places), offsets_of(lengths + missing))
+    return Values(values.take(places), to_offsets(lengths + missing))
 
 
 def weights(array: pa.Array, listed: pa.Array, offsets: np.ndarray, column: str) -> np.ndarray:
@@ -119,18 +118,22 @@ def by_key(values: pa.Array, convert: Callable[[np.ndarray], np.ndarray], null: 
     return Coded(result)
 
 
+def keys_of(values: pa.Array, null: np.uint64 = _NULL_KEY) -> np.ndarray:
+    return by_key(values, np.asarray, null).decoded()
+
+
 def cross(members: Sequence[Values], name: str) -> Values:
     """A key for each combination of the members' values within a row."""
-    keys, offsets = _keys(members[0]), members[0].offsets
+    keys, offsets = keys_of(members[0].values), members[0].offsets
     for member in members[1:]:
-        keys, others = mix(keys + np.uint64(0x9E3779B97F4A7C15)), _keys(member)
+        keys, others = mix(keys + np.uint64(0x9E3779B97F4A7C15)), keys_of(member.values)
         if offsets is None and member.offsets is None:
             keys = keys ^ others
             continue
         left = np.arange(len(keys) + 1) if offsets is None else offsets
         right = np.arange(len(others) + 1) if member.offsets is None else member.offsets
         counts = np.diff(left) * np.diff(right)
-        offsets = offsets_of(counts)
+        offsets = to_offsets(counts)
         if offsets[-1] > _MOST_COMBINATIONS:
             raise DataError(
                 f"The cross {name!r} has {offsets[-1]:,} combinations in {len(counts):,} rows. "
@@ -140,10 +143,6 @@ def cross(members: Sequence[Values], name: str) -> Values:
         first, second = np.divmod(np.arange(offsets[-1]) - offsets[rows], np.diff(right)[rows])
         keys = keys[left[rows] + first] ^ others[right[rows] + second]
     return Values(pa.array(keys.view(np.int64)), offsets)
-
-
-def _keys(member: Values) -> np.ndarray:
-    return by_key(member.values, lambda keys: keys, _NULL_KEY).decoded()
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:

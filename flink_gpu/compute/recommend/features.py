@@ -154,9 +154,7 @@ class Features:
     @cached_property
     def _indexes(self) -> dict[str, KeyIndex]:
         return {
-            name: KeyIndex(
-                columns.by_key(known, np.asarray, np.uint64(0)).decoded(), FIRST_VALUE_ROW, UNSEEN_ROW
-            )
+            name: KeyIndex(columns.keys_of(known, np.uint64(0)), FIRST_VALUE_ROW, UNSEEN_ROW)
             for name, known in self.known.items()
             if not pa.types.is_floating(known.type)
         }

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from flink_gpu.compute.lists import is_list
 from flink_gpu.compute.recommend import columns
 from flink_gpu.compute.recommend.feature_fitting import Share
-from flink_gpu.compute.recommend.specs import is_list
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.kernels.category_keys import mix
 
@@ -38,4 +38,4 @@ def _hashes(array: pa.Array) -> np.ndarray:
     if pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
         numbers = columns.numbers(array)
         return np.where(np.isnan(numbers), _NULL, numbers.view(np.uint64))
-    return columns.by_key(array, np.asarray, _NULL).decoded()
+    return columns.keys_of(array, _NULL)

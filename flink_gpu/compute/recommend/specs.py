@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from flink_gpu import checks
+from flink_gpu.compute.lists import is_list
 from flink_gpu.compute.recommend.config import MOST_WIDTH
 from flink_gpu.errors import UsageError
 
@@ -145,10 +146,6 @@ def _check_vocabulary(spec: Categorical | Cross) -> None:
         raise UsageError(
             f"{spec.name!r} is hashed, so it has no vocabulary. Leave out min_count and max_size."
         )
-
-
-def is_list(type_: pa.DataType) -> bool:
-    return pa.types.is_list(type_) or pa.types.is_large_list(type_) or pa.types.is_fixed_size_list(type_)
 
 
 def kind_of(type_: pa.DataType) -> str:

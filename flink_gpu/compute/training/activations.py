@@ -37,7 +37,7 @@ class _Storage:
         self.resident: torch.Tensor | None = None
         self.overwritten = False
         self.host: torch.Tensor | None = None
-        self.arrival: Any = None
+        self.arrival: torch.cuda.Event | None = None
         self.readers = self.reads = 0
         # This shares the original's version counter, which shows writes made after it was saved.
         self.hold(tensor.detach())
@@ -75,7 +75,7 @@ class ActivationSwapper:
         self._known: weakref.WeakValueDictionary[Any, _Storage] = weakref.WeakValueDictionary()
         self._resident: weakref.WeakKeyDictionary[_Storage, None] = weakref.WeakKeyDictionary()
         self._swapped: list[weakref.ref[_Storage]] = []
-        self._leaving: deque[tuple[weakref.ref[_Storage], torch.Tensor, Any]] = deque()
+        self._leaving: deque[tuple[weakref.ref[_Storage], torch.Tensor, torch.cuda.Event]] = deque()
         self._fetched_ahead: weakref.WeakSet[_Storage] = weakref.WeakSet()
 
     def pack(self, tensor: torch.Tensor) -> Any:
@@ -178,7 +178,7 @@ class ActivationSwapper:
                 self._fetched_ahead.add(storage)
             self._swapped.pop()
 
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> Any:
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.cuda.Event | None:
         """Copy after all work queued so far. On a GPU, return the event that marks the end."""
         if self._stream is None:
             target.copy_(source)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import torch
 
 from flink_gpu.checks import require_columns
+from flink_gpu.compute.lists import is_list, to_offsets
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime import counters
 from flink_gpu.storage.runs import Run
@@ -67,7 +68,7 @@ class _Lists:
 
     def take(self, indices: np.ndarray, axis: int) -> _Lists:
         lengths = np.diff(self.offsets)[indices]
-        offsets = offsets_of(lengths)
+        offsets = to_offsets(lengths)
         positions = np.repeat(self.offsets[indices] - offsets[:-1], lengths) + np.arange(offsets[-1])
         return _Lists(self.values[positions], offsets)
 
@@ -77,22 +78,14 @@ class _Lists:
         return np.fromiter(parts, object, len(self.offsets) - 1)
 
 
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
+@dataclass(eq=False, slots=True)
 class RowRun:
     """Rows by column: NumPy arrays on the host, tensors on a GPU. Values that are not numbers stay in
     NumPy arrays of objects.
     """
 
-    __slots__ = ("columns", "count")
-
-    def __init__(self, columns: dict[str, Any], count: int) -> None:
-        self.columns = columns
-        self.count = count
+    columns: dict[str, Any]
+    count: int
 
     @property
     def nbytes(self) -> int:
@@ -101,8 +94,7 @@ class RowRun:
     @property
     def device(self) -> torch.device | None:
         """The GPU that any of the columns is on."""
-        values = (column.values if isinstance(column, _Lists) else column for column in self.columns.values())
-        return next((each.device for each in values if isinstance(each, torch.Tensor)), None)
+        return next((tensor.device for tensor in self._tensors()), None)
 
     def slice(self, start: int, stop: int) -> RowRun:
         stop = min(stop, self.count)
@@ -139,10 +131,8 @@ class RowRun:
 
     def use_on(self, stream: torch.cuda.Stream) -> None:
         """Keep the allocator from reusing this memory while `stream` still reads it."""
-        for column in self.columns.values():
-            values = column.values if isinstance(column, _Lists) else column
-            if isinstance(values, torch.Tensor):
-                values.record_stream(stream)
+        for tensor in self._tensors():
+            tensor.record_stream(stream)
 
     def to_batch(self, device: torch.device) -> Batch:
         """Hand over rows that nothing else refers to."""
@@ -161,7 +151,11 @@ class RowRun:
         batch.rows = self.count
         return batch
 
-    def _map(self, convert: Any) -> RowRun:
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        values = (column.values if isinstance(column, _Lists) else column for column in self.columns.values())
+        return (each for each in values if isinstance(each, torch.Tensor))
+
+    def _map(self, convert: Callable[[Any], Any]) -> RowRun:
         columns = {
             name: _Lists(convert(column.values), column.offsets)
             if isinstance(column, _Lists)
@@ -184,7 +178,7 @@ def _join(name: str, parts: list[Any]) -> Any:
         lengths = np.concatenate([np.diff(part.offsets) for part in parts])
         # Lists that are all empty say nothing about the shape of their elements.
         values = [part.values for part in parts if len(part.values)] or [parts[0].values]
-        return _Lists(_join(name, values), offsets_of(lengths))
+        return _Lists(_join(name, values), to_offsets(lengths))
     if len(parts) > 1 and len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
         raise DataError(
             f"Column {name!r} holds arrays of different shapes: {sorted(shapes)}.\n"
@@ -245,7 +239,7 @@ class ShuffleBuffer:
         for name in self._ragged:
             parts = columns[name]
             values = np.concatenate([part for part in parts if len(part)] or parts[:1])
-            columns[name] = _Lists(values, offsets_of(np.fromiter(map(len, parts), np.int64, len(parts))))
+            columns[name] = _Lists(values, to_offsets(np.fromiter(map(len, parts), np.int64, len(parts))))
         return RowRun(columns, len(chosen))
 
 
@@ -254,10 +248,8 @@ def _check_columns(schema: pa.Schema, columns: Sequence[str] | None, ragged: Seq
     names = list(schema.names if columns is None else columns)
     require_columns(schema.names, [*names, *ragged])
     for name in ragged:
-        element = kind = schema.field(name).type
-        while _is_list(element):
-            element = element.value_type
-        if not _is_list(kind) or not _is_number(element):
+        kind = schema.field(name).type
+        if not is_list(kind) or not _is_number(_innermost(kind)):
             raise UsageError(f"Column {name!r} is listed in ragged=, but it is not an array of numbers.")
     return names
 
@@ -294,7 +286,7 @@ class Converter:
         """The columns that are delivered as they are stored: numbers, and vectors of one length."""
         self._names = _check_columns(schema, self._wanted, self._ragged)
         kinds = {name: schema.field(name).type for name in self._names if name not in self._ragged}
-        elements = {name: kind.value_type if _is_list(kind) else kind for name, kind in kinds.items()}
+        elements = {name: kind.value_type if is_list(kind) else kind for name, kind in kinds.items()}
         return [name for name, kind in elements.items() if _is_number(kind) and not pa.types.is_decimal(kind)]
 
     def from_run(self, run: Run) -> RowRun:
@@ -311,19 +303,16 @@ class Converter:
         return RowRun(columns, run.rows)
 
     def _column(self, name: str, array: pa.Array) -> Any:
-        element = array.type
-        while _is_list(element):
-            element = element.value_type
-        if not _is_number(element):
+        if not _is_number(_innermost(array.type)):
             return np.fromiter(array.to_pylist(), object, len(array))
         if name in self._ragged:
             self._refuse_nulls(name, array, 0)
-            return _Lists(self._dense(name, array.flatten(), 1), offsets_of(_lengths(array)))
+            return _Lists(self._dense(name, array.flatten(), 1), to_offsets(_lengths(array)))
         return self._dense(name, array, 0)
 
     def _dense(self, name: str, array: pa.Array, depth: int) -> np.ndarray:
         self._refuse_nulls(name, array, depth)
-        if not _is_list(array.type):
+        if not is_list(array.type):
             if pa.types.is_decimal(array.type):
                 array = array.cast(pa.float64())
             return array.to_numpy(zero_copy_only=False)
@@ -373,8 +362,8 @@ def _transformed(result: Any, count: int) -> RowRun:
     return RowRun(columns, count)
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+def _innermost(kind: pa.DataType) -> pa.DataType:
+    return _innermost(kind.value_type) if is_list(kind) else kind
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from flink_gpu.checks import check_size
 from flink_gpu.compute.training.activations import ActivationSwapper
@@ -59,7 +60,7 @@ class Offload:
         self.offloads_parameters = state_bytes > self.budget if parameters is None else parameters
         self.parameter_bytes = 0
         self.units: list[nn.Module] = []
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
         self._scopes: list[ExitStack] = []
         if self.offloads_parameters:
             if unwrap(model) is not model:

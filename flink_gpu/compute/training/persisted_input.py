@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from flink_gpu.compute.training.batching import RowRun, offsets_of
+from flink_gpu.compute.lists import to_offsets
+from flink_gpu.compute.training.batching import RowRun
 from flink_gpu.compute.training.dealing import Schedule, needs_evening
 from flink_gpu.compute.training.lockstep import Lockstep
 from flink_gpu.compute.training.prefetch import Feed
 from flink_gpu.compute.training.reading import Reader, Span, gather, helpers
 from flink_gpu.compute.training.steps import BatchOptions, StepRows
+from flink_gpu.runtime.shares import even_bounds
 
 # A shuffled pass mixes the rows of randomly chosen blocks that add up to at least this much. A window of
 # only a few thousand rows would hardly mix a table that is sorted by label.
@@ -138,14 +140,14 @@ class StoredInput:
 
     def _windows(self, schedule: Schedule, least_rows: int, random: np.random.Generator) -> list[list[Span]]:
         # Rows that drop_last will cut are shared out too, so that it cuts different ones in each pass.
-        bounds = offsets_of(np.array([schedule.rows_of(rank) for rank in range(self._ranks)]))
-        bounds += (self.total_rows - bounds[-1]) * np.arange(self._ranks + 1) // self._ranks
+        bounds = to_offsets([schedule.rows_of(rank) for rank in range(self._ranks)])
+        bounds += even_bounds(self.total_rows - bounds[-1], self._ranks)
         blocks = self._share.manifest.blocks
         counts = np.array([block.rows for block in blocks])
-        starts = offsets_of(counts)
+        starts = to_offsets(counts)
         # The ranks divide one random order of the blocks, so none is tied to one end of the table.
         order = random.permutation(len(blocks))
-        places = offsets_of(counts[order])
+        places = to_offsets(counts[order])
         edges = places.clip(bounds[self._rank], bounds[self._rank + 1])
         windows: list[list[Span]] = []
         rows = size = 0

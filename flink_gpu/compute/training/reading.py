@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from operator import attrgetter
@@ -15,7 +14,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from flink_gpu.compute.training.batching import Converter, RowRun, offsets_of
+from flink_gpu.compute.linalg.threads import results_in_order
+from flink_gpu.compute.lists import to_offsets
+from flink_gpu.compute.training.batching import Converter, RowRun
 from flink_gpu.compute.training.prefetch import RUN_BYTES
 from flink_gpu.compute.training.steps import BatchOptions
 from flink_gpu.runtime import memory, streams
@@ -73,14 +74,9 @@ class Reader:
 
     def _on_threads(self, jobs: Iterable[Callable[[], RowRun]]) -> Iterator[RowRun]:
         threads = min(len(os.sched_getaffinity(0)), _MOST_TRANSFORM_THREADS)
-        running: deque[Future[RowRun]] = deque()
         with helpers(threads, self._device) as pool:
-            for job in jobs:
-                running.append(pool.submit(copy_context().run, job))
-                if len(running) >= threads:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
+            futures = (pool.submit(copy_context().run, job) for job in jobs)
+            yield from results_in_order(futures, ahead=threads - 1)
 
 
 def helpers(threads: int, device: torch.device) -> ThreadPoolExecutor:
@@ -95,7 +91,7 @@ def gather(parts: list[RowRun], positions: np.ndarray) -> Iterator[RowRun]:
     # One more copy on the device spares the host from sorting every position by its part.
     if device is not None and len(parts) > 1 and size <= memory.allowed_bytes(device) // 16:
         parts = [RowRun.join([part.to_device(device) for part in parts])]
-    starts = offsets_of(np.array([part.count for part in parts]))
+    starts = to_offsets([part.count for part in parts])
     length = max(1, (_GATHER_BYTES if device is None else RUN_BYTES) * int(starts[-1]) // max(1, size))
     for first in range(0, len(positions), length):
         wanted = positions[first : first + length]

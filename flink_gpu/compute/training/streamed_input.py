@@ -14,6 +14,7 @@ from flink_gpu.compute.training.dealing import moves, spare_rows, step_sizes
 from flink_gpu.compute.training.lockstep import Lockstep
 from flink_gpu.compute.training.prefetch import Feed
 from flink_gpu.compute.training.steps import BatchOptions, StepRows
+from flink_gpu.distributed.gang import BatchStream
 from flink_gpu.errors import UsageError
 
 _POLL_SECONDS = 0.02
@@ -30,14 +31,14 @@ class _Vote(NamedTuple):
 class StreamedInput:
     """Rows that Flink deals out as it makes them. They pass once."""
 
-    def __init__(self, stream: Any, rank: int, device: torch.device, lockstep: Lockstep) -> None:
+    def __init__(self, stream: BatchStream, rank: int, device: torch.device, lockstep: Lockstep) -> None:
         self._stream = stream
         self._rank = rank
         self._device = device
         self._lockstep = lockstep
         self._feed: Feed | None = None
         self._layout: tuple[Any, ...] = ()
-        self._convert: Any = None
+        self._convert: Converter
         self._shuffle_buffer = 0
         self._backlog: list[RowRun] = []
         self._ended = self._exhausted = self._sharing = False
