@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.checks import check_count, holds_strings, id_list
+from flink_gpu.checks import check_count, holds_strings, id_list, require_columns
 from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import als_files, tasks
 from flink_gpu.errors import UsageError
@@ -135,14 +135,11 @@ class ALSModel:
         return self._tables[name]
 
     def _check_pairs(self, table: Table | DataStream) -> None:
+        schema = schema_of_table(table)
         for name, factors in ((self.user_column, self.users), (self.item_column, self.items)):
-            if name not in schema_of_table(table):
-                raise UsageError(
-                    f"The table has no column {name!r}, as the training ratings had. Rename one to it."
-                )
-            if holds_strings(schema_of_table(table), name, "an id") != (
-                strings := holds_strings(schema_of_table(factors), "id", "an id")
-            ):
+            require_columns(schema, [name], advice="Rename one to it, as in the training ratings.")
+            strings = holds_strings(schema_of_table(factors), "id", "an id")
+            if holds_strings(schema, name, "an id") != strings:
                 raise UsageError(
                     f"Column {name!r} held {'strings' if strings else 'integers'} in training. Cast it."
                 )

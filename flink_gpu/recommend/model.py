@@ -48,7 +48,7 @@ class Model:
         self.features: Features = self._stored.features
         self.history: tuple[Epoch, ...] = self._stored.history
         self._module = None if module is None else self._stored.network(module)
-        self._shipped: list[tuple[TableEnvironment, Table]] = []
+        self._shipped: dict[TableEnvironment, Table] = {}
 
     def __repr__(self) -> str:
         megabytes = self._stored.bundle.nbytes / 1e6
@@ -129,6 +129,6 @@ class Model:
             self._stored.network(None)
 
     def _as_table(self, t_env: TableEnvironment) -> Table:
-        if not any(known is t_env for known, _ in self._shipped):
-            self._shipped.append((t_env, from_arrow(t_env, self._stored.bundle.to_arrow())))
-        return next(table for known, table in self._shipped if known is t_env)
+        if t_env not in self._shipped:
+            self._shipped[t_env] = from_arrow(t_env, self._stored.bundle.to_arrow())
+        return self._shipped[t_env]

@@ -1,4 +1,4 @@
-"""Shortest paths in one rank's memory, with the answers that the rounds of `paths.py` would give."""
+"""Shortest paths in one rank's memory, with the answers that the rounds of `distances.py` would give."""
 
 from __future__ import annotations
 

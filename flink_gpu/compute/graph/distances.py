@@ -12,7 +12,7 @@ import torch
 
 from flink_gpu.compute.graph import dijkstra
 from flink_gpu.compute.graph.edges import SharedGraph
-from flink_gpu.compute.linalg.block_math import Shelf
+from flink_gpu.compute.linalg.block_math import Shelf, least_by_group
 from flink_gpu.compute.linalg.exchange import agree, reduce_integer
 
 # Nodes, the distances offered to them, and the nodes that the offers come from.
@@ -65,12 +65,6 @@ def _best(offers: Offers) -> Offers:
     """Keep each node's shortest offer, and of equal ones that from the lowest node."""
     nodes, distances, heads = offers
     distinct, which = nodes.unique(return_inverse=True)
-    least = distances.new_empty(len(distinct)).scatter_reduce_(
-        0, which, distances, "amin", include_self=False
-    )
+    least = least_by_group(distances, which, len(distinct))
     heads = heads.masked_fill(distances > least[which], torch.iinfo(torch.int64).max)
-    return (
-        distinct,
-        least,
-        heads.new_empty(len(distinct)).scatter_reduce_(0, which, heads, "amin", include_self=False),
-    )
+    return distinct, least, least_by_group(heads, which, len(distinct))

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from flink_gpu.checks import holds_strings
 from flink_gpu.compute.graph import components, pagerank
 from flink_gpu.compute.graph.distances import shortest_paths
 from flink_gpu.compute.graph.edges import EdgeBlock, SharedGraph
-from flink_gpu.compute.linalg.ids import IdArray, build_dictionary, holds_strings, read_ids
+from flink_gpu.compute.linalg.ids import IdArray, build_dictionary, read_ids
 from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import DataError
 from flink_gpu.runtime.shares import share_bounds
@@ -32,7 +33,8 @@ class GraphJob:
             listed = () if node is None else read_ids(gang.inputs["nodes"], node)
             return itertools.chain(read_ids(edges, head), read_ids(edges, tail), listed)
 
-        dictionary = build_dictionary(gang.group, gang.device, all_ids, holds_strings(edges, head))
+        strings = holds_strings(edges.schema, head, "head")
+        dictionary = build_dictionary(gang.group, gang.device, all_ids, strings)
 
         def read() -> Iterator[EdgeBlock]:
             weights = (

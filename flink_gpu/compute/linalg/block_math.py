@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import scipy.sparse
@@ -60,7 +61,8 @@ def combine(symbol: str, left: Tile, right: Tile) -> Tile:
         return apply(left, right)
     if symbol in "+-":  # The other operand is dense and as large, so nothing grows.
         return apply(left.to_dense(), right)
-    return left.with_values(apply(left.values, right.expand(left.shape)[left.entry_rows(), left.indices]))
+    at_entries = right.expand(left.shape)[left.entry_rows(), left.indices]
+    return replace(left, values=apply(left.values, at_entries))
 
 
 def sums(block: Tile, axis: int, squared: bool = False) -> torch.Tensor:
@@ -70,6 +72,11 @@ def sums(block: Tile, axis: int, squared: bool = False) -> torch.Tensor:
     values = block.values.double().square() if squared else block.values.double()
     targets = block.entry_rows() if axis else block.indices
     return values.new_zeros(block.shape[1 - axis]).index_add_(0, targets, values)
+
+
+def least_by_group(values: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Tensor:
+    """The least value in each of `count` groups, none of which is empty."""
+    return values.new_empty(count).scatter_reduce_(0, groups, values, "amin", include_self=False)
 
 
 def dense(block: Tile) -> torch.Tensor:
@@ -84,11 +91,11 @@ def stack(blocks: Sequence[Tile]) -> Tile:
     return torch.cat([dense(block) for block in blocks])
 
 
-def split(block: Tile, values: int = BLOCK_VALUES) -> Iterable[Tile]:
-    """Cut between rows into blocks of about `values` values."""
+def split(block: Tile) -> Iterable[Tile]:
+    """Cut between rows into blocks of about `BLOCK_VALUES` values."""
     if isinstance(block, Csr):
-        return block.split(values)
-    return block.split(max(1, values // max(1, block.shape[1]))) if len(block) else ()
+        return block.split(BLOCK_VALUES)
+    return block.split(max(1, BLOCK_VALUES // max(1, block.shape[1]))) if len(block) else ()
 
 
 def has_room(device: torch.device, size: int) -> bool:

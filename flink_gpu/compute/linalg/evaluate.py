@@ -7,9 +7,8 @@ is used twice is kept.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -117,7 +116,7 @@ class Evaluator:
             )
         one, other = self.rows(left, lead.layout), self.rows(right, lead.layout)
 
-        def read() -> Any:
+        def read() -> Iterator[Tile]:
             pairs = zip_rows(one.tiles(0 if node.sparse else columns), other)
             return map_tiles(lambda pair: block_math.combine(symbol, *pair), pairs, self._device)
 

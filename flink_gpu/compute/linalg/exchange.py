@@ -34,10 +34,15 @@ def in_step(group: Group, items: Iterable[T], nothing: T) -> Iterator[T]:
         yield item
 
 
-def send(group: Group, owners: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
-    """Send row i of each tensor to rank `owners[i]`, and return the rows that arrive here."""
+def send(group: Group, bounds: list[int], places: torch.Tensor, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Send row i of each tensor to the rank whose `bounds` hold `places[i]`.
+
+    Return the places and the rows that arrive here.
+    """
+    tensors = (places, *tensors)
     if group.size == 1:
         return list(tensors)
+    owners = torch.bucketize(places, torch.tensor(bounds[1:-1]), right=True)
     order = owners.argsort(stable=True)
     counts = torch.bincount(owners, minlength=group.size).tolist()
     return [torch.cat(group.all_to_all(tensor[order.to(tensor.device)].split(counts))) for tensor in tensors]
@@ -52,11 +57,10 @@ def collect_rows(
     """
     no_indices = torch.empty(0, dtype=torch.int64)
     nothing = (no_indices, no_indices, torch.empty(0, dtype=dtype))
-    cuts = torch.tensor(bounds[1:-1], dtype=torch.int64)
     received = [list(nothing)]
     for part in in_step(group, entries, nothing):
         row, column, value = (tensor.to(HOST, like.dtype) for tensor, like in zip(part, nothing, strict=True))
-        received.append(send(group, torch.bucketize(row, cuts, right=True), row, column, value))
+        received.append(send(group, bounds, row, column, value))
     row, column, value = (torch.cat(tensors) for tensors in zip(*received, strict=True))
     start, stop = bounds[group.rank : group.rank + 2]
     return Csr.from_entries(row - start, column, value, (stop - start, columns))

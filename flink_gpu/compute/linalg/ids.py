@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from flink_gpu.checks import holds_strings
 from flink_gpu.compute.linalg.sparse import index_type
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
@@ -82,13 +82,9 @@ def _of_integers(group: Group, device: torch.device, read: Callable[[], Iterable
     return Dictionary(pa.array(ids.cpu().numpy()), lambda part: codes.index_select(0, shifted(part)))
 
 
-def holds_strings(table: StoredRows, column: str) -> bool:
-    return table.schema[column].arrow == pa.string()
-
-
 def read_ids(table: StoredRows, column: str) -> Iterator[IdArray]:
     """Yield a column of ids, block by block. A NULL is an error."""
-    if not holds_strings(table, column):
+    if not holds_strings(table.schema, column, "an id"):
         yield from (part for (part,) in table.tensors([column]))
         return
     for batch in table.arrow([column]):
@@ -98,11 +94,3 @@ def read_ids(table: StoredRows, column: str) -> Iterator[IdArray]:
                 f"Filter on {column} IS NOT NULL first."
             )
         yield batch.column(0)
-
-
-def locate(ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Return the place of each wanted id among the ascending `ids`, or `len(ids)` where it is not there."""
-    places = np.searchsorted(ids, wanted)
-    inside = np.flatnonzero(places < len(ids))
-    places[inside[ids[places[inside]] != wanted[inside]]] = len(ids)
-    return places

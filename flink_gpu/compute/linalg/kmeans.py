@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from flink_gpu.compute.linalg.block_math import least_by_group
 from flink_gpu.compute.linalg.exchange import agree
 from flink_gpu.compute.linalg.products import require_finite
 from flink_gpu.compute.linalg.row_matrix import RowMatrix, zip_rows
@@ -163,7 +164,7 @@ def _lowest_rows(rows: RowMatrix, keys: torch.Tensor, size: int) -> tuple[torch.
     def lowest(keys: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         distinct, which = keys.unique(return_inverse=True)
         places = torch.arange(len(keys), device=keys.device)
-        first = places.new_zeros(len(distinct)).scatter_reduce_(0, which, places, "amin", include_self=False)
+        first = least_by_group(places, which, len(distinct))
         return first[:size], weights.new_zeros(len(distinct)).index_add_(0, which, weights)[:size]
 
     places, repeats = lowest(keys, torch.ones_like(keys, dtype=torch.int64))

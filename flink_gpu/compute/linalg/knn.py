@@ -22,6 +22,7 @@ from flink_gpu.compute.linalg.threads import map_tiles, thread_count
 from flink_gpu.kernels.knn_bounds import group_count, write_bounds
 from flink_gpu.kernels.score_terms import GROUP, rounding_error
 from flink_gpu.runtime import memory
+from flink_gpu.runtime.shares import share_bounds
 
 # Fewer queries at once would make the products wait for memory.
 _LEAST_QUERIES = 256
@@ -126,7 +127,7 @@ def _query_tiles(queries: int, values_each: int, device: torch.device, workspace
     count = max(
         math.ceil(queries / most), min(threads * math.ceil(queries / (most * threads)), queries // 32)
     )
-    return [slice(queries * tile // count, queries * (tile + 1) // count) for tile in range(count)]
+    return [slice(*share_bounds(queries, tile, count)) for tile in range(count)]
 
 
 class _Search:

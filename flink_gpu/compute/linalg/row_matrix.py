@@ -23,7 +23,7 @@ from flink_gpu.compute.linalg.threads import map_tiles
 from flink_gpu.compute.lists import to_offsets
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
-from flink_gpu.runtime.shares import even_bounds
+from flink_gpu.runtime.shares import even_bounds, share_bounds
 
 R = TypeVar("R")
 
@@ -48,8 +48,8 @@ class RowLayout:
 
     @staticmethod
     def even(group: Group, device: torch.device, total: int) -> RowLayout:
-        bounds = even_bounds(total, group.size)
-        return RowLayout(group, device, bounds[group.rank + 1] - bounds[group.rank])
+        start, stop = share_bounds(total, group.rank, group.size)
+        return RowLayout(group, device, stop - start)
 
     @property
     def positions(self) -> torch.Tensor:
@@ -62,11 +62,8 @@ class RowLayout:
         return self._order()[1]
 
     def own_index(self) -> pa.Array:
-        return (
-            pa.array(self.positions.numpy())
-            if self.labels is None
-            else self.labels.take(self.positions.numpy())
-        )
+        positions = self.positions.numpy()
+        return pa.array(positions) if self.labels is None else self.labels.take(positions)
 
     def _order(self) -> tuple[torch.Tensor, pa.Array | None]:
         # Not a cached_property: in Python 3.11 all instances share its lock, and this waits for other ranks.
@@ -110,9 +107,8 @@ class RowMatrix:
     derived: bool = False
 
     @staticmethod
-    def of(own: Tile, layout: RowLayout | None = None) -> RowMatrix:
-        """Shelve this rank's rows. Without a layout they are the whole matrix, on a gang of one."""
-        layout = layout or RowLayout(Group(), own.device, len(own))
+    def of(own: Tile, layout: RowLayout) -> RowMatrix:
+        """Shelve this rank's rows."""
         shelf = Shelf(layout.device, block_math.split(own))
         return RowMatrix(layout, own.shape[1], own.dtype, isinstance(own, Csr), shelf.__iter__)
 
@@ -187,11 +183,14 @@ class RowMatrix:
         on_host = ((positions, block.to(HOST)) for positions, block in self.positioned())
         return ((positions[block.entry_rows()], block.indices, block.values) for positions, block in on_host)
 
+    def no_rows(self) -> Tile:
+        """An empty block of this kind, on the host."""
+        nothing = torch.empty((0, self.columns), dtype=self.dtype)
+        return Csr.from_scipy(nothing.numpy()) if self.sparse else nothing
+
     def own(self) -> Tile:
         """This rank's rows in one block on the host."""
-        parts = [block.to(HOST) for block in self]
-        nothing = torch.empty((0, self.columns), dtype=self.dtype)
-        return block_math.stack(parts or [Csr.from_scipy(nothing.numpy()) if self.sparse else nothing])
+        return block_math.stack([block.to(HOST) for block in self] or [self.no_rows()])
 
     def gather(self) -> Tile:
         """The whole matrix in order of position, on every rank's device."""
@@ -218,10 +217,8 @@ class RowMatrix:
             entries = ((places[row], column, value) for row, column, value in self.entries())
             return RowMatrix.of(collect_rows(group, entries, bounds, self.columns, self.dtype), layout)
         own = torch.empty((layout.count, self.columns), dtype=self.dtype)
-        cuts = torch.tensor(bounds[1:-1], dtype=torch.int64)
         for positions, block in in_step(group, self.positioned(), (places[:0], own[:0])):
-            place = places[positions]
-            place, block = send(group, torch.bucketize(place, cuts, right=True), place, block.to(HOST))
+            place, block = send(group, bounds, places[positions], block.to(HOST))
             own[place - bounds[group.rank]] = block
         return RowMatrix.of(own, layout)
 

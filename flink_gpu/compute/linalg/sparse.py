@@ -10,7 +10,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -123,9 +123,6 @@ class Csr:
         if values is self.values:
             return self
         return Csr(self.offsets.to(values.device), self.indices.to(values.device), values, self.columns)
-
-    def with_values(self, values: torch.Tensor) -> Csr:
-        return replace(self, values=values)
 
     def summed(self) -> Csr:
         """Return the block with repeated entries added up, and each row in column order."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from flink_gpu.checks import holds_strings
 from flink_gpu.compute.linalg.block_math import HOST, Shelf, Tile
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows, reduce_integer
 from flink_gpu.compute.linalg.expression import MatrixSource, Node
@@ -55,7 +56,7 @@ def read_matrix(gang: Gang, node: Node) -> RowMatrix:
 
 
 def _index(table: StoredRows, column: str) -> pa.Array:
-    kind = pa.large_string() if table.schema[column].arrow == pa.string() else pa.int64()
+    kind = pa.large_string() if holds_strings(table.schema, column, "index") else pa.int64()
     # Each part is copied, so that it does not keep its whole block in memory.
     parts = [pa.concat_arrays([batch.column(0).cast(kind)]) for batch in table.arrow([column])]
     return pa.concat_arrays([pa.array([], kind), *parts])
@@ -124,9 +125,7 @@ def _elements(lists: pa.Array, column: str) -> torch.Tensor:
 def write_matrix(gang: Gang, rows: RowMatrix, form: str) -> None:
     """Write the output "matrix" in a form of `Matrix.to_table`. A dense matrix's zeros are not entries."""
     index = rows.layout.own_index()
-    nothing = torch.empty((0, rows.columns), dtype=rows.dtype)
-    first = (index[:0], Csr.from_scipy(nothing.numpy()) if rows.sparse else nothing)
-    for ids, block in itertools.chain([first], zip_rows([index], rows)):
+    for ids, block in itertools.chain([(index[:0], rows.no_rows())], zip_rows([index], rows)):
         gang.write("matrix", pa.table(_columns(ids, block.to(HOST), form)))
 
 

@@ -93,24 +93,6 @@ def als(
     return Solution(users[:, :rank], items[:, :rank], users[:, rank:].sum(1), items[:, rank:].sum(1), mean)
 
 
-def rows_by_owner(
-    group: Group,
-    device: torch.device,
-    read: Callable[[], Iterable[Entries]],
-    shape: tuple[int, int],
-    row_cost: int,
-) -> tuple[int, Csr]:
-    """Deal out ranges of rows of about equal work. Return this rank's first row, and its rows on the host."""
-    counts = torch.zeros(shape[0], dtype=torch.int64, device=device)
-    if group.size > 1:
-        for rows, _, _ in read():
-            counts += torch.bincount(rows, minlength=shape[0])
-    work = (group.all_reduce(counts).cpu() + row_cost).cumsum(0)
-    cuts = torch.searchsorted(work, work[-1] * torch.arange(1, group.size) // group.size)
-    bounds = [0, *cuts.tolist(), shape[0]]
-    return bounds[group.rank], collect_rows(group, read(), bounds, shape[1], torch.float32)
-
-
 class _Side:
     """This rank's users, or its items, with their ratings."""
 
@@ -123,12 +105,23 @@ class _Side:
         settings: AlsSettings,
     ) -> None:
         self._group, self._device, self._settings = group, device, settings
-        _, matrix = rows_by_owner(group, device, read, shape, row_cost=2 * settings.rank)
+        matrix = self._own_rows(read, shape)
         # Repeated events add up to one confidence; repeated ratings are separate observations.
         matrix = matrix.summed() if settings.implicit else matrix
         self._count = len(matrix)
         self._batch_ratings = max(1, _BATCH_VALUES[device.type] // (settings.rank + 2))
         self._batches = Shelf(device, self._pad(matrix))
+
+    def _own_rows(self, read: Callable[[], Iterable[Entries]], shape: tuple[int, int]) -> Csr:
+        """Deal out ranges of rows of about equal work, and return this rank's on the host."""
+        group, row_cost = self._group, 2 * self._settings.rank
+        counts = torch.zeros(shape[0], dtype=torch.int64, device=self._device)
+        if group.size > 1:
+            for rows, _, _ in read():
+                counts += torch.bincount(rows, minlength=shape[0])
+        work = (group.all_reduce(counts).cpu() + row_cost).cumsum(0)
+        cuts = torch.searchsorted(work, work[-1] * torch.arange(1, group.size) // group.size)
+        return collect_rows(group, read(), [0, *cuts.tolist(), shape[0]], shape[1], torch.float32)
 
     def _pad(self, matrix: Csr) -> Iterator[RatingBatch]:
         lengths, order = matrix.offsets.diff().long().sort(stable=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from flink_gpu.checks import holds_strings
 from flink_gpu.compute.bundles import Bundle
 from flink_gpu.compute.linalg.block_math import Shelf
 from flink_gpu.compute.linalg.exchange import Entries, collect_rows
-from flink_gpu.compute.linalg.ids import build_dictionary, holds_strings, locate, read_ids
+from flink_gpu.compute.linalg.ids import build_dictionary, read_ids
 from flink_gpu.compute.recommend.als import AlsSettings, als
 from flink_gpu.compute.recommend.als_files import from_bundle, matrix_of
 from flink_gpu.compute.recommend.specs import kind_of
@@ -36,7 +37,7 @@ def fit(gang: Gang, user: str, item: str, rating: str | None, **settings: Any) -
     table, group = gang.inputs["input"], gang.group
     users, items = (
         build_dictionary(
-            group, gang.device, functools.partial(read_ids, table, name), holds_strings(table, name)
+            group, gang.device, partial(read_ids, table, name), holds_strings(table.schema, name, "an id")
         )
         for name in (user, item)
     )
@@ -80,10 +81,11 @@ class _Vectors:
     def codes(self, ids: pa.Array) -> torch.Tensor:
         """The row of `features` for each id. NULL is unknown."""
         encoded = pc.dictionary_encode(ids)
-        places = np.append(
-            locate(self._sorted, encoded.dictionary.to_numpy(zero_copy_only=False)), len(self.ids)
-        )
-        return torch.from_numpy(places[encoded.indices.fill_null(-1).to_numpy()])
+        wanted, unknown = encoded.dictionary.to_numpy(zero_copy_only=False), len(self.ids)
+        places = np.searchsorted(self._sorted, wanted)
+        inside = np.flatnonzero(places < unknown)
+        places[inside[self._sorted[places[inside]] != wanted[inside]]] = unknown
+        return torch.from_numpy(np.append(places, unknown)[encoded.indices.fill_null(-1).to_numpy()])
 
 
 class PairScorer:

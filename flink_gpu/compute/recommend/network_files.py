@@ -25,6 +25,7 @@ from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.layer import Shard
 from flink_gpu.compute.recommend.metrics import Metrics
 from flink_gpu.compute.recommend.table_memory import VECTORS
+from flink_gpu.compute.training import state
 from flink_gpu.errors import UsageError
 
 _FILE_BYTES = 256 << 20
@@ -79,10 +80,7 @@ def table_files(pieces: Sequence[Shard], tables: Sequence[str], rank: int) -> di
 
 def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies that share no memory, as safetensors requires."""
-    contiguous = torch.contiguous_format
-    return {
-        name: each.detach().to("cpu", copy=True, memory_format=contiguous) for name, each in tensors.items()
-    }
+    return {name: state.whole(each) for name, each in tensors.items()}
 
 
 class Recommender:

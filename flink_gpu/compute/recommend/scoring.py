@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from flink_gpu.compute.bundles import Bundle
+from flink_gpu.compute.linalg.exchange import in_step
 from flink_gpu.compute.recommend.feature_fitting import Share
 from flink_gpu.compute.recommend.features import Features
 from flink_gpu.compute.recommend.labels import Label
@@ -63,13 +64,11 @@ class Scorer:
         features = self.features
         batches = _bounded(share.arrow(list(dict.fromkeys([*features.columns, label.column]))))
         logits, labels = [torch.empty(0).float()], [torch.empty(0).float()]
-        while True:
-            batch = next(batches, None)
-            # A rank that has run out of rows still serves its shard to the others.
-            if not self._group.all_reduce(torch.tensor([float(batch is not None)])):
-                return measure(torch.cat(logits), torch.cat(labels), self._group)
+        # A rank that has run out of rows still serves its shard to the others.
+        for batch in in_step(self._group, batches, None):
             logits.append(self.logits(features.no_rows() if batch is None else features(batch)))
             labels += [] if batch is None else [torch.from_numpy(label(batch))]
+        return measure(torch.cat(logits), torch.cat(labels), self._group)
 
 
 class Predictor:
@@ -93,7 +92,7 @@ class Predictor:
 
     def __call__(self, *columns: pa.Array) -> np.ndarray:
         scores = [np.empty(0, np.float32)]
-        for batch in _bounded(iter([pa.RecordBatch.from_arrays(list(columns), self._columns)])):
+        for batch in _bounded([pa.RecordBatch.from_arrays(list(columns), self._columns)]):
             encoded = self._scorer.features(batch)
             with self._lock:
                 scores.append(self._scorer.logits(encoded).sigmoid().numpy())
@@ -140,5 +139,5 @@ def _opened(rows: StoredRows) -> Recommender:
     return Recommender(Bundle.from_arrow(rows.slice(0, rows.total_rows).to_arrow()))
 
 
-def _bounded(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _bounded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     return (batch.slice(at, _BATCH_ROWS) for batch in batches for at in range(0, len(batch), _BATCH_ROWS))
