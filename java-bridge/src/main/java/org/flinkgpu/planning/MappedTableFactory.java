@@ -2,17 +2,17 @@ package org.flinkgpu.planning;
 
 import java.util.List;
 import java.util.Map;
-import java.util.Set;
-import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.table.api.Schema;
 import org.apache.flink.table.catalog.DefaultCatalogTable;
 import org.apache.flink.table.connector.source.DynamicTableSource;
 import org.apache.flink.table.factories.DynamicTableSourceFactory;
 import org.apache.flink.table.factories.FactoryUtil;
 import org.flinkgpu.GpuException;
+import org.flinkgpu.OptionlessFactory;
 
 /** Hands the planner the {@link MappedTable} that an anonymous table carries. */
-public final class MappedTableFactory implements DynamicTableSourceFactory {
+public final class MappedTableFactory extends OptionlessFactory
+    implements DynamicTableSourceFactory {
   static final String IDENTIFIER = "gpu-call";
 
   /** Flink describes a table by options alone, which could not hold another table. */
@@ -28,16 +28,6 @@ public final class MappedTableFactory implements DynamicTableSourceFactory {
   @Override
   public String factoryIdentifier() {
     return IDENTIFIER;
-  }
-
-  @Override
-  public Set<ConfigOption<?>> requiredOptions() {
-    return Set.of();
-  }
-
-  @Override
-  public Set<ConfigOption<?>> optionalOptions() {
-    return Set.of();
   }
 
   @Override

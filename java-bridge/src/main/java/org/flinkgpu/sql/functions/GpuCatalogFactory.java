@@ -1,27 +1,16 @@
 package org.flinkgpu.sql.functions;
 
-import java.util.Set;
-import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.table.catalog.Catalog;
 import org.apache.flink.table.factories.CatalogFactory;
 import org.apache.flink.table.factories.FactoryUtil;
+import org.flinkgpu.OptionlessFactory;
 import org.flinkgpu.algorithms.Procedures;
 
 /** Serves {@code CREATE CATALOG gpu WITH ('type' = 'gpu')}. */
-public final class GpuCatalogFactory implements CatalogFactory {
+public final class GpuCatalogFactory extends OptionlessFactory implements CatalogFactory {
   @Override
   public String factoryIdentifier() {
     return GpuCatalog.NAME;
-  }
-
-  @Override
-  public Set<ConfigOption<?>> requiredOptions() {
-    return Set.of();
-  }
-
-  @Override
-  public Set<ConfigOption<?>> optionalOptions() {
-    return Set.of();
   }
 
   @Override
