@@ -320,3 +320,24 @@ def test_help_and_the_list_of_procedures(batch):
 
     assert rows("SHOW PROCEDURES FROM gpu.sys").keys() == {"help", *rows("CALL gpu.sys.help()")}
     assert rows("CALL gpu.sys.help('pagerank')")["damping"][1:3] == ("a number", "0.85")
+
+
+def test_python_calls_an_algorithm_by_its_name(t_env, tmp_path):
+    links = gpu.from_arrow(t_env, pa.table({"head": [1, 2, 4], "tail": [2, 3, 3]}))
+    lonely = gpu.from_arrow(t_env, pa.table({"node": [9]}))
+    settings = {"damping": np.float32(0.5), "sources": 1, "nodes": lonely, "tolerance": None}
+    assert gpu.call("pagerank", links.filter(links.head > 0), "called_ranks", **settings) == {"nodes": 5}
+    expected = gpu.to_arrow(gpu.graph.pagerank(links, **settings))
+    assert gpu.to_arrow(gpu.persisted(t_env, "called_ranks")).sort_by("node") == expected.sort_by("node")
+    figures = gpu.call("train_embeddings", links, tmp_path, dim=4, epochs=2, validation=links, known=[links])
+    assert figures["loss"] == [epoch.loss for epoch in gpu.embeddings.load(tmp_path).history]
+    for name, wrong, message in [
+        ("page_rank", {}, "There is no algorithm 'page_rank'"),
+        ("pagerank", {"dampening": 1}, "has no setting 'dampening'"),
+        ("pagerank", {"nodes": "lonely"}, "nodes cannot be"),
+        ("pagerank", {"workers": "2"}, "workers cannot be"),
+        ("pagerank", {"damping": float("nan")}, "damping"),
+        ("pagerank", {"damping": print}, "cannot be <built-in"),
+    ]:
+        with pytest.raises(gpu.UsageError, match=message):
+            gpu.call(name, links, "called_ranks", **wrong)
