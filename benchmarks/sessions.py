@@ -9,10 +9,10 @@ import cloudpickle
 import numpy as np
 import pyarrow as pa
 
+from benchmarks.worker_client import ClientSession
 from flink_gpu.runtime.batches import ColumnBatch, arrow_from_dense
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.worker import codec, plan
-from flink_gpu.worker.client import ClientSession
 
 VECTORS = {"vector": parse_type("ARRAY<FLOAT>")}
 

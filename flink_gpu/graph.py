@@ -49,13 +49,9 @@ def pagerank(
         max_iterations: Raise `NumericalError` if this many rounds do not converge. Unset, 1,000.
         tolerance: Converged is when the scores change by at most this in all. Unset, 1e-8.
     """
-    task = _graph(edges, head, tail, weight, nodes, directed).pagerank(
-        damping=damping,
-        sources=sources,
-        iterations=iterations,
-        max_iterations=max_iterations,
-        tolerance=tolerance,
-    )
+    stopping = {"iterations": iterations, "max_iterations": max_iterations, "tolerance": tolerance}
+    graph = _graph(edges, head, tail, weight, nodes, directed)
+    task = graph.pagerank(damping=damping, sources=sources, **stopping)
     return _run("pagerank", task, edges, nodes, workers, device)
 
 
@@ -126,6 +122,5 @@ def _run(
     name: str, task: Task, edges: Table, nodes: Table | None, workers: int | None, device: str | None
 ) -> Table:
     inputs = {"input": edges} if nodes is None else {"input": edges, "nodes": nodes}
-    return algorithms.run(name, task, inputs, outputs=["result"], workers=workers, device=device).tables[
-        "result"
-    ]
+    done = algorithms.run(name, task, inputs, outputs=["result"], workers=workers, device=device)
+    return done.tables["result"]

@@ -1,11 +1,9 @@
 """`flink-gpu demo`: read a graph, persist it, train embeddings, find neighbours and score them in SQL."""
 
 import importlib.util
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -66,13 +64,7 @@ def demo(
         parsed = pool.submit(_prepare, edges is None)
         t_env = environment(1, cluster, options)
         library = parsed.result()
-    if library is None:
-        graph = gpu.persist(gpu.read_edges(t_env, edges))
-    elif cluster is None:
-        graph = _persist_through_file(t_env, library)
-    else:
-        # A cluster cannot see this machine's temporary files.
-        graph = gpu.from_arrow(t_env, library)
+    graph = gpu.persist(gpu.read_edges(t_env, edges)) if library is None else gpu.from_arrow(t_env, library)
     try:
         training, validation, test = gpu.embeddings.split(graph)
     except DataError as error:
@@ -116,15 +108,6 @@ def _prepare(parses_library: bool) -> "pa.Table | None":
     return pa.table(
         list(map(list, zip(*standard_library_edges(), strict=True))), ["head", "relation", "tail"]
     )
-
-
-def _persist_through_file(t_env: "TableEnvironment", edges: "pa.Table") -> "Table":
-    import pyarrow.csv
-
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "standard-library.csv"
-        pyarrow.csv.write_csv(edges, path)
-        return gpu.persist(gpu.read_edges(t_env, path))
 
 
 def _examples(edges: "pa.Table", preferred: tuple[str, ...]) -> "pa.Table":

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.text import Text
 
+import flink_gpu as gpu
 from flink_gpu.errors import FlinkGpuError, SetupError
 from flink_gpu.operators.java import check_java, jar_path
 from flink_gpu.runtime import discovery
@@ -36,8 +37,11 @@ def doctor() -> None:
         "/dev/shm": _shared_memory,
         "worker": _worker,
     }
-    findings = []
+    findings: list[tuple[str, str, str]] = []
     for name, check in checks.items():
+        if name == "worker" and any(verdict == "error" for _, verdict, _ in findings):
+            findings.append((name, "note", "is tried once the errors above are mended"))
+            continue
         try:
             findings.append((name, "ok", check()))
         except FlinkGpuError as failure:
@@ -83,21 +87,16 @@ def _shared_memory() -> str:
 
 
 def _worker() -> str:
-    """Send two rows through a real worker, on the device that `auto` takes."""
-    import pyarrow as pa
-
-    from flink_gpu.runtime.types import parse_type
-    from flink_gpu.worker import plan
-    from flink_gpu.worker.client import ClientSession
-
-    schema = {"x": parse_type("DOUBLE")}
-    stage = plan.Stage(name="square", inputs=["x"], outputs=schema, library="torch", function="torch:square")
-    session = {"source": plan.ring(schema), "stages": [stage.to_json([])], "sink": plan.ring(schema)}
-    with ClientSession(session) as worker:
-        squares = worker.call(pa.record_batch({"x": [2.0, 3.0]}))["x"].to_pylist()
+    """Send two rows through embedded Flink to a worker, on the device that `auto` takes."""
+    rows = gpu.environment(1).sql_query("SELECT * FROM (VALUES (2E0), (3E0)) AS numbers (x)")
+    outputs = {"x": "DOUBLE", "device": "STRING"}
+    squared = gpu.map_batches(
+        rows, lambda x: (x.square(), [str(x.device)] * len(x)), inputs=["x"], outputs=outputs, library="torch"
+    )
+    squares, (device, _) = gpu.to_arrow(squared).sort_by("x").to_pydict().values()
     if squares != [4.0, 9.0]:
-        raise SetupError(f"2 and 3 squared gave {squares} on {worker.grant['device']}. Reinstall torch.")
-    return f"ran torch on {worker.grant['device']}"
+        raise SetupError(f"2 and 3 squared gave {squares} on {device}. Reinstall torch.")
+    return f"ran torch on {device}"
 
 
 def _device_findings(device: DeviceInfo) -> Iterator[tuple[str, str, str]]:

@@ -11,12 +11,11 @@ import typer
 import flink_gpu as gpu
 from flink_gpu.cli import embed_nodes, embed_preprocess
 from flink_gpu.cli.embed_options import ConfigFile
-from flink_gpu.cli.embed_preprocess import Columns, Parallelism
+from flink_gpu.cli.embed_preprocess import Columns, Features, Parallelism, Split
 from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, Restarts, environment
 from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
-from flink_gpu.errors import UsageError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,12 +44,8 @@ def train(
     output: Annotated[str, typer.Option(help="Folder or URI for the model, its checkpoint and report.html.")],
     validation: Annotated[str | None, typer.Option(help="Edges, or labels, to judge each epoch by.")] = None,
     test: Annotated[str | None, typer.Option(help="Edges, or labels, to judge the model by.")] = None,
-    split: Annotated[
-        str | None, typer.Option(help="Hold out validation and test data by ratios, such as 0.9,0.05,0.05.")
-    ] = None,
-    features: Annotated[
-        str | None, typer.Option(help="A file of nodes, each with a vector, for an encoder.")
-    ] = None,
+    split: Split = None,
+    features: Features = None,
     labels: Annotated[
         str | None, typer.Option(help="A file of nodes, each with a label: train a classifier.")
     ] = None,
@@ -72,10 +67,8 @@ def train(
     """Train a model in a Flink job. Settings that are left out are chosen from the graph's size."""
     from flink_gpu.storage.paths import as_path
 
-    if split is not None and (validation or test):
-        raise UsageError("--split holds out data itself. Leave out either it, or --validation and --test.")
     settings = {name: value for name, value in settings.items() if value is not None}
-    ratios = None if split is None else embed_preprocess.ratios(split)
+    ratios = embed_preprocess.ratios(split, validation, test)
     folder = as_path(output, "--output")
     is_graph = embed_preprocess.is_graph(edges)
     if is_graph:
@@ -99,8 +92,7 @@ def train(
         settings["features"] = None if features is None else embed_nodes.read_features(t_env, features)
         embed_nodes.train(t_env, training, parts, **run, **settings)
         if split is not None:
-            _write_split({name: rows.to_batches() for name, rows in parts.items()}, folder / "split")
-            typer.echo(f"Split:  {folder / 'split'}")
+            _write_split({name: rows.to_batches() for name, rows in parts.items()}, folder)
         return
     encoder = {name: settings.pop(name) for name in EncoderConfig.names() if name in settings}
     EncoderConfig.create(**encoder)
@@ -136,10 +128,7 @@ def train(
     )
     typer.echo(f"Model:  {folder}")
     if split is not None:
-        _write_split(
-            {name: embed_preprocess.batches(table) for name, table in splits.items()}, folder / "split"
-        )
-        typer.echo(f"Split:  {folder / 'split'}")
+        _write_split({name: embed_preprocess.batches(table) for name, table in splits.items()}, folder)
     metrics = None
     if "test" in tables:
         metrics = model.evaluate(tables.pop("test"), [training, *tables.values()], device=device)
@@ -253,4 +242,5 @@ def _write_split(parts: "Mapping[str, Iterable[pa.RecordBatch]]", folder: "AnyPa
                 for index, batch in enumerate(batches):
                     pyarrow.csv.write_csv(batch, file, pyarrow.csv.WriteOptions(include_header=index == 0))
 
-    export_files(folder, {"format": "flink-gpu-split", "version": 1, "files": "csv"}, write)
+    export_files(folder / "split", {"format": "flink-gpu-split", "version": 1, "files": "csv"}, write)
+    typer.echo(f"Split:  {folder / 'split'}")

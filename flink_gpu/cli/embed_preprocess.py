@@ -23,6 +23,8 @@ Columns = Annotated[
     str | None,
     typer.Option(help="The files' columns, such as head,tail,relation; - skips one. Unset, detected."),
 ]
+Split = Annotated[str | None, typer.Option(help="Hold out data by ratios, such as 0.9,0.05,0.05.")]
+Features = Annotated[str | None, typer.Option(help="A file of nodes, each with a vector, for an encoder.")]
 Parallelism = Annotated[int, typer.Option(min=1, help="Subtasks that read and preprocess the edges.")]
 
 
@@ -31,11 +33,9 @@ def preprocess(
     output: Annotated[str, typer.Option(help="Folder for the graph, which `embed train` then takes.")],
     validation: Annotated[str | None, typer.Option(help="Edges to rank after each epoch.")] = None,
     test: Annotated[str | None, typer.Option(help="Edges to rank at the end.")] = None,
-    split: Annotated[
-        str | None, typer.Option(help="Hold out validation and test edges by ratios, such as 0.9,0.05,0.05.")
-    ] = None,
+    split: Split = None,
     seed: Annotated[int, typer.Option(help="Seed of that split.")] = 0,
-    features: Annotated[str | None, typer.Option(help="A file of nodes, each with a vector.")] = None,
+    features: Features = None,
     partitions: Annotated[int | None, typer.Option(help="Parts that the entities are cut into.")] = None,
     columns: Columns = None,
     parallelism: Parallelism = 1,
@@ -44,10 +44,8 @@ def preprocess(
     config: ConfigFile = None,
 ) -> None:
     """Turn edges into a partitioned graph in Flink jobs, once for any number of training runs."""
-    if split is not None and (validation or test):
-        raise UsageError("--split holds out edges itself. Leave out either it, or --validation and --test.")
     TrainingConfig(partitions=partitions, seed=seed)
-    shares = None if split is None else ratios(split)
+    shares = ratios(split, validation, test)
     paths = {
         name: path for name, path in (("edges", edges), ("validation", validation), ("test", test)) if path
     }
@@ -117,9 +115,11 @@ def batches(edges: "Table") -> "Iterator[pa.RecordBatch]":
         yield from StoredRows(manifest).arrow()
 
 
-def ratios(split: str) -> list[float]:
+def ratios(split: str | None, validation: str | None, test: str | None) -> list[float] | None:
+    if split is not None and (validation or test):
+        raise UsageError("--split holds out data itself. Leave out either it, or --validation and --test.")
     try:
-        return [float(part) for part in split.split(",")]
+        return None if split is None else [float(part) for part in split.split(",")]
     except ValueError:
         raise UsageError(f"--split takes three ratios, such as 0.9,0.05,0.05, not {split!r}.") from None
 

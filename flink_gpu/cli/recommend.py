@@ -75,10 +75,8 @@ def train(
     del settings["model"]
     columns = _names(categorical)
     hashes = _by_column(hash_buckets, "hash-buckets", columns)
-    separators, weighted = (
-        _by_column(separator, "separator", columns),
-        _by_column(weights, "weights", columns),
-    )
+    separators = _by_column(separator, "separator", columns)
+    weighted = _by_column(weights, "weights", columns)
     features: dict[str, Any] = {
         "dense": _names(dense),
         "categorical": [
@@ -96,7 +94,9 @@ def train(
     }
     source = _DataFile(data, nulls, dict.fromkeys(separators, "strings"))
     kinds = FeatureSpecs.create(source.scan.schema, **features).kinds
-    held_out = None if validation is None else _DataFile(validation, nulls, _categories(kinds, columns))
+    held_out = (
+        None if validation is None else _DataFile(validation, nulls, {name: kinds[name] for name in columns})
+    )
     t_env = environment(workers, cluster, options)
     trained = gpu.recommend.train(
         source.table(t_env),
@@ -196,26 +196,14 @@ class _DataFile:
         return (gpu.read_parquet if self._is_parquet else gpu.read_csv)(t_env, self._path, **self._options)
 
     def value_of(self, column: str, text: str | None) -> Any:
-        """A flag's text as a value of the column."""
-        import pyarrow as pa
+        from flink_gpu.compute.recommend.labels import value_of
 
-        schema = self.scan.schema
-        if text is None or column not in schema.names:
-            return text
-        type_ = schema.field(column).type
-        try:
-            return pa.scalar(text).cast(pa.float64() if pa.types.is_decimal(type_) else type_).as_py()
-        except pa.ArrowException:
-            raise UsageError(f"The label {column!r} holds {type_} values, and {text!r} is none.") from None
+        return value_of(self.scan.schema, column, text)
 
 
 def _source_for(model: Any, path: str, nulls: list[str] | None) -> _DataFile:
     is_als = isinstance(model, gpu.recommend.ALSModel)
     return _DataFile(path, nulls, {} if is_als else model.features.specs.kinds)
-
-
-def _categories(kinds: Mapping[str, str], columns: list[str]) -> dict[str, str]:
-    return {column: kinds[column] for column in columns}
 
 
 def _names(flags: list[str] | None) -> list[str]:

@@ -1,11 +1,11 @@
-"""A small model as a description and safetensors files: in memory, in a folder, or as rows of a table."""
+"""A small model as a description and safetensors files: in memory, or in a folder."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ ALS_FORMAT = "flink-gpu-als"
 LINALG_FORMAT = "flink-gpu-linalg"
 
 _OWN_FIELDS = ("format", "version", "files")
-_CELL_BYTES = 8 << 20
 
 
 RECOMMENDERS = FolderKind(
@@ -28,7 +27,6 @@ RECOMMENDERS = FolderKind(
 LINALG = FolderKind(
     formats=(LINALG_FORMAT,), description="a k-means, PCA or least-squares model", writer="gpu.linalg"
 )
-_HEAD = "model.json"
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,11 @@ class Bundle:
     def kind(self) -> FolderKind:
         return LINALG if self.format == LINALG_FORMAT else RECOMMENDERS
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As buffers, the files go into a large blob without being copied first."""
+        files = {name: PickleBuffer(content) for name, content in self.files.items()}
+        return _from_buffers, (self.format, self.description, files, self.source)
+
     def interpreting(self) -> AbstractContextManager[None]:
         return self.kind.interpreting(self.source)
 
@@ -64,23 +67,9 @@ class Bundle:
 
         return kind.at(folder).read(whole)
 
-    def to_arrow(self) -> pa.Table:
-        head = json.dumps([self.format, self.description]).encode()
-        cells = [
-            pa.record_batch({"name": [name], "content": [content[start : start + _CELL_BYTES]]})
-            for name, content in {_HEAD: head, **self.files}.items()
-            for start in range(0, len(content), _CELL_BYTES)
-        ]
-        return pa.Table.from_batches(cells)
 
-    @staticmethod
-    def from_arrow(table: pa.Table) -> Bundle:
-        cells: dict[str, list[pa.Buffer]] = {}
-        for name, content in zip(table["name"].to_pylist(), table["content"], strict=True):
-            cells.setdefault(name, []).append(content.as_buffer())
-        files = {name: b"".join(parts) for name, parts in cells.items()}
-        kind, description = json.loads(files.pop(_HEAD))
-        return Bundle(kind, description, files)
+def _from_buffers(format: str, description: Any, files: Mapping[str, memoryview], source: str) -> Bundle:
+    return Bundle(format, description, {name: bytes(content) for name, content in files.items()}, source)
 
 
 def pack_values(key: str, values: pa.Array) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +21,9 @@ from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
 from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
 from flink_gpu.compute.embeddings.model import Prediction, Trained
-from flink_gpu.compute.embeddings.model_files import MODEL
 from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
 from flink_gpu.embeddings.inputs import check_edges, listed
 from flink_gpu.embeddings.preprocessing import Graph
-from flink_gpu.embeddings.scratch import Scratch, snapshot
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge
 from flink_gpu.operators.flow import bridge_of, schema_of_table
@@ -34,7 +32,6 @@ from flink_gpu.operators.interchange import from_arrow
 from flink_gpu.operators.mapping import flat_map_batches, map_batches
 from flink_gpu.operators.persistence import blocks_of
 from flink_gpu.operators.scalar import udf
-from flink_gpu.runtime import pickling
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
@@ -103,12 +100,12 @@ class Model:
         check_candidates(candidates, seed)
         _ = self._embeddings.decoder
         known = listed(known)
+        if not _is_local(test):
+            return self._evaluate_in_job(test, known, device, candidates=candidates, seed=seed)
+        here = self._embeddings.to(_client_device(device or "auto"))
         with ExitStack() as stack:
-            if _is_local(test):
-                here = self._embeddings.to(_client_device(device or "auto"))
-                sources = [_source(edges, stack) for edges in known]
-                return here.evaluate(test, sources, candidates=candidates, seed=seed)
-            return self._evaluate_in_job(test, known, device, stack, candidates=candidates, seed=seed)
+            sources = [_source(edges, stack) for edges in known]
+            return here.evaluate(test, sources, candidates=candidates, seed=seed)
 
     def predict(
         self,
@@ -181,7 +178,7 @@ class Model:
         report.write_report(self._embeddings, locate(path, "path"), test)
 
     def _evaluate_in_job(
-        self, test: Table | Graph, known: list[Edges], device: str | None, stack: ExitStack, **keywords: Any
+        self, test: Table | Graph, known: list[Edges], device: str | None, **keywords: Any
     ) -> Metrics:
         graph = test if isinstance(test, Graph) else None
         bridge, inputs = (bridge_of(test), {"test": test}) if graph is None else (Bridge.of(graph.t_env), {})
@@ -193,27 +190,14 @@ class Model:
             )
         for name, table in inputs.items():
             check_edges(table, name)
-        inputs = {name: stack.enter_context(snapshot(table)) for name, table in inputs.items()}
-        # Vectors are too large to travel inside a job's graph.
-        file, key = stack.enter_context(Scratch()).folder(bridge.t_env), pickling.new_key()
-        model, contents = self._embeddings, None
-        if isinstance(model, StoredEmbeddings):
-            # Its folder's URI may hold credentials, which no file may.
-            model, contents = dataclasses.replace(model, contents=cast(Any, None)), model.contents
-        with MODEL.writing(file.parent):
-            file.write_bytes(pickling.signed(pickling.dumps(model), key, file.name))
         body = partial(
-            jobs.evaluate_shipped,
-            file=file,
-            key=key,
-            contents=contents,
-            graph=graph.folder if graph else None,
-            **keywords,
+            jobs.evaluate, model=self._embeddings, graph=graph.folder if graph else None, **keywords
         )
         (metrics,) = run_gang(
             body,
             name="embeddings.evaluate",
             inputs=inputs,
+            level="disk",
             t_env=bridge.t_env,
             workers=1,
             device=device,

@@ -41,11 +41,8 @@ class Graph:
     def __init__(self, t_env: TableEnvironment, folder: Path) -> None:
         self.t_env, self.folder = t_env, folder
         self.stored = stored = PartitionedGraph(folder)
-        self.partitions, self.entities, self.relations = (
-            stored.partitions,
-            stored.entities,
-            len(stored.relations),
-        )
+        self.partitions, self.entities = stored.partitions, stored.entities
+        self.relations = len(stored.relations)
         self.edges = stored.edge_counts
         """How many edges "train", "validation" and "test" have."""
         self.unseen = stored.unseen
@@ -91,11 +88,8 @@ def preprocess(
             for table in persisted:
                 stack.callback(unpersist, table)
         count = config.partitions or partial(partitions_for, row_bytes=row_bytes(config))
-        return _write(
-            path,
-            graph_tables(edges, validation, [] if test is None else [test], nodes=nodes),
-            lambda _: count,
-        )
+        tables = graph_tables(edges, validation, [] if test is None else [test], nodes=nodes)
+        return _write(path, tables, lambda _: count)
 
 
 def load_graph(t_env: TableEnvironment, folder: str | os.PathLike[str]) -> Graph:

@@ -272,11 +272,8 @@ class _GraphCall:
         is_limited = (
             limit or config.memory_budget or config.device_budget or requests.wants_partitions(config)
         )
-        if (
-            is_limited
-            or not self._has_encoder
-            or sum(table.bytes for table in tables.values()) > _SMALL_TABLES
-        ):
+        is_large = sum(table.bytes for table in tables.values()) > _SMALL_TABLES
+        if is_limited or is_large or not self._has_encoder:
             return choose
         return lambda nodes: 1 if nodes * size <= _ONE_PARTITION_BYTES else choose(nodes)
 

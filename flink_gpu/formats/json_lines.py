@@ -180,11 +180,8 @@ def json_edges(
     scan = plan_json(files, None, {}, INFER_BYTES, options)
     roles = list(columns or named_roles(scan.schema.names))
     fields = {role: field for field, role in zip(scan.schema, roles, strict=False) if role}
-    if (
-        len(roles) != len(scan.schema)
-        or not are_roles(roles)
-        or any(f.type.num_fields for f in fields.values())
-    ):
+    is_nested = any(field.type.num_fields for field in fields.values())
+    if len(roles) != len(scan.schema) or not are_roles(roles) or is_nested:
         raise DataError(
             f"{files[0].path} has the fields {scan.schema.names}. Give each its role or None, as in "
             "columns=['head', 'tail', None]. An array or an object can have none."

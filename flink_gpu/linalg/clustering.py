@@ -77,15 +77,7 @@ def kmeans(
         tolerance: Converged is when the centres' squared movement is at most this times the mean variance
             of a column. Unset, 1e-4.
     """
-    task = tasks.kmeans(
-        schema_of_table(table),
-        k=k,
-        vector=vector,
-        init=init,
-        iterations=iterations,
-        max_iterations=max_iterations,
-        tolerance=tolerance,
-        seed=seed,
-    )
+    stopping = {"iterations": iterations, "max_iterations": max_iterations, "tolerance": tolerance}
+    task = tasks.kmeans(schema_of_table(table), k=k, vector=vector, init=init, seed=seed, **stopping)
     _, found = algorithms.run("kmeans", task, {"input": table}, workers=workers, device=device).values[0]
     return KMeansModel(**found, vector=vector)

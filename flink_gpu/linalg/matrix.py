@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from flink_gpu.compute.linalg.jobs import MatrixJob
 
 
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
+    return lambda matrix, other: matrix._elementwise(symbol, other, reflected)
+
+
 class Matrix:
     """A dense or sparse matrix of float32 or float64, spread over the workers by rows.
 
@@ -131,29 +135,10 @@ class Matrix:
     def __rmatmul__(self, other: Any) -> Matrix:
         return _product(self._operand(other, scalars=False), self)
 
-    def __add__(self, other: Any) -> Matrix:
-        return self._elementwise("+", other)
-
-    def __radd__(self, other: Any) -> Matrix:
-        return self._elementwise("+", other, reflected=True)
-
-    def __sub__(self, other: Any) -> Matrix:
-        return self._elementwise("-", other)
-
-    def __rsub__(self, other: Any) -> Matrix:
-        return self._elementwise("-", other, reflected=True)
-
-    def __mul__(self, other: Any) -> Matrix:
-        return self._elementwise("*", other)
-
-    def __rmul__(self, other: Any) -> Matrix:
-        return self._elementwise("*", other, reflected=True)
-
-    def __truediv__(self, other: Any) -> Matrix:
-        return self._elementwise("/", other)
-
-    def __rtruediv__(self, other: Any) -> Matrix:
-        return self._elementwise("/", other, reflected=True)
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
 
     def __neg__(self) -> Matrix:
         return self * -1
@@ -369,7 +354,7 @@ class Matrix:
         )
         return Matrix(node, {}, 1 if array.ndim == 1 else None)
 
-    def _elementwise(self, symbol: str, operand: Any, reflected: bool = False) -> Matrix:
+    def _elementwise(self, symbol: str, operand: Any, reflected: bool) -> Matrix:
         other, axis = self._operand(operand), self._vector_axis
         if axis is not None and other._vector_axis is not None:
             other = other._along(axis)

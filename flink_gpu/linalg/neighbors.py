@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 from pyflink.table import Table
 
-from flink_gpu.checks import check_count
+from flink_gpu.checks import check_choice, check_count
 from flink_gpu.compute.linalg import batch_functions
-from flink_gpu.compute.linalg.inputs import check_metric
+from flink_gpu.compute.linalg.inputs import METRICS
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.algorithms import column_type, narrowed, too_small_for_a_gpu
 from flink_gpu.operators.flow import (
@@ -90,7 +90,7 @@ def knn(
         "vector": corpus_vector,
         "id": corpus_id,
         "k": check_count(k, "k"),
-        "metric": check_metric(metric),
+        "metric": check_choice(metric, "metric", METRICS),
         "match": list(matched.values()),
         "where": tree,
         "columns": list(returned.values()),

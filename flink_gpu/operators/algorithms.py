@@ -92,6 +92,9 @@ def call(algorithm: str, table: Table, output: str | os.PathLike[str], **setting
             raise UsageError(f"A setting of {algorithm} cannot be {value!r}. Give a number, text or a table.")
 
         given = {name: value for name, value in settings.items() if value is not None}
+        for name, value in given.items():
+            if isinstance(value, float | np.floating) and not math.isfinite(value):
+                raise UsageError(f"{name} must be a finite number, not {value}.")
         spec = json.dumps({"input": table, "settings": given}, default=plain)
         arguments = checks.check_text(algorithm, "algorithm"), spec, checks.check_path(output, "output")
         work = bridge.jvm.algorithms.AlgorithmCall.fromPython(bridge.jobs(), *arguments)

@@ -27,7 +27,6 @@ from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import Schema, parse_type
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.storage.location import open_store
-from flink_gpu.worker.pool import uninstalled_package_path
 
 _POLL_MILLIS = 100
 _attaching = threading.RLock()
@@ -35,6 +34,12 @@ _attaching = threading.RLock()
 
 def parse_columns(columns_json: str) -> Schema:
     return {name: parse_type(text) for name, text in json.loads(columns_json)}
+
+
+def uninstalled_package_path() -> str | None:
+    """Where this package lies, unless the interpreter finds it there unaided."""
+    parent = Path(__file__).parents[2]
+    return None if parent.name.endswith("-packages") else str(parent)
 
 
 def client_needs(*, is_embedded: bool) -> dict[str, Any]:

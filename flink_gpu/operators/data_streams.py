@@ -1,9 +1,9 @@
-"""PyFlink DataStreams as the input and the result of the lazy calls."""
+"""PyFlink DataStreams as the input of the lazy calls."""
 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 from pyflink.common import Types
 from pyflink.datastream import DataStream, StreamExecutionEnvironment
@@ -14,7 +14,7 @@ from flink_gpu.operators.bridge import Bridge, parse_columns
 from flink_gpu.operators.environment import udfs_in_processes
 from flink_gpu.operators.failures import flink_failures
 from flink_gpu.operators.java import jar_path
-from flink_gpu.operators.pyflink_internals import LazyStream, java_of
+from flink_gpu.operators.pyflink_internals import java_of
 
 TIMESTAMP = "$timestamp"
 """The column that carries each record's timestamp, as in Java's `StreamColumns`."""
@@ -40,47 +40,6 @@ class StreamColumns:
         if "_flink_gpu_columns" not in stream.__dict__:
             stream.__dict__["_flink_gpu_columns"] = StreamColumns(stream)
         return stream.__dict__["_flink_gpu_columns"]
-
-
-class RowProducer(Protocol):
-    """What a stream needs of the flow behind it."""
-
-    def note_planned(self) -> None: ...
-
-    def rows(self) -> Any: ...
-
-    @property
-    def first_uid(self) -> str | None: ...
-
-
-Producer = TypeVar("Producer", bound=RowProducer)
-
-
-class FlowStream(LazyStream, Generic[Producer]):
-    """An ordinary DataStream of rows that remembers its flow, until another operator takes it."""
-
-    def __init__(self, flow: Producer, origin: StreamColumns, unchanged: frozenset[str]) -> None:
-        self.flow, self.origin, self.unchanged = flow, origin, unchanged
-
-    def plan(self) -> Any:
-        self.flow.note_planned()
-        records = self.origin.java.records(self.flow.rows(), sorted(self.unchanged))
-        uid = self.flow.first_uid
-        for number, step in enumerate(self.origin.java.steps(records) if uid is not None else ()):
-            if step.getUid() is None:
-                step.setUid(f"{uid}-{number}")
-        return records
-
-    # Several of Flink's operators stand behind this stream, and these settings are meant for all.
-    def set_parallelism(self, parallelism: int) -> DataStream:
-        for step in self.origin.java.steps(java_of(self)):
-            step.setParallelism(parallelism)
-        return self
-
-    def uid(self, uid: str) -> DataStream:
-        for number, step in enumerate(self.origin.java.steps(java_of(self))):
-            step.setUid(f"{uid}-{number}" if number else uid)
-        return self
 
 
 @lru_cache(maxsize=8)

@@ -14,9 +14,9 @@ from flink_gpu.errors import UsageError
 from flink_gpu.formats.scan import Scan
 from flink_gpu.operators import lifetime
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.data_streams import TIMESTAMP, FlowStream, StreamColumns
+from flink_gpu.operators.data_streams import TIMESTAMP, StreamColumns
 from flink_gpu.operators.failures import flink_failures
-from flink_gpu.operators.pyflink_internals import LazyTable, environment_of, java_of
+from flink_gpu.operators.pyflink_internals import LazyStream, LazyTable, environment_of, java_of
 from flink_gpu.runtime.blobs import Blob, pack
 from flink_gpu.runtime.options import check_device
 from flink_gpu.runtime.types import Schema, schema_to_json, select_columns
@@ -47,12 +47,8 @@ class Placement:
     def needs(self, stages: Sequence[Stage]) -> dict[str, Any]:
         """What a plan asks of its worker."""
         cupy = any(stage.library == "array" for stage in stages)
-        return {
-            "device": self.device,
-            "exclusive": self.isolated,
-            "stay_on_cpu": self.stay_on_cpu,
-            "cupy": cupy,
-        }
+        where = {"device": self.device, "stay_on_cpu": self.stay_on_cpu}
+        return where | {"exclusive": self.isolated, "cupy": cupy}
 
     def joined(self, other: Placement, default_device: str) -> Placement | None:
         """A placement that suits both stages, or None where they cannot share a session."""
@@ -311,6 +307,33 @@ class FlowTable(LazyTable):
             return self._flow.table()
 
 
+class FlowStream(LazyStream):
+    """An ordinary DataStream of rows that remembers its flow, until another operator takes it."""
+
+    def __init__(self, flow: Flow, origin: StreamColumns, unchanged: frozenset[str]) -> None:
+        self.flow, self.origin, self.unchanged = flow, origin, unchanged
+
+    def plan(self) -> Any:
+        self.flow.note_planned()
+        records = self.origin.java.records(self.flow.rows(), sorted(self.unchanged))
+        uid = self.flow.first_uid
+        for number, step in enumerate(self.origin.java.steps(records) if uid is not None else ()):
+            if step.getUid() is None:
+                step.setUid(f"{uid}-{number}")
+        return records
+
+    # Several of Flink's operators stand behind this stream, and these settings are meant for all.
+    def set_parallelism(self, parallelism: int) -> DataStream:
+        for step in self.origin.java.steps(java_of(self)):
+            step.setParallelism(parallelism)
+        return self
+
+    def uid(self, uid: str) -> DataStream:
+        for number, step in enumerate(self.origin.java.steps(java_of(self))):
+            step.setUid(f"{uid}-{number}" if number else uid)
+        return self
+
+
 def bridge_of(table: Table) -> Bridge:
     if isinstance(table, DataStream):
         raise UsageError("A Table is needed here, not a DataStream. t_env.from_data_stream makes one.")
@@ -382,15 +405,13 @@ def add_stage(
     return FlowStream(flow, stream.origin, stream.unchanged - stage.outputs.keys())
 
 
-def default_parallelism(table: Table | DataStream) -> int:
-    if isinstance(table, DataStream):
-        return (
-            table.origin if isinstance(table, FlowStream) else StreamColumns.of(table)
-        ).bridge.parallelism()
-    return bridge_of(table).parallelism()
+def bridge_behind(rows: Table | DataStream) -> Bridge:
+    if isinstance(rows, DataStream):
+        return (rows.origin if isinstance(rows, FlowStream) else StreamColumns.of(rows)).bridge
+    return bridge_of(rows)
 
 
-def _as_flow(stream: DataStream) -> FlowStream[Flow]:
+def _as_flow(stream: DataStream) -> FlowStream:
     if isinstance(stream, FlowStream) and not stream.is_planned:
         return stream
     origin = StreamColumns.of(stream)

@@ -42,6 +42,7 @@ def run_gang(
     *,
     name: str,
     inputs: Mapping[str, Table] | None = None,
+    level: str = "device",
     stream: Table | None = None,
     stream_columns: Sequence[str] | None = None,
     outputs: Sequence[str] = (),
@@ -58,7 +59,7 @@ def run_gang(
     """Run `body(gang)` on every rank, now, and wait for all of them.
 
     Args:
-        inputs: Tables of which each rank gets a share. Those that are not persisted are, for the run.
+        inputs: Tables of which each rank gets a share. Those that are not persisted are, at `level`.
         stream: A table whose rows flow to the ranks as they are made.
         outputs: The names that the body may `write`.
         workers: The number of ranks. Unset, `default_workers`.
@@ -77,7 +78,7 @@ def run_gang(
 
     with ExitStack() as stack:
         manifests = {
-            key: stack.enter_context(blocks_of(table, action=name)) for key, table in (inputs or {}).items()
+            key: stack.enter_context(blocks_of(table, level, name)) for key, table in (inputs or {}).items()
         }
         run, signing_key = store.begin(), pickling.new_key()
         stack.callback(discard, store, run)
@@ -96,11 +97,8 @@ def run_gang(
         }
         blobs = [pickled]
         session, rows = _session(sink, blobs, name, placement, stream, stream_columns, ranks)
-        session["worker"] |= {
-            "gang": True,
-            "clears_card": clears_card,
-            "blocks": _blocks_by_rank(manifests, ranks),
-        }
+        cached = _blocks_by_rank(manifests, ranks)
+        session["worker"] |= {"gang": True, "clears_card": clears_card, "blocks": cached}
         if rows is not None:
             bridge.jvm.planning.TableBridge.requireBounded(rows, name)
         watcher = Watcher(store.folder(run.generation), ranks, on_event)

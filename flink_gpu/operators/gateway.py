@@ -51,10 +51,8 @@ def drop_spare_class_loader() -> None:
     """PyFlink puts each environment's class loader under the last one's, which slows every look-up."""
     thread = get_gateway().jvm.Thread.currentThread()
     loader = thread.getContextClassLoader()
-    if (
-        loader.getClass().getName() == "java.net.URLClassLoader"
-        and (parent := loader.getParent()) is not None
-    ):
+    is_plain = loader.getClass().getName() == "java.net.URLClassLoader"
+    if is_plain and (parent := loader.getParent()) is not None:
         is_spare = {Path(unquote(url.getPath())) for url in loader.getURLs()} <= {jar_path(), *python_jars()}
         if is_spare and parent.getResource("org/flinkgpu/GpuException.class") is not None:
             thread.setContextClassLoader(parent)

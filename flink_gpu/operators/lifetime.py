@@ -60,11 +60,8 @@ def release_dropped() -> None:
                 jvm.System.gc()
                 _collected_for.update(planned)
             used = set(jvm.org.flinkgpu.session.TableUses.used().split())
-            dropped = {
-                lease: held
-                for lease, held in dropped.items()
-                if lease not in planned or lease.generation not in used
-            }
+            still_used = {lease for lease in planned if lease.generation in used}
+            dropped = {lease: held for lease, held in dropped.items() if lease not in still_used}
         for lease in dropped:
             release(lease)
         for root, name in {(held.root, held.name) for held in dropped.values()}:

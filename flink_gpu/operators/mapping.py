@@ -16,7 +16,7 @@ from flink_gpu.operators.flow import (
     Placement,
     TableOrStream,
     add_stage,
-    default_parallelism,
+    bridge_behind,
     schema_of_table,
 )
 from flink_gpu.operators.pyflink_internals import type_text
@@ -103,7 +103,7 @@ def flat_map_batches(
     stage = with_batching(stage, batch_size, "raise", None, uid)
     if is_generator(fn):
         device, isolated = device or "cpu", isolated is not False
-        if parallelism is None and (default := default_parallelism(table)) > 1:
+        if parallelism is None and (default := bridge_behind(table).parallelism()) > 1:
             parallelism = default
     return add_stage(table, stage, Placement(device, bool(isolated)), _dealt_to(parallelism))
 

@@ -89,10 +89,8 @@ def persist(
     planned = committer.check(Change(target, []))
     if bridge.java.isStreaming() and isinstance(flow.sessions[0].source, RowInput):
         with flink_failures("Planning the table"):
-            is_endless, is_updating = (
-                bridge.java.isUnbounded(java_of(table)),
-                bridge.java.isUpdating(java_of(table)),
-            )
+            is_endless = bridge.java.isUnbounded(java_of(table))
+            is_updating = bridge.java.isUpdating(java_of(table))
         if is_updating or (is_endless and mode != "replace"):
             return _insert(table, target, planned, committer, device, is_endless)
     # A highly available application runs its program again after a failover. Only its jobs are remembered.
@@ -125,12 +123,9 @@ def unpersist(table: Table) -> None:
     if source is None:
         raise UsageError("This table is not a persisted one. Pass the table that persist returned.")
     store = BlockStore(source.manifest.root)
-    if (
-        source.lease.is_held
-        and source.name is not None
-        and not bridge_of(table).jvm.jobs.Recovery.isRepeating()
-    ):
-        store.drop(source.name, only_generation=source.manifest.generation)
+    name = source.name if source.lease.is_held else None
+    if name is not None and not bridge_of(table).jvm.jobs.Recovery.isRepeating():
+        store.drop(name, only_generation=source.manifest.generation)
     if lifetime.release(source.lease):
         collect_table(store, None) if source.name is None else collect(store)
 

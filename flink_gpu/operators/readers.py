@@ -62,7 +62,7 @@ def _read(
     t_env: TableEnvironment, name: str, make_scan: Callable[..., Scan], path: Any, options: dict[str, Any]
 ) -> Table:
     known = list(inspect.signature(make_scan).parameters)[1:]
-    if known[-1] == "text_options":
+    if known[-1:] == ["text_options"]:
         known[-1:] = inspect.signature(TextOptions).parameters
     if unknown := sorted(options.keys() - set(known)):
         raise UsageError(f"{name} has no option {unknown[0]!r}. Its options are {', '.join(known)}.")

@@ -23,7 +23,7 @@ _KEPT = 4
 
 
 @dataclass
-class _SharedBlob:
+class _HeldBlob:
     lease: Lease
     blob: SharedBlob
     jobs: int = 0
@@ -33,14 +33,14 @@ class _SharedBlob:
         collect_table(BlockStore(self.blob["root"]), None)
 
 
-_uploads: OrderedDict[tuple[str, str], _SharedBlob] = OrderedDict()
+_uploads: OrderedDict[tuple[str, str], _HeldBlob] = OrderedDict()
 _uploading = threading.Lock()
 
 
 @contextmanager
 def supplying(requests: Any, store: BlockStore | None) -> Iterator[Callable[[], None]]:
     """A function that answers a job's Java `BlobRequests`, if it has any. The blobs outlast the block."""
-    used: list[_SharedBlob] = []
+    used: list[_HeldBlob] = []
 
     def serve() -> None:
         if store is not None and requests is not None and (wanted := requests.wanted()) is not None:
@@ -57,7 +57,7 @@ def supplying(requests: Any, store: BlockStore | None) -> Iterator[Callable[[], 
             _give_back(upload)
 
 
-def _take(store: BlockStore, digest: str, file: str) -> _SharedBlob:
+def _take(store: BlockStore, digest: str, file: str) -> _HeldBlob:
     key = store.root, digest
     with _uploading:
         if key in _uploads and not store.folder(_uploads[key].lease.generation).has(BLOB_FILE):
@@ -69,19 +69,19 @@ def _take(store: BlockStore, digest: str, file: str) -> _SharedBlob:
         return _uploads[key]
 
 
-def _give_back(upload: _SharedBlob) -> None:
+def _give_back(upload: _HeldBlob) -> None:
     with _uploading:
         upload.jobs -= 1
         for key in [key for key in list(_uploads)[:-_KEPT] if not _uploads[key].jobs]:
             _uploads.pop(key).remove()
 
 
-def _upload(store: BlockStore, file: str) -> _SharedBlob:
+def _upload(store: BlockStore, file: str) -> _HeldBlob:
     with pa.memory_map(file) as mapped:
         contents = mapped.read_buffer()
     checksum, lease = hashlib.sha256(contents).hexdigest(), store.begin()
     blob = SharedBlob(root=store.root, generation=lease.generation, bytes=contents.size, sha256=checksum)
-    upload = _SharedBlob(lease, blob)
+    upload = _HeldBlob(lease, blob)
     try:
         store.folder(lease.generation).write(BLOB_FILE, contents)
     except BaseException:

@@ -9,15 +9,21 @@ import pyarrow as pa
 from pyflink.datastream import DataStream
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.checks import check_count, holds_strings, id_list, require_columns
+from flink_gpu.checks import check_count, check_text, holds_strings, id_list, require_columns
 from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import als_files, tasks
 from flink_gpu.errors import UsageError
 from flink_gpu.operators import algorithms
 from flink_gpu.operators.environment import environment
-from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, manifest_of, schema_of_table
+from flink_gpu.operators.flow import (
+    Placement,
+    TableOrStream,
+    add_stage,
+    bridge_behind,
+    manifest_of,
+    schema_of_table,
+)
 from flink_gpu.operators.interchange import from_arrow, to_arrow
-from flink_gpu.recommend.inputs import t_env_of
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
@@ -75,7 +81,7 @@ class ALSModel:
 
         A user or item that had no ratings has a vector and a bias of 0. A NULL id gives NULL.
         """
-        self._t_env = self._t_env or t_env_of(table)
+        self._t_env = self._t_env or bridge_behind(table).t_env
         self._check_pairs(table)
         references = {}
         for name, factors in (("users", self.users), ("items", self.items)):
@@ -85,7 +91,7 @@ class ALSModel:
         stage = Stage(
             name="als",
             inputs=[self.user_column, self.item_column],
-            outputs={output: parse_type("FLOAT")},
+            outputs={check_text(output, "output"): parse_type("FLOAT")},
             library="arrow",
             function=tasks.PairStage,
             constants={"mean": self.mean},
@@ -115,7 +121,7 @@ class ALSModel:
         if exclude is True and "seen" not in self._tables:
             raise UsageError("The model was saved without its rated pairs. Pass exclude= a table, or False.")
         if not isinstance(exclude, bool):
-            self._t_env = self._t_env or t_env_of(exclude)
+            self._t_env = self._t_env or bridge_behind(exclude).t_env
         strings = holds_strings(schema_of_table(self.users), "id", "users")
         wanted = None if users is None else id_list(users, strings, "users")
         task = tasks.best_items(self.user_column, self.item_column, self.mean, check_count(k, "k"), wanted)

@@ -6,24 +6,17 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 from pyflink.datastream import DataStream
-from pyflink.table import Table, TableEnvironment
+from pyflink.table import Table
 
 from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.formats.parquet import ParquetScan
 from flink_gpu.operators.algorithms import narrowed
-from flink_gpu.operators.data_streams import FlowStream, StreamColumns
-from flink_gpu.operators.flow import FileInput, FlowTable, bridge_of, common_bridge, flow_of, schema_of_table
+from flink_gpu.operators.flow import FileInput, FlowTable, common_bridge, flow_of, schema_of_table
 from flink_gpu.runtime.types import arrow_schema
 
 
 def columns_of(rows: Table | DataStream) -> pa.Schema:
     return arrow_schema(schema_of_table(rows))
-
-
-def t_env_of(rows: Table | DataStream) -> TableEnvironment:
-    if isinstance(rows, DataStream):
-        return (rows.origin if isinstance(rows, FlowStream) else StreamColumns.of(rows)).bridge.t_env
-    return bridge_of(rows).t_env
 
 
 def gang_inputs(

@@ -19,18 +19,15 @@ from flink_gpu.compute.recommend.metrics import Metrics
 from flink_gpu.compute.recommend.network_files import Epoch, Recommender
 from flink_gpu.compute.recommend.specs import Categorical
 from flink_gpu.errors import UsageError
-from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, bridge_of, manifest_of
+from flink_gpu.operators.flow import Placement, TableOrStream, add_stage, bridge_of
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
-from flink_gpu.recommend.inputs import columns_of, gang_inputs, t_env_of
+from flink_gpu.recommend.inputs import columns_of, gang_inputs
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.blobs import pack
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location, locate
 from flink_gpu.worker.plan import Stage
-
-# A model up to this size travels inside the job. A larger one is a persisted table that the job reads.
-_INLINE_BYTES = 2 << 20
 
 
 class Model:
@@ -48,7 +45,6 @@ class Model:
         self.features: Features = self._stored.features
         self.history: tuple[Epoch, ...] = self._stored.history
         self._module = None if module is None else self._stored.network(module)
-        self._shipped: dict[TableEnvironment, Table] = {}
 
     def __repr__(self) -> str:
         megabytes = self._stored.bundle.nbytes / 1e6
@@ -68,16 +64,7 @@ class Model:
         """
         self.features.specs.check_columns(columns_of(table))
         self._require_module()
-        bundle, shipped = self._stored.bundle, {}
-        if bundle.nbytes <= _INLINE_BYTES:
-            rows, sink = bundle.to_arrow(), pa.BufferOutputStream()
-            with pa.ipc.new_stream(sink, rows.schema) as writer:
-                writer.write_table(rows)
-            shipped["blobs"] = {"model": sink.getvalue().to_pybytes()}
-        else:
-            manifest = manifest_of(self._as_table(t_env_of(table)))
-            assert manifest is not None
-            shipped["tables"] = {"model": manifest.reference}
+        shipped = {"model": self._stored.bundle, "module": [] if self._module is None else [self._module]}
         stage = Stage(
             name=self.config.model,
             inputs=self.features.columns,
@@ -85,9 +72,8 @@ class Model:
             library="arrow",
             function=scoring.Predictor,
             constants={"columns": self.features.columns},
-            pickled=None if self._module is None else pack((None, {"module": [self._module]})),
+            pickled=pack((None, shipped)),
             trusted=True,
-            **shipped,  # type: ignore[arg-type]
         )
         return add_stage(table, stage, Placement(device))
 
@@ -101,14 +87,13 @@ class Model:
         """
         t_env, label = bridge_of(table).t_env, scoring.label_for(self.features, columns_of(table), positive)
         self._require_module()
-        inputs, in_place = gang_inputs({"table": table}, [*self.features.columns, label.column])
-        return run_gang(
-            partial(scoring.evaluate, table=in_place.get("table"), module=self._module, label=label),
-            name="recommend.evaluate",
-            inputs={"model": self._as_table(t_env), **inputs},
-            workers=workers,
-            device=device,
-        ).values[0]
+        inputs, in_place = gang_inputs({"input": table}, [*self.features.columns, label.column])
+        bundle, rows = self._stored.bundle, in_place.get("input")
+        body = partial(scoring.evaluate, bundle=bundle, table=rows, label=label, module=self._module)
+        done = run_gang(
+            body, name="recommend.evaluate", inputs=inputs, t_env=t_env, workers=workers, device=device
+        )
+        return done.values[0]
 
     def vectors(self, t_env: TableEnvironment, feature: str) -> Table:
         """A table of `id` and `vector`: a categorical feature's vocabulary, most frequent first."""
@@ -127,8 +112,3 @@ class Model:
     def _require_module(self) -> None:
         if self._module is None:
             self._stored.network(None)
-
-    def _as_table(self, t_env: TableEnvironment) -> Table:
-        if t_env not in self._shipped:
-            self._shipped[t_env] = from_arrow(t_env, self._stored.bundle.to_arrow())
-        return self._shipped[t_env]

@@ -89,13 +89,3 @@ class Options:
         except ValueError:
             raise UsageError(f"Option {key!r} is {text!r}, but must be {expected}.") from None
         return value
-
-
-def reference_table() -> str:
-    """The options as the Markdown table of docs/configuration.md."""
-    lines = ["| option | default | meaning |", "|---|---|---|"]
-    for key, declared in DECLARED.items():
-        default = "" if declared["default"] is None else f"`{declared['default']}`"
-        bounds = " From {} to {}.".format(*declared["range"]) if "range" in declared else ""
-        lines.append(f"| `{key}` | {default} | {declared['description']}{bounds} |")
-    return "\n".join(lines)

@@ -63,18 +63,12 @@ def _affirmed(node: Any) -> Tree:
         case exp.Is() if isinstance(node.expression, exp.Null):
             return ["null", _column(node.this)]
         case exp.Is() if isinstance(node.expression, exp.Boolean):
-            return [
-                "and",
-                ["present", _column(node.this)],
-                ["=", _column(node.this), _literal(node.expression)],
-            ]
+            name = _column(node.this)
+            return ["and", ["present", name], ["=", name, _literal(node.expression)]]
         case exp.Between():
             name = _column(node.this)
-            return [
-                "and",
-                [">=", name, _literal(node.args["low"])],
-                ["<=", name, _literal(node.args["high"])],
-            ]
+            low, high = _literal(node.args["low"]), _literal(node.args["high"])
+            return ["and", [">=", name, low], ["<=", name, high]]
         case exp.In() if node.expressions:
             return ["in", _column(node.this), *map(_literal, node.expressions)]
         case exp.Like() if _literal(node.expression)[0] == "text":
@@ -84,11 +78,8 @@ def _affirmed(node: Any) -> Tree:
     as_written, mirrored = _COMPARISONS[type(node)]
     if isinstance(node.this, exp.Column):
         return [as_written, _column(node.this), _literal(node.expression)]
-    return [
-        mirrored,
-        _column(node.expression if isinstance(node.expression, exp.Column) else node.this),
-        _literal(node.this),
-    ]
+    column = node.expression if isinstance(node.expression, exp.Column) else node.this
+    return [mirrored, _column(column), _literal(node.this)]
 
 
 def _column(node: Any) -> str:

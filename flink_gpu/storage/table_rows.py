@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -15,9 +14,9 @@ import pyarrow as pa
 from flink_gpu.errors import DataError, UsageError
 from flink_gpu.runtime.batches import IrregularVectorError
 from flink_gpu.runtime.devices import CPU, Array, Device, to_tensor
-from flink_gpu.runtime.shares import share_bounds
+from flink_gpu.runtime.shares import RowRange
 from flink_gpu.runtime.types import Schema, SqlType, arrow_schema, select_columns
-from flink_gpu.storage.blocks import HIDDEN, ROW_ID, Block
+from flink_gpu.storage.blocks import HIDDEN, ROW_ID
 from flink_gpu.storage.cache import BlockCache
 from flink_gpu.storage.manifests import Manifest
 from flink_gpu.storage.runs import OpenBlock, Run, next_runs
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class StoredRows:
+class StoredRows(RowRange):
     """A range of a persisted table's rows. What it yields may be cached, so it is read-only."""
 
     def __init__(self, manifest: Manifest, cache: BlockCache | None = None, device: Device = CPU) -> None:
@@ -35,9 +34,7 @@ class StoredRows:
         self.generation = manifest.generation
         self.device = device
         self._cache = cache or BlockCache()
-        self._starts = manifest.starts
-        self.total_rows = self._starts[-1]
-        self.start, self.stop = 0, self.total_rows
+        super().__init__(manifest.starts)
 
     @property
     def rows(self) -> int:
@@ -47,28 +44,18 @@ class StoredRows:
     def may_stay_on_device(self) -> bool:
         return self.device.is_accelerator and self.manifest.level == "device"
 
-    def slice(self, start: int, stop: int) -> StoredRows:
-        """Another range, in the whole table's row numbers."""
-        assert 0 <= start <= stop <= self.total_rows
-        other = copy(self)
-        other.start, other.stop = start, stop
-        return other
-
-    def share(self, share: int, shares: int) -> StoredRows:
-        return self.slice(*share_bounds(self.total_rows, share, shares))
-
     def with_deleted_rows(self) -> StoredRows:
         """All rows of the table's files. What is cached of them stays valid while rows are deleted."""
         blocks = [replace(b, rows=b.written, deleted="") if b.deleted else b for b in self.manifest.blocks]
         return StoredRows(replace(self.manifest, blocks=blocks), self._cache, self.device)
 
     def block_files(self) -> list[str]:
-        return [block.file for block, _, _ in self._parts()]
+        return [self.manifest.blocks[index].file for index, _, _ in self._spans()]
 
     def cached_fraction(self) -> float:
         """How much of this range's blocks the cache holds."""
-        held = self._cache.held_files()
-        rows = sum(stop - start for block, start, stop in self._parts() if block.file in held)
+        held, blocks = self._cache.held_files(), self.manifest.blocks
+        rows = sum(stop - start for index, start, stop in self._spans() if blocks[index].file in held)
         return rows / max(self.rows, 1)
 
     def batches(
@@ -159,14 +146,6 @@ class StoredRows:
     def _blocks_from(self, row: int, together: Sequence[str]) -> Iterator[OpenBlock]:
         for index in range(bisect_right(self._starts, row) - 1, len(self.manifest.blocks)):
             yield OpenBlock(self.manifest, self._cache, index, together)
-
-    def _parts(self) -> Iterator[tuple[Block, int, int]]:
-        row = self.start
-        while row < self.stop:
-            index = bisect_right(self._starts, row) - 1
-            first, stop = self._starts[index], min(self._starts[index + 1], self.stop)
-            yield self.manifest.blocks[index], row - first, stop - first
-            row = stop
 
 
 def is_dense(type_: SqlType) -> bool:

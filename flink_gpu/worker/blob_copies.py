@@ -60,11 +60,8 @@ class BlobCopies:
                     copy.unlink(missing_ok=True)
 
     def _fetch(self, blob: SharedBlob, copy: Path) -> None:
-        store, unchecked, checksum = (
-            BlockStore(blob["root"]),
-            self._folder / "unchecked-blob",
-            hashlib.sha256(),
-        )
+        store, checksum = BlockStore(blob["root"]), hashlib.sha256()
+        unchecked = self._folder / "unchecked-blob"
         store.require_open(blob["generation"])
         source = store.folder(blob["generation"])
         try:

@@ -142,11 +142,8 @@ class Encoding:
         places = []
         for buffer in self.buffers:
             size = buffer.nbytes
-            if (
-                size >= _LEAST_LEFT_IN_PLACE
-                and settled
-                and (place := _address_of(buffer) - address) in settled
-            ):
+            may_stay = size >= _LEAST_LEFT_IN_PLACE
+            if may_stay and settled and (place := _address_of(buffer) - address) in settled:
                 places += [place, size]
                 continue
             places += [offset, size]

@@ -90,11 +90,8 @@ def as_rows(value: Any, type_: SqlType) -> Any:
 
 
 def _is_sequence(value: Any) -> bool:
-    return (
-        hasattr(value, "__len__")
-        and not isinstance(value, (str, bytes, pa.Scalar))
-        and getattr(value, "ndim", 1) > 0
-    )
+    is_one_value = isinstance(value, (str, bytes, pa.Scalar)) or getattr(value, "ndim", 1) == 0
+    return hasattr(value, "__len__") and not is_one_value
 
 
 def _rows_between(argument: Any, start: int, stop: int) -> Any:

@@ -213,11 +213,8 @@ def _before_forward(module: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...] 
 def _convert_keywords(
     module: Any, arguments: Any, keywords: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]] | None:
-    if (
-        sys.modules["torch"].compiler.is_compiling()
-        or _call.inference is None
-        or _call.outermost is not module
-    ):
+    is_compiling = sys.modules["torch"].compiler.is_compiling()
+    if is_compiling or _call.inference is None or _call.outermost is not module:
         return None
     return arguments, {name: _call.inference.converted(module, value) for name, value in keywords.items()}
 

@@ -82,10 +82,8 @@ class Worker:
             frames = [channel.receive() for _ in range(opening["blobs"])]
             blobs = [self._blob(*frame) for frame in frames]
             context = Session(opening, blobs, self._cache, self._account, self._leftovers)
-            exclusive, lease = (
-                opening["plan"].get("worker", {}).get("exclusive"),
-                int(opening["grant"]["lease"]),
-            )
+            exclusive = opening["plan"].get("worker", {}).get("exclusive")
+            lease = int(opening["grant"]["lease"])
         except Exception as failure:
             with suppress(OSError):
                 channel.send(error_header(_explained(failure)))
@@ -125,11 +123,8 @@ class Worker:
             context.log.close()
         link.release_ring()
         healthy = self._leftovers.end_session(context.device) and not still_locked
-        report = {
-            "files": user_code.loaded_files(),
-            "holds": sorted(self._cache.held_files()),
-            "healthy": healthy,
-        }
+        files, holds = user_code.loaded_files(), sorted(self._cache.held_files())
+        report = {"files": files, "holds": holds, "healthy": healthy}
         self._supervisor.send({"type": "cached", "bytes": self._cache.device.used})
         self._supervisor.send({"type": "ended", "lease": lease, **report})
         with suppress(CancelledError):

@@ -92,11 +92,8 @@ class Inputs:
     def _own(self, name: str, column: Column, values: Array) -> Array:
         """Values that the function may change or keep: a copy, unless nothing will read them again."""
         stage = self._stage
-        read_again = (
-            stage.inputs.count(name) > 1
-            or (name in self._keeps and name not in stage.outputs)
-            or stage.on_error == "null"
-        )
+        is_passed_on = name in self._keeps and name not in stage.outputs
+        read_again = stage.inputs.count(name) > 1 or is_passed_on or stage.on_error == "null"
         # On a GPU, a retry must find the input unchanged. An upload has its original on the host.
         is_upload = type(column) is UploadedColumn and not stage.is_on_host
         if is_upload or not (read_again or self._context.device.is_accelerator):

@@ -152,13 +152,8 @@ class StageRunner:
         is_of_a_row = isinstance(failure, ROW_ERRORS) and not isinstance(
             failure, (RowCountError, IrregularInputError)
         )
-        if (
-            not is_of_a_row
-            or function is None
-            or stage.trusted
-            or stage.shape != "map"
-            or not self._device_works()
-        ):
+        is_users_map = stage.shape == "map" and not stage.trusted
+        if function is None or not (is_of_a_row and is_users_map and self._device_works()):
             return
         shown = self._shown(batch)
         with suppress(Exception):  # The first error is the one to report.

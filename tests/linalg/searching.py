@@ -1,12 +1,11 @@
 """The search, over plain tensors where the product has a persisted table."""
 
 from flink_gpu.compute.linalg.corpus import Chunk, floats, prepare
-from flink_gpu.compute.linalg.inputs import check_metric
 from flink_gpu.compute.linalg.knn import Best
 
 
 def nearest(queries, blocks, k, metric):
-    best = Best(queries, k, check_metric(metric))
+    best = Best(queries, k, metric)
     best.improve(chunks_of(blocks, metric, queries.device))
     return best.result()
 

@@ -69,7 +69,7 @@ def test_a_shelf_streams_the_blocks_that_do_not_fit(device, monkeypatch):
     monkeypatch.setattr(block_math, "has_room", lambda device, size: next(room))
     parts = torch.arange(6.0).split(2)
     shelf = block_math.Shelf(torch.device(device), parts)
-    assert shelf.streamed == 2
+    assert [part.device.type for part in shelf._items] == [device, "cpu", "cpu"]
     for _ in range(2):
         assert [(part.device.type, part.tolist()) for part in shelf] == [(device, p.tolist()) for p in parts]
 

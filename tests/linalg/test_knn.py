@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from flink_gpu.compute.linalg.inputs import METRICS
-from flink_gpu.errors import DataError, UsageError
+from flink_gpu.errors import DataError
 from tests.linalg.searching import nearest
 
 pytestmark = pytest.mark.parametrize("metric", METRICS)
@@ -86,5 +86,3 @@ def test_nothing_to_search_or_to_search_for(device, metric):
 def test_bad_arguments(metric):
     with pytest.raises(DataError, match=r"3 values each.*have 2"):
         nearest(torch.ones(1, 3), [torch.ones(1, 2)], 1, metric)
-    with pytest.raises(UsageError, match="Unknown metric"):
-        nearest(torch.ones(1, 3), [], 1, metric.upper())

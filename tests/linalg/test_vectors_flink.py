@@ -121,7 +121,7 @@ def test_kmeans_matches_scikit_learn_and_labels_rows(t_env, device):
         (lambda table: gpu.linalg.matmul(table, "vector", np.eye(2) * 1j), "real numbers"),
         (lambda table: gpu.linalg.matmul(table, "vector", 2), "a matrix or a vector"),
         (lambda table: gpu.linalg.knn(table, table, k=0), "k must be"),
-        (lambda table: gpu.linalg.knn(table, table, metric="L2"), "Unknown metric"),
+        (lambda table: gpu.linalg.knn(table, table, metric="l1"), "Unknown metric"),
         (lambda table: gpu.linalg.knn(table, table, corpus_id="key"), "Pass corpus_id="),
         (lambda table: gpu.linalg.knn(gpu.linalg.knn(table, table), table), "already have a column"),
         (lambda table: gpu.linalg.knn(POINTS, table), "Table is needed"),

@@ -126,5 +126,5 @@ def train(table, workers=1, *, features=FEATURES, validation=None, request=None,
 
 def scores(model, table, module=(), device="cpu"):
     columns = model.features.columns
-    predictor = Predictor(columns, torch.device(device), model, module)
+    predictor = Predictor(columns, torch.device(device), model.bundle, module)
     return predictor(*(table[name].combine_chunks() for name in columns))

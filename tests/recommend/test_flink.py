@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import flink_gpu as gpu
 from flink_gpu.cli import main
-from flink_gpu.recommend import model as models
+from flink_gpu.runtime import blobs
 from tests.recommend.gangs import FEATURES, clicks, scores, train
 
 pytestmark = pytest.mark.flink
@@ -50,7 +50,7 @@ def test_predict_evaluate_and_sql_agree_with_one_process(
     t_env, predicting_env, folder, expected, device, monkeypatch
 ):
     model, table = gpu.recommend.load(folder), gpu.from_arrow(t_env, TEST)
-    monkeypatch.setattr(models, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(blobs, "LARGE_BYTES", 0)
     assert_allclose(scores_of(model.predict(table, device=device)), expected, atol=1e-4)
     found = model.evaluate(table, device=device)
     assert found.auc == pytest.approx(roc_auc_score(TEST["clicked"], expected), abs=0.005)

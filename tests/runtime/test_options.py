@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 import flink_gpu as gpu
-from flink_gpu.runtime.options import Options, reference_table
+from docs.generate import reference_table
+from flink_gpu.runtime.options import Options
 
 
 def test_values_are_parsed_in_flinks_units():

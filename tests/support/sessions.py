@@ -10,11 +10,11 @@ from contextlib import contextmanager
 import cloudpickle
 import pyarrow as pa
 
+from benchmarks.worker_client import ClientSession
 from flink_gpu.runtime.pickling import load_signed
 from flink_gpu.runtime.types import parse_type, schema_of
 from flink_gpu.storage.block_store import BlockStore
 from flink_gpu.worker import plan
-from flink_gpu.worker.client import ClientSession
 from tests.support.stores import write
 
 SIMULATED = {"gpu.testing.simulated-gpus": "1"}

@@ -14,8 +14,9 @@ import pyarrow as pa
 import pytest
 
 import flink_gpu as gpu
+from benchmarks import worker_client, worker_pool
 from flink_gpu.runtime.types import parse_type
-from flink_gpu.worker import client, plan, pool
+from flink_gpu.worker import plan
 from flink_gpu.worker.ring import reserve_ring
 from tests.support.sessions import apply, eventually, is_running, open_session, stage
 
@@ -156,7 +157,7 @@ def test_a_missing_module_is_named_with_the_way_to_ship_it():
 def test_other_versions_are_refused_by_name(monkeypatch):
     with pytest.raises(gpu.SetupError, match=r"is 3\.\d+, but the client's is 3\.4"):
         session(python="3.4")
-    monkeypatch.setattr(client, "__version__", "0.0.1")
+    monkeypatch.setattr(worker_client, "__version__", "0.0.1")
     with pytest.raises(
         gpu.SetupError, match=f"has flink-gpu {gpu.__version__}, but the job was made with 0.0.1"
     ):
@@ -165,7 +166,7 @@ def test_other_versions_are_refused_by_name(monkeypatch):
 
 def test_the_pool_is_private():
     with session():
-        assert stat.S_IMODE(pool.pool_folder(os.getpid()).stat().st_mode) == 0o700
+        assert stat.S_IMODE(worker_pool.pool_folder(os.getpid()).stat().st_mode) == 0o700
 
 
 def test_rings_shrink_and_then_move_where_shared_memory_is_short(small_disk, tmp_path):

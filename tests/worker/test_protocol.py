@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from benchmarks import worker_pool
 from flink_gpu.runtime.batches import ColumnBatch, DenseColumn
 from flink_gpu.runtime.types import parse_type, schema_of
-from flink_gpu.worker import codec, pool, protocol
+from flink_gpu.worker import codec, protocol
 from tests.support.fuzzing import damaged_json, randoms, success_or_a_clear_error
 from tests.support.sessions import VECTORS, open_session, stage
 
@@ -26,7 +27,7 @@ NONSENSE = [
 @pytest.mark.parametrize("message", NONSENSE, ids=range(len(NONSENSE)))
 def test_nonsense_does_not_disturb_a_worker_or_its_supervisor(message):
     with open_session(ONE.schema, [stage(lambda n: n + 1, ["n"], {"n": "INT"})]) as session:
-        for path in (session.grant["socket"], pool.pool_folder(os.getpid()) / "pool.sock"):
+        for path in (session.grant["socket"], worker_pool.pool_folder(os.getpid()) / "pool.sock"):
             with socket.socket(socket.AF_UNIX) as stranger, suppress(ConnectionError):
                 stranger.settimeout(30)
                 stranger.connect(str(path))

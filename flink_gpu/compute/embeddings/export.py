@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import safetensors.torch
 from torch import Tensor
 
+from flink_gpu.checks import check_choice
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.model import Trained
-from flink_gpu.errors import UsageError
 from flink_gpu.storage.exports import export_files
 from flink_gpu.storage.paths import AnyPath
 
@@ -36,8 +36,7 @@ class _Named(NamedTuple):
 
 def export(model: Trained, folder: AnyPath, format: str) -> list[AnyPath]:
     """Write entities, relations and inverse relations into `folder`, and return the files' paths."""
-    if format not in _WRITERS:
-        raise UsageError(f"Unknown export format {format!r}. Choose one of: {', '.join(_WRITERS)}.")
+    format = check_choice(format, "export format", _WRITERS)
     tables = [_Named("entities", (model.entity_count, model.config.dim), model.shards())]
     if width := model.relations_RD.shape[1]:
         names = model.relation_names.names

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import torch
@@ -19,7 +17,6 @@ from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import NAME_COLUMNS, EdgeSource, Vocabulary, name_columns
 from flink_gpu.compute.embeddings.evaluation import Metrics, tile_bytes
-from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
 from flink_gpu.compute.embeddings.model import Embeddings, Trained
 from flink_gpu.compute.embeddings.partitioned import preprocessing
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
@@ -31,9 +28,6 @@ from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import StorageError
 from flink_gpu.runtime import memory
-from flink_gpu.runtime.pickling import load_signed
-from flink_gpu.storage.part_folders import Contents
-from flink_gpu.storage.paths import AnyPath
 from flink_gpu.storage.table_rows import StoredRows
 
 # Reading edges whole takes several times their size in Arrow.
@@ -99,16 +93,6 @@ def train_partitioned(
         )
 
 
-def evaluate_shipped(
-    gang: Gang, file: AnyPath, key: str, contents: Contents | None, graph: Path | None, **sampling: Any
-) -> Metrics:
-    """`evaluate` with the model that the client left in `file`, without its `contents` if it has any."""
-    model: Trained = load_signed(file.read_bytes(), key, file.name)
-    if isinstance(model, StoredEmbeddings) and contents is not None:
-        model = dataclasses.replace(model, contents=contents)
-    return evaluate(gang, model, graph, **sampling)
-
-
 def evaluate(gang: Gang, model: Trained, graph: Path | None, *, candidates: int | None, seed: int) -> Metrics:
     """Rank the input "test", or `graph`'s test edges. All other inputs and splits are known edges."""
     sources: dict[str, EdgeSource] = {name: partial(read_pieces, rows) for name, rows in gang.inputs.items()}
@@ -150,9 +134,7 @@ def _fits(edges: pa.Table, config: TrainingConfig, budget: Budget) -> bool:
     def fits(entities: int) -> bool:
         needed = trainer.bytes_needed(config.for_graph(entities, len(edges)), entities, len(edges))
         needed += tile_bytes(budget.device)
-        return (
-            needed <= (budget.device or budget.host)
-            and 4 * config.dim * entities <= model_files.LARGEST_IN_MEMORY
-        )
+        can_travel = 4 * config.dim * entities <= model_files.LARGEST_IN_MEMORY
+        return can_travel and needed <= (budget.device or budget.host)
 
     return fits(2 * len(edges)) or fits(len(Vocabulary.of(*name_columns(edges)[::2])))

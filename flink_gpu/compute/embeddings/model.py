@@ -206,15 +206,10 @@ class Trained(ABC):
 
         def shards() -> Iterator[tuple[int, np.ndarray, Tensor]]:
             for number in range(len(self.shard_sizes)):
-                (shard_keys, vectors), rows = (
-                    self.shard(number),
-                    sample_rows(self.shard_sizes, candidates, number, seed),
-                )
-                yield (
-                    (number, shard_keys, vectors)
-                    if rows is None
-                    else (number, shard_keys[rows], vectors[rows])
-                )
+                shard_keys, vectors = self.shard(number)
+                rows = sample_rows(self.shard_sizes, candidates, number, seed)
+                chosen = slice(None) if rows is None else rows
+                yield number, shard_keys[chosen], vectors[chosen]
 
         return ranker.ranks(self.decoder, self.relations_RD, ends_UD, shards(), tile_for(self.device, budget))
 

@@ -7,6 +7,7 @@ graph's model has a shard for each partition, with the names' keys, so a name is
 from __future__ import annotations
 
 import copy
+import copyreg
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -110,10 +111,14 @@ def assemble(manifest: Mapping[str, Any], parts: Parts, module: torch.nn.Module 
 
 
 def _open(contents: Contents, module: torch.nn.Module | None) -> Embeddings | StoredEmbeddings:
-    manifest = contents.manifest
     size = sum(entry["bytes"] for name, entry in contents.files.items() if name.startswith("entities-"))
-    if "entity_keys" not in manifest or size <= LARGEST_IN_MEMORY:
+    if "entity_keys" not in contents.manifest or size <= LARGEST_IN_MEMORY:
         return _load(contents, module)
+    return _mapped(contents, module)
+
+
+def _mapped(contents: Contents, module: torch.nn.Module | None) -> StoredEmbeddings:
+    manifest = contents.manifest
     contents.check_sizes()
     parts = {name: contents.part(name) for name in model_parts(contents) if not name.startswith("entities-")}
     with contents.interpreting():
@@ -124,6 +129,10 @@ def _open(contents: Contents, module: torch.nn.Module | None) -> Embeddings | St
         shared = _shared_fields(manifest, parts)
     module = _restored(module, shared["config"], parts)
     return StoredEmbeddings(contents=contents, sizes=sizes, salt=salt, module=module, **shared)
+
+
+# Its folder's URI may hold credentials. Without its vectors it is too small a blob to be written to a file.
+copyreg.pickle(StoredEmbeddings, lambda model: (_mapped, (model.contents, model.module)))
 
 
 def _load(contents: Contents, module: torch.nn.Module | None) -> Embeddings:
@@ -161,11 +170,8 @@ def describe_run(
 def _shared_fields(manifest: Mapping[str, Any], parts: Parts) -> dict[str, Any]:
     config, relations = TrainingConfig.create(**manifest["config"]), parts["relations"]
     names, vectors = Vocabulary(pa.concat_arrays([part_names(relations)])), relations["vectors"].clone()
-    width = (
-        vectors.shape[1]
-        if config.model == CUSTOM_MODEL
-        else make_decoder(config.model).relation_dim(config.dim)
-    )
+    is_custom = config.model == CUSTOM_MODEL
+    width = vectors.shape[1] if is_custom else make_decoder(config.model).relation_dim(config.dim)
     if vectors.shape != (2 * len(names), width):
         raise ValueError("The relations do not match their description.")
     return {

@@ -79,11 +79,8 @@ def _table(values: Mapping[str, Any]) -> str:
     def shown(value: Any) -> str:
         return f"{value:.4g}" if isinstance(value, float) else escape(str(value))
 
-    rows = (
-        f"<tr><td>{escape(name)}</td><td>{shown(value)}</td></tr>"
-        for name, value in values.items()
-        if value is not None
-    )
+    given = {name: value for name, value in values.items() if value is not None}
+    rows = (f"<tr><td>{escape(name)}</td><td>{shown(value)}</td></tr>" for name, value in given.items())
     return f"<table>{''.join(rows)}</table>"
 
 

@@ -42,16 +42,8 @@ class GraphTasks:
         self._edges: dict[str, Any] = {"head": head, "tail": tail, "weight": weight, "node": node}
         self._edges["directed"] = bool(directed)
 
-    def pagerank(
-        self,
-        *,
-        damping: float,
-        sources: checks.Ids | None,
-        iterations: int | None,
-        max_iterations: int | None,
-        tolerance: float | None,
-    ) -> Task:
-        options = checks.check_stopping(iterations, max_iterations, tolerance)
+    def pagerank(self, *, damping: float, sources: checks.Ids | None, **stopping: Any) -> Task:
+        options = checks.check_stopping(**stopping)
         options["damping"] = checks.check_number(damping, "damping", below=1)
         ids = None if sources is None else checks.id_list(sources, self.strings, "sources")
         return self._task(lambda graph: graph.pagerank(ids, **options))

@@ -111,7 +111,7 @@ class Shelf(Generic[B]):
     def __init__(self, device: torch.device, items: Iterable[B] = ()) -> None:
         self._device = device
         self._items: list[B] = []
-        self.streamed = self._promised = 0
+        self._promised = 0
         for item in items:
             self.add(item)
 
@@ -122,7 +122,6 @@ class Shelf(Generic[B]):
         later = 2 * size if isinstance(item, Csr) else 0
         fits = has_room(self._device, size + later + self._promised)
         self._promised += later * fits
-        self.streamed += not fits
         self._items.append(_moved(item, self._device if fits else HOST))
 
     def __iter__(self) -> Iterator[B]:

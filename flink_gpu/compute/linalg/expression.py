@@ -104,15 +104,8 @@ def elementwise(symbol: str, left: Node, right: Node) -> Node:
             )
     is_sparse = (left.sparse and right.sparse) if symbol in "+-" else (left.sparse or right.sparse)
     distributed = left.distributed or right.distributed
-    return Node(
-        "elementwise",
-        (left, right),
-        (sizes[0], sizes[1]),
-        _wider(left, right),
-        is_sparse,
-        distributed,
-        symbol,
-    )
+    shape, dtype = (sizes[0], sizes[1]), _wider(left, right)
+    return Node("elementwise", (left, right), shape, dtype, is_sparse, distributed, symbol)
 
 
 def reduce(node: Node, kind: str, axis: int) -> Node:

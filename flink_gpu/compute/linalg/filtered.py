@@ -49,10 +49,8 @@ class _SmallGroups:
         width, most_values = rows + 64 * self._best.k, workspace_bytes(self._device) // 4
         if 4 * size > room or 4 * len(members) * width > most_values:
             return False
-        if (
-            self._bytes + size > room
-            or (self._queries + len(members)) * max(self._widest, width) > most_values
-        ):
+        values = (self._queries + len(members)) * max(self._widest, width)
+        if self._bytes + size > room or values > most_values:
             self.search()
         self._members.append(members)
         self._picks += picks

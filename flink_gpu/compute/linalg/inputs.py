@@ -15,12 +15,6 @@ if TYPE_CHECKING:
 METRICS = ("cosine", "dot", "l2")
 
 
-def check_metric(metric: str) -> str:
-    if metric not in METRICS:
-        raise UsageError(f"Unknown metric {metric!r}. Choose one of {', '.join(METRICS)}.")
-    return metric
-
-
 def float_type(column: SqlType) -> str:
     """The type that a column's numbers are computed in: float32 for FLOAT, and float64 for all others."""
     return "float32" if column.dtype == np.float32 else "float64"

@@ -71,10 +71,8 @@ def kmeans(
         if init is None and len(points) == size:
             outliers, repeats = _outliers(rows, middle, radius, size, seed)
             share = (rows.shape[0] - repeats.sum()) / weights[usual].sum()
-            points, weights = (
-                torch.cat([points[usual], outliers]),
-                torch.cat([weights[usual] * share, repeats]),
-            )
+            points = torch.cat([points[usual], outliers])
+            weights = torch.cat([weights[usual] * share, repeats])
         init = _kmeans_plus_plus(points, weights, k, seed) if init is None else init
     centers = rows.group.broadcast(init.to(rows.device, torch.float64, copy=True))
 

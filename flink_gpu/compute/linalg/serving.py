@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -32,12 +32,8 @@ def declared_predictor(folder: AnyPath, inputs: Schema, outputs: Schema, device:
     *_, (column, type_) = inputs.items()
     if model.kind == models.KMEANS:
         centers = torch.tensor(model.values["centers"], device=device)
-        return _skipping_nulls(
-            lambda rows: batch_functions.assign(
-                _dense(rows, column, centers.shape[1], device), centers=centers, column=column
-            )
-        )
-
+        assign = partial(batch_functions.assign, centers=centers, column=column)
+        return lambda rows: assign(_dense(rows, column, centers.shape[1], device))
     if model.kind == models.PCA:
         weights, mean = model.values["components"].T, model.values["mean"]
         is_narrow = model.values["is_float32"] and not model.values["is_delicate"]
@@ -55,7 +51,7 @@ def declared_predictor(folder: AnyPath, inputs: Schema, outputs: Schema, device:
             found = _sparse(*row, width=len(weights)) @ weights - mean @ weights
         return arrow_from_dense(found if is_vector else found[:, 0])
 
-    return _skipping_nulls(predict)
+    return predict
 
 
 def _check_declaration(folder: AnyPath, kind: str, is_vector: bool, inputs: Schema, outputs: Schema) -> None:
@@ -65,28 +61,12 @@ def _check_declaration(folder: AnyPath, kind: str, is_vector: bool, inputs: Sche
     takes = any(checks.hold(inputs.values(), form) for form in forms)
     gives = "integers" if kind == models.KMEANS else "arrays of floats" if is_vector else "floats"
     if not (takes and checks.hold(outputs.values(), [gives])):
-        result = {"integers": "cluster INT", "floats": "y DOUBLE", "arrays of floats": "y ARRAY<DOUBLE>"}[
-            gives
-        ]
-        sparse = (
-            "" if kind == models.KMEANS else ", or with INPUT (indices ARRAY<INT>, entries ARRAY<DOUBLE>)"
-        )
+        result = "cluster INT" if kind == models.KMEANS else "y ARRAY<DOUBLE>" if is_vector else "y DOUBLE"
+        sparse = ", or with INPUT (indices ARRAY<INT>, entries ARRAY<DOUBLE>)" * (kind != models.KMEANS)
         raise UsageError(
             f"{folder} holds a model of {kind.replace('_', ' ')}. Declare INPUT (vector ARRAY<DOUBLE>) "
             f"OUTPUT ({result}){sparse}. FLOAT may stand for DOUBLE."
         )
-
-
-def _skipping_nulls(predict: Predictor) -> Predictor:
-    def on_present(*columns: pa.Array) -> pa.Array:
-        if not any(column.null_count for column in columns):
-            return predict(*columns)
-        present = reduce(pc.and_, (column.is_valid() for column in columns))
-        mask = present.to_numpy(zero_copy_only=False)
-        found = predict(*(column.filter(present) for column in columns))
-        return found.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
-
-    return on_present
 
 
 def _dense(vectors: pa.Array, column: str, width: int, device: torch.device) -> torch.Tensor:

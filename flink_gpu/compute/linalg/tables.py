@@ -136,11 +136,8 @@ def _columns(ids: pa.Array, block: Tile, form: str) -> dict[str, Any]:
         block = Csr.from_scipy(block.numpy())
     if form == "entries":
         rows = ids.take(block.entry_rows().numpy())
-        return {
-            "row_index": rows,
-            "column_index": block.indices.long().numpy(),
-            "entry": block.values.numpy(),
-        }
+        columns, entries = block.indices.long().numpy(), block.values.numpy()
+        return {"row_index": rows, "column_index": columns, "entry": entries}
     offsets = pa.array(block.offsets.int().numpy())
     indices, entries = (
         pa.ListArray.from_arrays(offsets, part.numpy()) for part in (block.indices.int(), block.values)

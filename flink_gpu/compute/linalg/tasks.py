@@ -54,21 +54,11 @@ def element_type(schema: Schema, form: str, fields: Sequence[str], index: str | 
     return float_type(values)
 
 
-def kmeans(
-    points: Schema,
-    *,
-    k: int,
-    vector: str,
-    init: Any,
-    iterations: int | None,
-    max_iterations: int | None,
-    tolerance: float | None,
-    seed: int,
-) -> Task:
+def kmeans(points: Schema, *, k: int, vector: str, init: Any, seed: int, **stopping: Any) -> Task:
     """Clusters the gang's "input"."""
     dtype = element_type(points, "rows", [vector], None)
     options: dict[str, Any] = {"k": checks.check_count(k, "k"), "seed": checks.check_seed(seed), "init": None}
-    options |= checks.check_stopping(iterations, max_iterations, tolerance)
+    options |= checks.check_stopping(**stopping)
     if init is not None:
         init = options["init"] = real_array(init, "init").astype(np.float64)
         if init.ndim != 2 or len(init) != k or not np.isfinite(init).all():

@@ -104,8 +104,6 @@ def _as_tensor(result: Any) -> torch.Tensor:
     # Copies, since the function may fill the same buffer on its next call.
     if isinstance(result, torch.Tensor):
         return result.detach().clone()
-    return (
-        torch.from_numpy(np.array(result))
-        if isinstance(result, np.ndarray)
-        else torch.from_dlpack(result).clone()
-    )
+    if isinstance(result, np.ndarray):
+        return torch.from_numpy(np.array(result))
+    return torch.from_dlpack(result).clone()

@@ -52,10 +52,8 @@ def to_bundle(factors: Factors) -> Bundle:
 
 def from_bundle(bundle: Bundle) -> Factors:
     with bundle.interpreting():
-        mean, columns = (
-            float(bundle.description["mean"]),
-            [bundle.description[key] for key in ("user", "item")],
-        )
+        mean = float(bundle.description["mean"])
+        columns = [bundle.description[key] for key in ("user", "item")]
         tables = {}
         for name, column in zip(SIDES, columns, strict=True):
             checks.check_text(column, "A column's name").encode()

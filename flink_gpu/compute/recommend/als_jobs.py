@@ -118,10 +118,8 @@ def declared_predictor(bundle: Bundle, inputs: pa.Schema, device: torch.device) 
 
 def recommend(gang: Gang, user: str, item: str, mean: float, k: int, wanted: Sequence[Any] | None) -> None:
     """Write the best items of the `wanted` users, or of all, but for the pairs in the input "seen"."""
-    users, items = (
-        _Vectors(gang.inputs["users"], gang.device, are_users=True),
-        _Vectors(gang.inputs["items"], gang.device),
-    )
+    users = _Vectors(gang.inputs["users"], gang.device, are_users=True)
+    items = _Vectors(gang.inputs["items"], gang.device)
     chosen = torch.arange(len(users.ids)) if wanted is None else users.codes(pa.array(wanted, users.ids.type))
     if wanted and (chosen == len(users.ids)).any():
         raise DataError(
@@ -144,10 +142,6 @@ def recommend(gang: Gang, user: str, item: str, mean: float, k: int, wanted: Seq
     nothing = (own[:0], own[:0], torch.empty(0, dtype=torch.float32), own[:0])
     ranked = top_items(users.features[own], items.features[:-1], k, seen)
     for rows, columns, scores, ranks in itertools.chain([nothing], ranked):
-        values = [
-            users.ids.take(own[rows].numpy()),
-            items.ids.take(columns.numpy()),
-            scores.numpy() + mean,
-            ranks.int().numpy(),
-        ]
+        pairs = [users.ids.take(own[rows].numpy()), items.ids.take(columns.numpy())]
+        values = [*pairs, scores.numpy() + mean, ranks.int().numpy()]
         gang.write("result", pa.table(values, names=[user, item, "score", "item_rank"]))

@@ -97,10 +97,8 @@ class Features:
             result[f"{spec.name}.ids"] = rows.decoded(), offsets
             if isinstance(spec, Categorical) and spec.weights is not None:
                 given, listed = batch.column(spec.weights), batch.column(spec.column)
-                result[f"{spec.name}.weights"] = (
-                    columns.weights(given, listed, offsets, spec.weights),
-                    offsets,
-                )
+                weights = columns.weights(given, listed, offsets, spec.weights)
+                result[f"{spec.name}.weights"] = weights, offsets
         result["ids"] = interleave(singles, batch.num_rows)
         if self.label is not None:
             result["label"] = self.label(batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,3 +117,12 @@ class Label:
 def _shown(values: list[Any]) -> str:
     texts = [f"{value:g}" if isinstance(value, float) else repr(value) for value in values]
     return ", ".join(texts[:4]) + (", ..." if len(texts) > 4 else "")
+
+
+def value_of(schema: pa.Schema, column: str, text: Any) -> Any:
+    """SQL and the command give every value as text. One that the column cannot hold is refused later."""
+    if isinstance(text, str) and column in schema.names:
+        type_ = schema.field(column).type
+        with suppress(pa.ArrowException):
+            return pa.scalar(text).cast(pa.float64() if pa.types.is_decimal(type_) else type_).as_py()
+    return text

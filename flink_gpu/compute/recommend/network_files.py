@@ -53,11 +53,8 @@ def describe(
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A bundle's description, and its files but for the tables."""
     described, arrays = features.to_arrays()
-    description = {
-        "config": dataclasses.asdict(config),
-        "features": described,
-        "history": [dataclasses.asdict(epoch) for epoch in history],
-    }
+    epochs = [dataclasses.asdict(epoch) for epoch in history]
+    description = {"config": dataclasses.asdict(config), "features": described, "history": epochs}
     files = {"features": safetensors.numpy.save(arrays), "network": safetensors.torch.save(dict(weights))}
     return description, files
 

@@ -5,9 +5,7 @@ It offers what training asks of a persisted table, with a row group for a block.
 
 from __future__ import annotations
 
-import copy
 import hashlib
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flink_gpu.compute.recommend.specs import kind_of
-from flink_gpu.runtime.shares import share_bounds
+from flink_gpu.runtime.shares import RowRange
 
 # Each batch carries a copy of its dictionaries, so small batches are slow.
 _BATCH_VALUES = 1 << 23
@@ -40,7 +38,7 @@ class RowGroups(NamedTuple):
     blocks: list[RowGroup]
 
 
-class ParquetRows:
+class ParquetRows(RowRange):
     """A range of the rows of `files`, which are `formats.files.File`s that all hold `columns`."""
 
     def __init__(self, files: Sequence[Any], columns: Sequence[str]) -> None:
@@ -54,29 +52,15 @@ class ParquetRows:
                 self._add(index, pq.read_metadata(stream))
             identity.update(repr((file.path, file.size, file.modified)).encode())
         self.generation = identity.hexdigest()
-        self._starts = [0, *accumulate(block.rows for block in self.manifest.blocks)]
-        self.total_rows = self._starts[-1]
-        self.start, self.stop = 0, self.total_rows
+        super().__init__([0, *accumulate(block.rows for block in self.manifest.blocks)])
 
     def holds(self, schema: pa.Schema) -> bool:
         """Whether every file stores each column as the kind of values that `schema` says."""
         return self._kinds == {(name, kind_of(schema.field(name).type)) for name in self._columns}
 
-    def slice(self, start: int, stop: int) -> ParquetRows:
-        other = copy.copy(self)
-        other.start, other.stop = start, stop
-        return other
-
-    def share(self, share: int, shares: int) -> ParquetRows:
-        return self.slice(*share_bounds(self.total_rows, share, shares))
-
     def arrow(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        row = self.start
-        while row < self.stop:
-            index = bisect_right(self._starts, row) - 1
-            first, stop = self._starts[index], min(self._starts[index + 1], self.stop)
-            yield from self._read(self.manifest.blocks[index], row - first, stop - first, columns)
-            row = stop
+        for index, start, stop in self._spans():
+            yield from self._read(self.manifest.blocks[index], start, stop, columns)
 
     def _add(self, index: int, metadata: pq.FileMetaData) -> None:
         fields = metadata.schema.to_arrow_schema()

@@ -26,7 +26,6 @@ from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.gang import Gang
 from flink_gpu.errors import UsageError
-from flink_gpu.storage.table_rows import StoredRows
 
 _BATCH_ROWS = 8192
 
@@ -75,18 +74,10 @@ class Predictor:
     """The stage that gives each row's probability of being positive. Threads may share one."""
 
     def __init__(
-        self,
-        columns: Sequence[str],
-        device: torch.device,
-        model: StoredRows | bytes | Recommender,
-        module: Sequence[nn.Module] = (),
+        self, columns: Sequence[str], device: torch.device, model: Bundle, module: Sequence[nn.Module] = ()
     ) -> None:
-        if isinstance(model, bytes):
-            model = Recommender(Bundle.from_arrow(pa.ipc.open_stream(model).read_all()))
-        elif isinstance(model, StoredRows):
-            model = _opened(model)
         self._columns = list(columns)
-        self._scorer = Scorer.load(model, module[0] if module else None, device)
+        self._scorer = Scorer.load(Recommender(model), module[0] if module else None, device)
         is_safe = self._scorer.is_stateless and not module
         self._lock: AbstractContextManager[Any] = nullcontext() if is_safe else threading.Lock()
 
@@ -108,21 +99,21 @@ def declared_predictor(bundle: Bundle, inputs: pa.Schema, device: torch.device) 
             f"{', '.join(model.features.columns)}."
         )
     model.features.specs.check_columns(inputs)
-    return Predictor(inputs.names, device, model)
+    return Predictor(inputs.names, device, bundle)
 
 
-def evaluate(gang: Gang, table: ParquetRows | None, module: nn.Module | None, label: Label) -> Metrics:
-    """The body of a gang with the input "model". `table` is read in place; None is the input "table"."""
-    share = gang.inputs["table"] if table is None else table.share(gang.rank, gang.size)
-    return evaluate_share(gang, _opened(gang.inputs["model"]), share, label, module)
-
-
-def evaluate_share(
-    gang: Gang, model: Recommender, share: Share, label: Label, module: nn.Module | None = None
+def evaluate(
+    gang: Gang,
+    bundle: Bundle,
+    label: Label,
+    table: ParquetRows | None = None,
+    module: nn.Module | None = None,
 ) -> Metrics:
+    """The body of a gang. It reads `table` in place, or else its "input"."""
+    share: Share = gang.inputs["input"] if table is None else table.share(gang.rank, gang.size)
     if label.negative is None:
         label = label.fitted(share.arrow([label.column]), gang.group, needs_both=False)
-    return Scorer.load(model, module, gang.device, gang.group).evaluate(share, label)
+    return Scorer.load(Recommender(bundle), module, gang.device, gang.group).evaluate(share, label)
 
 
 def label_for(features: Features, schema: pa.Schema, positive: Any) -> Label:
@@ -133,10 +124,6 @@ def label_for(features: Features, schema: pa.Schema, positive: Any) -> Label:
     label.check_column(schema)
     features.specs.check_columns(schema)
     return label
-
-
-def _opened(rows: StoredRows) -> Recommender:
-    return Recommender(Bundle.from_arrow(rows.slice(0, rows.total_rows).to_arrow()))
 
 
 def _bounded(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -150,12 +150,8 @@ class _NetworkTrainer:
     def __init__(
         self, ctx: Context, request: TrainingRequest, learning: Learning, inputs: Mapping[str, Any]
     ) -> None:
-        self._ctx, self._request, self._learning, self._validation = (
-            ctx,
-            request,
-            learning,
-            inputs.get(VALIDATION),
-        )
+        self._ctx, self._request, self._learning = ctx, request, learning
+        self._validation = inputs.get(VALIDATION)
         saved, rows = self._saved_run(), inputs[INPUT].total_rows
         names = [*learning.specs.kinds, learning.label.column]
         tables = inputs if request.keeps_checkpoints else {}

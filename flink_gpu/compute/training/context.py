@@ -353,11 +353,8 @@ class Context:
     def _note_ended_epoch(self) -> None:
         """A checkpoint cannot tell a `break` that stops training from one that shortens each epoch."""
         resting, self._resting = self._resting, None
-        if (
-            resting is not None
-            and self.rank == 0
-            and self._position.done == (resting[1][0], resting[1][1] + 1)
-        ):
+        has_moved_on = resting is not None and self._position.done == (resting[1][0], resting[1][1] + 1)
+        if resting and has_moved_on and self.rank == 0:
             checkpoints.note_epoch_ended(resting[0])
 
     def _steps(self, options: BatchOptions) -> Generator[StepRows, None, None] | None:

@@ -218,10 +218,8 @@ class OnnxModel(_Program):
         taken = self._session.get_inputs()
         self._names = [each.name for each in taken]
         if set(self._names) == set(self._inputs):
-            taken, self._names = (
-                sorted(taken, key=lambda each: list(self._inputs).index(each.name)),
-                list(self._inputs),
-            )
+            self._names = list(self._inputs)
+            taken = sorted(taken, key=lambda each: self._names.index(each.name))
         self._require_inputs(list(map(_onnx_example, taken)))
         rows = self._examples[0].shape[0]
         self._fewest, self._most = (rows, rows) if isinstance(rows, int) else _ANY_ROWS

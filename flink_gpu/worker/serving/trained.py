@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from flink_gpu import checks
@@ -34,42 +36,39 @@ def _embeddings(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.
     model = (EntityLookup if len(inputs) == 1 else TripleScorer)(folder, device=device)
 
     def predict(*names: pa.Array) -> Any:
-        present = np.logical_and.reduce([each.is_valid().to_numpy(zero_copy_only=False) for each in names])
-        if not present.any():
-            return pa.nulls(len(present), next(iter(outputs.values())).arrow)
-        return _with_nulls(model(*(each.filter(pa.array(present)).to_pylist() for each in names)), present)
+        """NULL stands for the NaN of a name that training never saw."""
+        results = model(*(each.to_pylist() for each in names)).cpu().numpy()
+        is_unknown = np.isnan(results if results.ndim == 1 else results[:, 0])
+        found = arrow_from_dense(results)
+        return found.take(pa.array(np.arange(len(found)), mask=is_unknown)) if is_unknown.any() else found
 
-    return predict
-
-
-def _with_nulls(results: torch.Tensor, present: np.ndarray) -> Any:
-    """The results of the `present` rows, with NULL for the others and for NaN."""
-    unknown = ~present
-    unknown[present] = results.reshape(len(results), -1)[:, 0].isnan().cpu().numpy()
-    if not unknown.any():
-        return results
-    return arrow_from_dense(results.cpu().numpy()).take(pa.array(np.cumsum(present) - 1, mask=unknown))
+    return _skipping_nulls(predict)
 
 
-def _require_score(folder: AnyPath, outputs: Schema) -> None:
-    if [pa.types.is_floating(type_.arrow) for type_ in outputs.values()] != [True]:
-        raise UsageError(
-            f"{folder} holds a recommender, which gives one score. Declare OUTPUT (score FLOAT)."
-        )
+def _skipping_nulls(predict: Predictor) -> Predictor:
+    def on_present(*columns: pa.Array) -> pa.Array:
+        if not any(column.null_count for column in columns):
+            return predict(*columns)
+        present = reduce(pc.and_, (column.is_valid() for column in columns))
+        mask = present.to_numpy(zero_copy_only=False)
+        found = predict(*(column.filter(present) for column in columns))
+        return found.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
+
+    return on_present
 
 
 def _recommender(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
-    from flink_gpu.compute.recommend.scoring import declared_predictor
+    from flink_gpu.compute.recommend import als_jobs, scoring
 
-    _require_score(folder, outputs)
-    return declared_predictor(bundles.Bundle.read(folder), arrow_schema(inputs), device)
-
-
-def _als(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
-    from flink_gpu.compute.recommend.als_jobs import declared_predictor
-
-    _require_score(folder, outputs)
-    return declared_predictor(bundles.Bundle.read(folder), arrow_schema(inputs), device)
+    if not checks.hold(outputs.values(), ["floats"]):
+        raise UsageError(
+            f"{folder} holds a recommender, which gives one score. Declare OUTPUT (score FLOAT)."
+        )
+    bundle = bundles.Bundle.read(folder)
+    declare = (
+        als_jobs.declared_predictor if bundle.format == bundles.ALS_FORMAT else scoring.declared_predictor
+    )
+    return declare(bundle, arrow_schema(inputs), device)
 
 
 def _classifier(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
@@ -90,13 +89,13 @@ def _classifier(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.
 def _linalg(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
     from flink_gpu.compute.linalg.serving import declared_predictor
 
-    return declared_predictor(folder, inputs, outputs, device)
+    return _skipping_nulls(declared_predictor(folder, inputs, outputs, device))
 
 
 TRAINED: dict[str, Callable[[AnyPath, Schema, Schema, torch.device], Predictor]] = {
     "flink-gpu-embeddings": _embeddings,
     bundles.NETWORK_FORMAT: _recommender,
-    bundles.ALS_FORMAT: _als,
+    bundles.ALS_FORMAT: _recommender,
     bundles.LINALG_FORMAT: _linalg,
     "node_classification": _classifier,
 }

@@ -57,11 +57,8 @@ class ClassObjective:
                 f"{shared:,} validation nodes are in labels too, so their accuracy would mean nothing. "
                 "Remove them from one of the two."
             )
-        self.examples, self.outputs, self.validates = (
-            len(known.nodes_U),
-            len(known.classes),
-            held_out is not None,
-        )
+        self.examples, self.outputs = len(known.nodes_U), len(known.classes)
+        self.validates = held_out is not None
         config = config.for_nodes(self.examples, has_features=graph.feature_dim > 0)
         self._config = config = dataclasses.replace(config, partitions=graph.partitions)
         self.encoder: EncoderConfig = config
@@ -97,10 +94,8 @@ class ClassObjective:
             rest_U2 = self._labelled(region).to(device)
             rest_U2 = rest_U2[torch.randperm(len(rest_U2), generator=generator, device=device)]
             while len(rest_U2):
-                (nodes_U, classes_U), rest_U2 = (
-                    rest_U2[: batch_size - pending].T,
-                    rest_U2[batch_size - pending :],
-                )
+                nodes_U, classes_U = rest_U2[: batch_size - pending].T
+                rest_U2 = rest_U2[batch_size - pending :]
                 loss = cross_entropy(network.encode(nodes_U, generator), classes_U, reduction="sum")
                 network.backward(loss)
                 self.loss += loss.detach()

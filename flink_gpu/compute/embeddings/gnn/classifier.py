@@ -74,10 +74,8 @@ class NodeClasses:
             self._shards = [parts[name] for name in manifest["entity_shards"]]
             for shard in self._shards:
                 rows = len(shard["keys"])
-                if (
-                    shard["vectors"].shape != (rows, len(self.classes))
-                    or len(shard["name_offsets"]) != rows + 1
-                ):
+                vectors, offsets = shard["vectors"], shard["name_offsets"]
+                if vectors.shape != (rows, len(self.classes)) or len(offsets) != rows + 1:
                     raise ValueError
             # Partitions are ranges of keys, so all keys ascend.
             self._keys = np.concatenate([shard["keys"].numpy() for shard in self._shards])

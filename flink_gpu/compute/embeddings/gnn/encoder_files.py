@@ -69,10 +69,8 @@ class StoredEncoder:
             with torch.device("meta"):
                 self.encoder = Encoder(self.config, self._features, outputs, is_classifier=self.is_classifier)
                 self.encoder.expect_bounds(facts.get("version") == _BOUNDED_VERSION)
-            shapes = [
-                {name: value.shape for name, value in part.items()}
-                for part in (weights, self.encoder.state_dict())
-            ]
+            both = weights, self.encoder.state_dict()
+            shapes = [{name: value.shape for name, value in part.items()} for part in both]
             hops = len(self.config.neighbors or ())
             if shapes[0] != shapes[1] or not self.config.encoder or hops != self.config.layers:
                 raise ValueError

@@ -27,10 +27,8 @@ class Pooled(NamedTuple):
 
     def merged(self, other: Pooled) -> Pooled:
         share_UH1 = (other.log_mass_UH - self.log_mass_UH).sigmoid().unsqueeze(-1)
-        return Pooled(
-            self.means_UHD.lerp(other.means_UHD, share_UH1),
-            torch.logaddexp(self.log_mass_UH, other.log_mass_UH),
-        )
+        log_mass_UH = torch.logaddexp(self.log_mass_UH, other.log_mass_UH)
+        return Pooled(self.means_UHD.lerp(other.means_UHD, share_UH1), log_mass_UH)
 
 
 class Layer(torch.nn.Module):

@@ -68,10 +68,8 @@ class Network:
             region = Region(self.graph, states[at], self.device)
             self._rows_N = self.buffer.row_numbers(region.partitions)
             if region.partitions != self._sampled:
-                self._sampled, self._degrees_N = (
-                    region.partitions,
-                    self._inference.degrees(*region.partitions),
-                )
+                self._sampled = region.partitions
+                self._degrees_N = self._inference.degrees(*region.partitions)
                 self._sampler = NeighborSampler(
                     region.neighbors_in(region), self.encoder.config.neighbors or ()
                 )

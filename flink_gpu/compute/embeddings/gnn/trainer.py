@@ -145,10 +145,8 @@ class _EncoderTrainer(SnapshotTrainer[GraphEpoch]):
         graph, network = self._goal.graph, self._network
         outputs_of = self._outputs_of or self._outputs(len(self.loop.history))
         for partition in range(graph.partitions):
-            yield (
-                f"entities-{partition:05}",
-                entity_shard(graph, partition, outputs_of(partition)),
-            )
+            shard = entity_shard(graph, partition, outputs_of(partition))
+            yield f"entities-{partition:05}", shard
             if network.learns_inputs:
                 rows = network.learned_rows(partition)
                 yield encoder_files.inputs_part(graph, partition, rows.pop(LEARNED))

@@ -58,11 +58,8 @@ def write_graph(
                 stack.enter_context(GRAPH.at(path).tidied_on_failure())
             stack.enter_context(GRAPH.at(path).locked())
         group.barrier()
-        writer = next(
-            writer
-            for writer in (_Writer(group, path, source, salt) for salt in itertools.count(first_salt))
-            if writer.write_names(partitions)
-        )
+        writers = (_Writer(group, path, source, salt) for salt in itertools.count(first_salt))
+        writer = next(each for each in writers if each.write_names(partitions))
         writer.write_features()
         writer.write_edges()
         if group.rank == 0:
@@ -241,10 +238,8 @@ class _Writer:
             starts = np.cumsum([0, *(piece.rows for piece in pieces)])
             for file in range(self._group.rank, -(-starts[-1] // EDGES_PER_FILE), self._group.size):
                 start = file * EDGES_PER_FILE
-                first, last = (
-                    starts.searchsorted(start, "right") - 1,
-                    starts.searchsorted(start + EDGES_PER_FILE),
-                )
+                first = starts.searchsorted(start, "right") - 1
+                last = starts.searchsorted(start + EDGES_PER_FILE)
                 table = pa.Table.from_batches(list(numbered.read(pieces[first:last])))
                 table = table.slice(start - starts[first], EDGES_PER_FILE)
                 arrays = {"triples": np.stack([table[end].to_numpy() for end in _ENDS], axis=1)}

@@ -38,11 +38,8 @@ def train_embeddings(call: Call, *, entities: str | None, **settings: Any) -> Ou
     requests.check_request(config, request, call.inputs, device, validates=validates)
     call.keep(entities=entities)
     layout = with_resumed_partitions(config, request)
-    if (
-        gang.size > 1
-        or requests.wants_partitions(layout)
-        or not jobs.train_whole(gang, request, config, None)
-    ):
+    needs_partitions = gang.size > 1 or requests.wants_partitions(layout)
+    if needs_partitions or not jobs.train_whole(gang, request, config, None):
         jobs.train_partitioned(gang, request, _partitioned(call, layout), config, None)
     if gang.rank:
         call.gather()

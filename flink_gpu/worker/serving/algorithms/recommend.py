@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
-
-import pyarrow as pa
 
 from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import als_files, scoring, tasks, trainer
 from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.compute.recommend.labels import value_of
 from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.errors import UsageError
-from flink_gpu.runtime.types import Schema, arrow_schema
+from flink_gpu.runtime.types import arrow_schema
 from flink_gpu.worker.serving.calls import Call, Outcome
 from flink_gpu.worker.serving.declaring import algorithm
 
@@ -46,13 +44,10 @@ def train_recommender(call: Call, **settings: Any) -> Outcome:
     Args:
         model: The network: wide_deep, deepfm, dlrm or dcn_v2.
     """
-    gang, request = call.gang, call.request(settings)
-    learning = trainer.Learning.create(
-        arrow_schema(call.schema()),
-        arrow_schema(call.schema("validation")) if "validation" in call.inputs else None,
-        request,
-        **settings | {"positive": _as_value(call.schema(), settings["label"], settings["positive"])},
-    )
+    gang, request, schema = call.gang, call.request(settings), arrow_schema(call.schema())
+    validation = arrow_schema(call.schema("validation")) if "validation" in call.inputs else None
+    settings["positive"] = value_of(schema, settings["label"], settings["positive"])
+    learning = trainer.Learning.create(schema, validation, request, **settings)
     gang.inputs[INPUT] = gang.inputs.pop("input")
     description, files = trainer.train(gang, request, learning)
     # Through the run's folder, since a collective would give every rank the whole model.
@@ -79,17 +74,7 @@ def evaluate_recommender(call: Call, **settings: Any) -> Outcome:
         raise UsageError(
             f"{call.folder} holds an ALS model. Compare its ML_PREDICT with the ratings in a query."
         )
-    model = Recommender(bundle).check()
-    assert model.features.label is not None
-    positive = _as_value(call.schema(), model.features.label.column, settings["positive"])
-    label = scoring.label_for(model.features, arrow_schema(call.schema()), positive)
-    return Outcome(vars(scoring.evaluate_share(call.gang, model, call.gang.inputs["input"], label)))
-
-
-def _as_value(schema: Schema, column: str, value: Any) -> Any:
-    """SQL gives every value as text. One that the column cannot hold is refused later."""
-    if isinstance(value, str) and column in schema:
-        type_ = pa.float64() if pa.types.is_decimal(schema[column].arrow) else schema[column].arrow
-        with suppress(pa.ArrowException):
-            return pa.scalar(value).cast(type_).as_py()
-    return value
+    features, schema = Recommender(bundle).check().features, arrow_schema(call.schema())
+    assert features.label is not None
+    label = scoring.label_for(features, schema, value_of(schema, features.label.column, settings["positive"]))
+    return Outcome(vars(scoring.evaluate(call.gang, bundle, label)))

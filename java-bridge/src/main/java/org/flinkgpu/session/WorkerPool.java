@@ -19,8 +19,7 @@ import org.flinkgpu.GpuException;
 /**
  * Finds this JVM's supervisor, which owns its workers, and starts one where there is none.
  *
- * <p>Statics do not outlive a job's class loader, so the supervisor is found by its socket. The
- * Python side, which must derive the same folder, is {@code worker/pool.py}.
+ * <p>Statics do not outlive a job's class loader, so the supervisor is found by its socket.
  */
 final class WorkerPool {
   private static final Set<PosixFilePermission> PRIVATE =

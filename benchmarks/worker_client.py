@@ -1,4 +1,4 @@
-"""A session opened from Python rather than by a Flink operator, as `flink-gpu doctor` does."""
+"""A session opened from Python, so that benchmarks and tests can drive a worker without Flink."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from benchmarks import worker_pool
 from flink_gpu import __version__
 from flink_gpu.errors import WorkerError
 from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.options import Options
 from flink_gpu.runtime.types import arrow_schema, schema_from_json
-from flink_gpu.worker import codec, pool
+from flink_gpu.worker import codec
 from flink_gpu.worker.protocol import Channel, Frame, Header, error_of
 from flink_gpu.worker.ring import Ring
 
@@ -43,7 +44,7 @@ class ClientSession:
         checked = Options(options)
         task = {"job": job, "index": subtask, "parallelism": subtask + 1, "attempt": 0, "host": "127.0.0.1"}
         common = {"options": checked.given, "task": task}
-        self._lease = pool.connect(owner or os.getpid(), checked["gpu.worker.start-timeout"])
+        self._lease = worker_pool.connect(owner or os.getpid(), checked["gpu.worker.start-timeout"])
         try:
             needs = plan.get("worker", {})
             self._lease.send(

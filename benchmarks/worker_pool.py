@@ -1,4 +1,4 @@
-"""Finding a process's supervisor from Python. The Java side is `session/WorkerPool.java`."""
+"""Finding a process's supervisor without a JVM, as `session/WorkerPool.java` does."""
 
 from __future__ import annotations
 
@@ -11,16 +11,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import flink_gpu
 from flink_gpu import __version__
 from flink_gpu.errors import SetupError, WorkerError
 from flink_gpu.runtime import processes
 from flink_gpu.worker.protocol import Channel
-
-
-def uninstalled_package_path() -> str | None:
-    """Where this package lies, unless the interpreter finds it there unaided."""
-    parent = Path(__file__).parents[2]
-    return None if parent.name.endswith("-packages") else str(parent)
 
 
 def pool_folder(owner: int) -> Path:
@@ -56,7 +51,7 @@ def _ensure_private(folder: Path) -> None:
 
 
 def _start(folder: Path, owner: int) -> subprocess.Popen[bytes]:
-    paths = ":".join(filter(None, [uninstalled_package_path(), os.environ.get("PYTHONPATH")]))
+    paths = ":".join(filter(None, [str(Path(flink_gpu.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, "-m", "flink_gpu.worker.supervisor", str(folder), str(owner)],
         env={**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": paths},
