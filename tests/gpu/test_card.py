@@ -9,10 +9,10 @@ import torch
 
 import flink_gpu as gpu
 from flink_gpu.kernels import kmeans, knn_bounds, selftest
-from flink_gpu.runtime import memory
+from flink_gpu.runtime import counters, memory
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.devices import Device
-from flink_gpu.worker import ring
+from flink_gpu.worker import account, ring
 from tests.support.sessions import open_session, stage
 
 pytestmark = pytest.mark.gpu
@@ -57,9 +57,9 @@ def test_more_than_the_card_has_is_refused_and_the_worker_goes_on():
 def test_a_ring_that_cannot_be_locked_is_counted_and_not_unlocked(monkeypatch):
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda *_: 2)
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostUnregister", pytest.fail)
-    unlockable, counters = ring.Ring("", 1, 64, np.zeros(128, np.uint8)), Counter()
-    with counters.counting(counters), ring.page_locked(unlockable, Device("cuda")):
-        assert counters["unlockedRings"] == 1
+    unlockable, counted = ring.Ring("", 1, 64, np.zeros(128, np.uint8)), Counter()
+    with counters.counting(counted), ring.page_locked(unlockable, Device("cuda")):
+        assert counted["unlockedRings"] == 1
 
 
 def test_the_ring_is_locked_and_carries_values_both_ways():
@@ -90,4 +90,4 @@ def test_cupy_draws_on_torchs_pool_and_within_its_limit():
         assert memory.is_out_of_memory(failure.value)
     finally:
         memory.apply_limit(device, None)
-        memory.release_unused(device, with_scratch=True)
+        account.release_unused(device, with_scratch=True)

@@ -71,13 +71,13 @@ def test_a_decoder_module_may_read_torchs_tf32_switches():
 
 def test_validation_scores_within_the_device_budget(monkeypatch):
     train, test = families()
-    tiles, count_above = [], evaluation.count_above
+    tiles, count_above = [], evaluation._count_above
 
     def measuring(scores, *rest):
         tiles.append(scores.nbytes)
         return count_above(scores, *rest)
 
-    monkeypatch.setattr(evaluation, "count_above", measuring)
+    monkeypatch.setattr(evaluation, "_count_above", measuring)
     config = TrainingConfig(dim=8, epochs=1, fused=False, device_budget=128 << 10)
     trainer.train(train, config, GPU, validation=test)
     assert 2 * max(tiles) <= config.device_budget / 16
