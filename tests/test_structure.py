@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 import tomllib
 from collections import defaultdict
 from importlib import metadata
@@ -73,3 +75,11 @@ def test_every_function_that_java_names_exists():
     names = set(re.findall(r'"(flink_gpu\.[\w.]+:\w+)"', java))
     names |= {f"flink_gpu.worker.serving.{name}" for name in re.findall(r'"([a-z]+:[A-Z]\w+)"', java)}
     assert len(names) >= 10 and all(callable(resolve_name(name)) for name in names)
+
+
+def test_a_client_that_trains_nothing_loads_neither_beam_nor_torch():
+    program = """
+import sys, flink_gpu as gpu
+gpu.environment, gpu.map_batches, gpu.udf, gpu.persist, gpu.linalg.knn, gpu.graph.bfs, gpu.recommend.als
+print([name for name in ("apache_beam", "torch") if name in sys.modules])"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

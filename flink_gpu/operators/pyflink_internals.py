@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from pyflink.datastream import DataStream, KeyedStream
-from pyflink.fn_execution.utils import operation_utils
 from pyflink.table import Table, TableEnvironment, types
 from pyflink.table.udf import UserDefinedScalarFunctionWrapper
 
@@ -34,6 +33,8 @@ def type_text(declared: types.DataType) -> str:
 
 
 def literal_value(encoded: bytes) -> Any:
+    from pyflink.fn_execution.utils import operation_utils  # It loads Beam, which takes half a second.
+
     return operation_utils._parse_constant_value(encoded)[1]
 
 

@@ -1,5 +1,6 @@
 """What every built-in trainer does alike, through real Flink: restarts, logs, and a GPU that is too small."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -165,3 +166,9 @@ def test_training_goes_on_where_the_client_cannot_write_its_charts(t_env, tmp_pa
 def test_an_option_that_could_have_no_effect_is_refused(t_env, call, message):
     with pytest.raises(gpu.UsageError, match=message):
         call(t_env)
+
+
+def test_a_models_own_settings_can_be_passed_again(t_env):
+    edges = gpu.from_arrow(t_env, EDGES)
+    first = gpu.embeddings.train(edges, dim=8, epochs=1)
+    assert losses(gpu.embeddings.train(edges, **dataclasses.asdict(first.config))) == losses(first)

@@ -33,7 +33,7 @@ def configuration(
         raise UsageError("For a decoder of your own, pass its torch module: model=MyDecoder().")
     config = TrainingConfig.create(preset, model=model if module is None else CUSTOM_MODEL, **settings)
     make_decoder(config.model, module)
-    if settings.get("validation_edges") is not None and not validates:
+    if config.validation_edges != TrainingConfig.validation_edges and not validates:
         raise UsageError("validation_edges limits the ranking of validation edges. Pass validation too.")
     return config, module
 
