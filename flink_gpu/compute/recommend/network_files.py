@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from flink_gpu.compute.bundles import Bundle
+from flink_gpu.compute.fitting.modules import restore_module
 from flink_gpu.compute.fitting.settings import CUSTOM_MODEL
 from flink_gpu.compute.recommend import networks
 from flink_gpu.compute.recommend.config import TrainingConfig
@@ -140,13 +141,7 @@ class Recommender:
                 "from Python, after gpu.recommend.load(folder, module=YourModule())."
             )
         network = copy_of(module)
-        try:
-            network.load_state_dict(weights)
-        except RuntimeError as error:
-            raise UsageError(
-                f"The stored weights do not fit this {type(module).__name__}. Build it as it was built for "
-                f"training.\n{error}"
-            ) from None
+        restore_module(network, weights)
         return network.eval()
 
 
