@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from pyflink.table import Table
@@ -91,10 +91,13 @@ def call(algorithm: str, table: Table, output: str | os.PathLike[str], **setting
                 return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
             raise UsageError(f"A setting of {algorithm} cannot be {value!r}. Give a number, text or a table.")
 
-        given = {name: value for name, value in settings.items() if value is not None}
-        for name, value in given.items():
-            if isinstance(value, float | np.floating) and not math.isfinite(value):
-                raise UsageError(f"{name} must be a finite number, not {value}.")
+        def as_json(name: str, value: Any) -> Any:
+            def refuse(number: str) -> NoReturn:
+                raise UsageError(f"{name} takes only finite numbers, not {number}.")
+
+            return json.loads(json.dumps(value, default=plain), parse_constant=refuse)
+
+        given = {name: as_json(name, value) for name, value in settings.items() if value is not None}
         spec = json.dumps({"input": table, "settings": given}, default=plain)
         arguments = checks.check_text(algorithm, "algorithm"), spec, checks.check_path(output, "output")
         work = bridge.jvm.algorithms.AlgorithmCall.fromPython(bridge.jobs(), *arguments)

@@ -341,3 +341,9 @@ def test_python_calls_an_algorithm_by_its_name(t_env, tmp_path):
     ]:
         with pytest.raises(gpu.UsageError, match=message):
             gpu.call(name, links, "called_ranks", **wrong)
+
+
+@pytest.mark.parametrize("init", [[[0.0, float("nan")]], np.array([[0, np.inf]], np.float32)])
+def test_python_is_told_of_a_number_that_is_not_finite_inside_a_setting(t_env, tmp_path, init):
+    with pytest.raises(gpu.UsageError, match="init takes only finite numbers"):
+        gpu.call("kmeans", gpu.from_numpy(t_env, np.eye(2)), tmp_path / "model", k=1, init=init)
