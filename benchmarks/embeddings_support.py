@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from benchmarks.figures import data_folder
+from flink_gpu.compute.embeddings.judging import evaluate
 from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.formats.edges import scan_edges
 
@@ -20,12 +21,12 @@ class Splits:
     test: pa.Table
 
     def test_mrr(self, model: Embeddings, device: torch.device) -> float:
-        return model.to(device).evaluate(self.test, [self.train, self.valid]).mrr
+        return evaluate(model.to(device), self.test, [self.train, self.valid]).mrr
 
     def validation_mrr(self, model: Embeddings) -> float:
         """On every fourth validation edge, filtered against all splits."""
         sample = self.valid.take(list(range(0, len(self.valid), 4)))
-        return model.evaluate(sample, [self.train, self.valid, self.test]).mrr
+        return evaluate(model, sample, [self.train, self.valid, self.test]).mrr
 
 
 def split_files(name: str) -> list[Path]:

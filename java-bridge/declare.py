@@ -48,6 +48,7 @@ _KINDS = {
     "bool": ("flag", ["boolean value"]),
     "str": ("text", ["String value"]),
     "tuple": ("widths", ["int... value"]),
+    "Sequence[int": ("widths", ["int... value"]),
     "Any": ("value", ["String value", "long value", "double value", "boolean value"]),
     "Ids": ("ids", ["String... value", "long... value"]),
     "Location": ("folder", ["String value"]),

@@ -1,6 +1,7 @@
 """`flink-gpu embed`: train, evaluate, query and export graph embeddings. Using a model needs no Flink."""
 
 import dataclasses
+import io
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,12 +11,14 @@ import typer
 
 import flink_gpu as gpu
 from flink_gpu.cli import embed_nodes, embed_preprocess
+from flink_gpu.cli.data_files import DataFile
 from flink_gpu.cli.embed_options import ConfigFile
 from flink_gpu.cli.embed_preprocess import Columns, Features, Parallelism, Split
 from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, Restarts, environment
 from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn.config import EncoderConfig
+from flink_gpu.errors import UsageError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -151,6 +154,7 @@ def evaluate(
     known: Known = None,
     candidates: Annotated[int | None, typer.Option(help="Rank among a sample of this many entities.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of that sample.")] = 0,
+    hits: Annotated[list[int] | None, typer.Option(help="Another k for Hits@k. Repeatable.")] = None,
     columns: Columns = None,
     report: Annotated[str | None, typer.Option(help="Also write an HTML report here.")] = None,
     device: Device = None,
@@ -161,7 +165,7 @@ def evaluate(
     model = gpu.embeddings.load(folder)
     if isinstance(model, gpu.embeddings.Classifier):
         flags = {"known": known, "candidates": candidates, "columns": columns, "report": report}
-        embed_nodes.refuse(_ONLY_LINKS, **flags, seed=seed or None, device=device)
+        embed_nodes.refuse(_ONLY_LINKS, **flags, seed=seed or None, hits=hits, device=device)
         return embed_nodes.evaluate(model, test, as_json)
     others: list[Any] = [embed_preprocess.pieces(path, columns) for path in known or ()]
     if embed_preprocess.is_graph(test):
@@ -169,11 +173,11 @@ def evaluate(
         edges, others = splits.pop("test"), [*splits.values(), *others]
     else:
         edges, unseen = embed_preprocess.pieces(test, columns), 0
-    metrics = model.evaluate(edges, others, candidates=candidates, seed=seed, device=device)
+    metrics = model.evaluate(edges, others, candidates=candidates, seed=seed, hits=hits or (), device=device)
     metrics = dataclasses.replace(metrics, unseen=metrics.unseen + unseen)
     if not others:
         typer.echo("Without --known, true training edges count as mistakes.", err=True)
-    typer.echo(json.dumps(dataclasses.asdict(metrics)) if as_json else describe(metrics))
+    typer.echo(json.dumps(metrics.figures()) if as_json else describe(metrics))
     if report is not None:
         model.report(report, metrics)
 
@@ -210,6 +214,30 @@ def predict(
             typer.echo(f"{name}\t{score:.4f}")
 
 
+@app.command("top-k")
+def top_k(
+    folder: ModelFolder,
+    queries: Annotated[
+        str, typer.Argument(help="CSV or Parquet with two of the columns head, relation, tail.")
+    ],
+    k: Annotated[int, typer.Option("-k", "--k", help="How many answers each query gets.")] = 10,
+    known: Known = None,
+    columns: Columns = None,
+    device: Device = None,
+    config: ConfigFile = None,
+) -> None:
+    """Print the best answers to each query in a file, as CSV. --columns describes the --known files."""
+    import pyarrow.csv
+
+    model = gpu.embeddings.load(folder)
+    if isinstance(model, gpu.embeddings.Classifier):
+        raise UsageError(f"top-k {_ONLY_LINKS}. Use `embed predict`.")
+    rows = DataFile(queries, None, dict.fromkeys(("head", "relation", "tail"), "strings")).scan.to_arrow()
+    others = [embed_preprocess.pieces(path, columns) for path in known or ()]
+    pyarrow.csv.write_csv(model.top_k(rows, k, known=others, device=device), answers := io.BytesIO())
+    typer.echo(answers.getvalue(), nl=False)
+
+
 @app.command()
 def export(
     folder: ModelFolder,
@@ -224,10 +252,10 @@ def export(
 
 def describe(metrics: "Metrics") -> str:
     unseen = f" {metrics.unseen:,} more have a name that training never saw." if metrics.unseen else ""
+    hits = "  ".join(f"Hits@{k} {share:.3f}" for k, share in metrics.hits.items())
     return (
         f"Ranked {metrics.edges:,} test edges among {metrics.candidates:,} entities.{unseen}\n"
-        f"MRR {metrics.mrr:.3f}  Hits@1 {metrics.hits_at_1:.3f}  Hits@3 {metrics.hits_at_3:.3f}  "
-        f"Hits@10 {metrics.hits_at_10:.3f}  mean rank {metrics.mean_rank:.1f}  AUC {metrics.auc:.3f}"
+        f"MRR {metrics.mrr:.3f}  {hits}  mean rank {metrics.mean_rank:.1f}  AUC {metrics.auc:.3f}"
     )
 
 

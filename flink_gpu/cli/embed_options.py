@@ -10,7 +10,7 @@ from flink_gpu.checks import suggestion
 from flink_gpu.errors import UsageError
 
 _PATH_OPTIONS = {"edges", "validation", "test", "known", "output", "warm_start", "report", "folder"}
-_PATH_OPTIONS |= {"features", "labels", "swap_dir"}
+_PATH_OPTIONS |= {"features", "labels", "swap_dir", "queries"}
 
 
 def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
@@ -23,7 +23,7 @@ def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    commands = ("preprocess", "train", "eval", "predict", "export")
+    commands = ("preprocess", "train", "eval", "predict", "top-k", "export")
     if any(isinstance(value, dict) for value in values.values()):
         for key, value in values.items():
             if key not in commands or not isinstance(value, dict):

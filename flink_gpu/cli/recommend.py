@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import flink_gpu as gpu
+from flink_gpu.cli.data_files import DataFile
 from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, Restarts, environment
 from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.recommend.config import TrainingConfig
@@ -16,11 +16,8 @@ from flink_gpu.errors import UsageError
 
 if TYPE_CHECKING:
     from flink_gpu.compute.recommend.metrics import Metrics
-    from flink_gpu.formats.scan import Scan
 
 app = typer.Typer(help="Train, evaluate and apply wide-and-deep recommenders.", no_args_is_help=True)
-
-_SQL_TYPES = {"strings": "STRING", "floats": "DOUBLE"}
 
 
 def _repeatable(text: str) -> Any:
@@ -92,10 +89,10 @@ def train(
         "crosses": [Cross(_names([members]), min_count=min_count) for members in cross or ()],
         "buckets": buckets,
     }
-    source = _DataFile(data, nulls, dict.fromkeys(separators, "strings"))
+    source = DataFile(data, nulls, dict.fromkeys(separators, "strings"))
     kinds = FeatureSpecs.create(source.scan.schema, **features).kinds
     held_out = (
-        None if validation is None else _DataFile(validation, nulls, {name: kinds[name] for name in columns})
+        None if validation is None else DataFile(validation, nulls, {name: kinds[name] for name in columns})
     )
     t_env = environment(workers, cluster, options)
     trained = gpu.recommend.train(
@@ -168,42 +165,9 @@ def predict(
     typer.echo(f"Scores: {target}")
 
 
-class _DataFile:
-    """A file, planned before a JVM starts. In a CSV, `kinds` overrules what its values look like."""
-
-    def __init__(self, path: str, nulls: list[str] | None, kinds: Mapping[str, str]) -> None:
-        from flink_gpu.formats.delimited import scan_csv
-        from flink_gpu.formats.listing import find_files
-        from flink_gpu.formats.parquet import scan_parquet
-
-        self._path = path
-        self._options: dict[str, Any] = {}
-        self._is_parquet = find_files(path)[0].suffix in (".parquet", ".pq")
-        self.scan: Scan
-        if self._is_parquet:
-            if nulls:
-                raise UsageError("--null is for CSV files. Parquet has NULLs of its own.")
-            self.scan = scan_parquet(path)
-            return
-        present = scan_csv(path, nulls=nulls or None).schema.names
-        types = {
-            name: _SQL_TYPES[kind] for name, kind in kinds.items() if name in present and kind in _SQL_TYPES
-        }
-        self._options = {"nulls": nulls or None, "types": types}
-        self.scan = scan_csv(path, **self._options)
-
-    def table(self, t_env: Any) -> Any:
-        return (gpu.read_parquet if self._is_parquet else gpu.read_csv)(t_env, self._path, **self._options)
-
-    def value_of(self, column: str, text: str | None) -> Any:
-        from flink_gpu.compute.recommend.labels import value_of
-
-        return value_of(self.scan.schema, column, text)
-
-
-def _source_for(model: Any, path: str, nulls: list[str] | None) -> _DataFile:
+def _source_for(model: Any, path: str, nulls: list[str] | None) -> DataFile:
     is_als = isinstance(model, gpu.recommend.ALSModel)
-    return _DataFile(path, nulls, {} if is_als else model.features.specs.kinds)
+    return DataFile(path, nulls, {} if is_als else model.features.specs.kinds)
 
 
 def _names(flags: list[str] | None) -> list[str]:

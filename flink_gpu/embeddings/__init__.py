@@ -9,11 +9,11 @@ classifier.predict(nodes)
 """
 
 from flink_gpu.compute.embeddings.config import PRESETS, TrainingConfig
-from flink_gpu.compute.embeddings.evaluation import Metrics
 from flink_gpu.compute.embeddings.gnn.classifier import ClassifierMetrics
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
 from flink_gpu.compute.embeddings.history import ClassifierEpoch, Epoch
-from flink_gpu.compute.embeddings.model import Prediction
+from flink_gpu.compute.embeddings.metrics import Metrics
+from flink_gpu.compute.embeddings.predicting import Prediction
 from flink_gpu.embeddings.classifier import Classifier
 from flink_gpu.embeddings.loading import load
 from flink_gpu.embeddings.model import Model

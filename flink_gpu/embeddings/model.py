@@ -14,29 +14,34 @@ import pyarrow as pa
 import torch
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.compute.embeddings import export, jobs, model_files, report
+from flink_gpu.checks import check_columns, check_count
+from flink_gpu.compute.embeddings import export, jobs, judging, model_files, predicting, report
 from flink_gpu.compute.embeddings.config import TrainingConfig
-from flink_gpu.compute.embeddings.edges import NAME_COLUMNS, EdgeSource, pieces_of
-from flink_gpu.compute.embeddings.evaluation import Metrics, check_candidates
+from flink_gpu.compute.embeddings.edges import EDGE_COLUMNS, NAME_COLUMNS, EdgeSource, pieces_of
+from flink_gpu.compute.embeddings.evaluation import check_candidates
 from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
-from flink_gpu.compute.embeddings.model import Prediction, Trained
-from flink_gpu.compute.embeddings.serving import TripleScorer, entity_rows
+from flink_gpu.compute.embeddings.metrics import Metrics, check_hits
+from flink_gpu.compute.embeddings.model import Trained
+from flink_gpu.compute.embeddings.predicting import Prediction
+from flink_gpu.compute.embeddings.serving import BestAnswers, TripleScorer, asked_of, entity_rows
 from flink_gpu.embeddings.inputs import check_edges, listed
 from flink_gpu.embeddings.preprocessing import Graph
 from flink_gpu.errors import UsageError
 from flink_gpu.operators.bridge import Bridge
-from flink_gpu.operators.flow import bridge_of, schema_of_table
+from flink_gpu.operators.flow import Placement, add_stage, bridge_of, schema_of_table
 from flink_gpu.operators.gang import run_gang
 from flink_gpu.operators.interchange import from_arrow
-from flink_gpu.operators.mapping import flat_map_batches, map_batches
+from flink_gpu.operators.mapping import flat_map_batches, map_batches, pickle_function
 from flink_gpu.operators.persistence import blocks_of
 from flink_gpu.operators.scalar import udf
 from flink_gpu.runtime.discovery import find_gpus
 from flink_gpu.runtime.dispatch import choose_device
 from flink_gpu.runtime.options import check_device
+from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import AnyPath, Location, locate
 from flink_gpu.storage.table_rows import StoredRows
+from flink_gpu.worker.plan import Stage
 
 Edges: TypeAlias = Table | EdgeSource
 
@@ -86,6 +91,7 @@ class Model:
         *,
         candidates: int | None = None,
         seed: int = 0,
+        hits: Sequence[int] = (),
         device: str | None = None,
     ) -> Metrics:
         """Rank the head and the tail of each test edge among all entities. Ties take their mean rank.
@@ -96,16 +102,18 @@ class Model:
                 edges, they do not count against a rank.
             candidates: Rank among a sample of this many entities, for huge graphs.
             seed: Seeds that sample.
+            hits: Further k, beside 1, 3 and 10, for the share of ranks of at most k.
         """
         check_candidates(candidates, seed)
         _ = self._embeddings.decoder
         known = listed(known)
+        options: dict[str, Any] = {"candidates": candidates, "seed": seed, "hits": check_hits(hits)}
         if not _is_local(test):
-            return self._evaluate_in_job(test, known, device, candidates=candidates, seed=seed)
+            return self._evaluate_in_job(test, known, device, **options)
         here = self._embeddings.to(_client_device(device or "auto"))
         with ExitStack() as stack:
             sources = [_source(edges, stack) for edges in known]
-            return here.evaluate(test, sources, candidates=candidates, seed=seed)
+            return judging.evaluate(here, test, sources, **options)
 
     def predict(
         self,
@@ -124,7 +132,50 @@ class Model:
         """
         here = self._embeddings.to(_client_device("cpu" if device in (None, "auto") else device))
         with ExitStack() as stack:
-            return here.predict(head, relation, tail, k, [_source(edges, stack) for edges in listed(known)])
+            sources = [_source(edges, stack) for edges in listed(known)]
+            return predicting.predict(here, head, relation, tail, k, sources)
+
+    def top_k(
+        self, queries: Any, k: int = 10, *, known: Sequence[Edges] = (), device: str | None = None
+    ) -> Any:
+        """A row for each query's `k` best answers: its columns, the missing part, `score` and `answer_rank`.
+
+        Rank 1 is the best. A query with a NULL or unknown name keeps one row, with NULLs.
+
+        Args:
+            queries: Two of the columns `head`, `relation` and `tail`; with one relation, one end is enough.
+                A Table or a DataStream, for which this is lazy and may be unbounded, or a PyArrow table.
+            known: Edges, which are read now. Answers that complete one of them are left out.
+        """
+        model, k, _ = self._embeddings, check_count(k, "k"), self._embeddings.decoder
+        is_local = isinstance(queries, pa.Table)
+        present = queries.column_names if is_local else list(schema_of_table(queries))
+        given, asked = asked_of(model, present)
+        kinds = {name: EDGE_COLUMNS[name] for name in given}
+        check_columns(queries.schema if is_local else schema_of_table(queries), "queries", kinds)
+        outputs = {NAME_COLUMNS[asked]: "STRING", "score": "FLOAT", "answer_rank": "INT"}
+        if taken := [name for name in outputs if name in present]:
+            raise UsageError(
+                f"The queries already have a column {taken[0]!r}, which top_k adds. Rename or drop it."
+            )
+        with ExitStack() as stack:
+            others = predicting.known_edges(model, [_source(edges, stack) for edges in listed(known)], asked)
+        if is_local:
+            here = _client_device("cpu" if device in (None, "auto") else device)
+            parents, *found = BestAnswers(model, given, others, k, here)(*(queries[name] for name in given))
+            return pa.table([*queries.take(parents).columns, *found], [*present, *outputs])
+        stage = Stage(
+            name="top_k",
+            inputs=given,
+            outputs={name: parse_type(text) for name, text in outputs.items()},
+            shape="expand",
+            library="arrow",
+            function=BestAnswers,
+            constants={"columns": given, "k": k},
+            pickled=pickle_function("top_k", (None, {"model": model, "known": others})),
+            trusted=True,
+        )
+        return add_stage(queries, stage, Placement(device))
 
     def score(self, edges: Table, *, output: str = "score", device: str | None = None) -> Table:
         """The table's columns plus each edge's score, which is NaN where a name is unknown. Lazy."""
@@ -174,7 +225,7 @@ class Model:
         return export.export(self._embeddings, locate(folder, "folder"), format)
 
     def report(self, path: Location, test: Metrics | None = None) -> None:
-        """Write an HTML page with the loss and MRR curves, a map of the entities and the `test` metrics."""
+        """Write an HTML page with the loss and MRR curves, a map of the entities and the `test` results."""
         report.write_report(self._embeddings, locate(path, "path"), test)
 
     def _evaluate_in_job(

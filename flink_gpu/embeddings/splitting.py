@@ -31,7 +31,8 @@ def split(
 ) -> tuple[Table, Table, Table]:
     """Split edges into training, validation and test tables, now.
 
-    Copies of an edge stay together, and every name keeps a training edge. The rows' order does not matter.
+    Copies of an edge and its reverse stay together, and every name keeps a training edge. The rows' order
+    does not matter.
     """
     return split_table(edges, ratios, seed)[0]
 

@@ -13,7 +13,7 @@ import torch
 from pyflink.table import Table
 
 from flink_gpu.compute.embeddings import jobs, requests
-from flink_gpu.compute.embeddings.checkpoints import with_resumed_partitions
+from flink_gpu.compute.embeddings.checkpoints import with_resumed
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.gnn import jobs as encoder_jobs
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
@@ -68,8 +68,9 @@ def train(
 
     Args:
         edges: Columns `head` and `tail`, and optionally `relation` and `weight`; or what `preprocess` made.
-        model: "complex" (the default), "distmult", "dot", "transe", "rotate", or a torch module. A module's
+        model: "complex", "distmult", "dot", "transe", "rotate", or a torch module. A module's
             `forward(head, relation)` returns query vectors, or `forward(head, relation, tail)` scores.
+            Unset, "complex"; with `directed=False`, "dot", or for several relations "distmult".
         validation: Edges that are ranked after each epoch. The best epoch's vectors are kept.
         known: Other true edges, such as the test split. They are not learnt from; they only do not count
             against a validation rank.
@@ -98,6 +99,8 @@ def train(
     config, module = requests.configuration(model, preset, settings, validates=validates)
     job = _GraphCall(call, config, edges, validation, known, features, has_encoder=network is not None)
     if network is not None:
+        if config.smoothing:
+            raise UsageError("An encoder already mixes in the neighbours' vectors. Leave out smoothing.")
         network = network.for_links(config.dim, has_features=job.has_features)
     with job.checked(validates=validates):
         if network is None:
@@ -226,7 +229,7 @@ class _GraphCall:
         """Make the last checks, and return the display to enter."""
         request = self._call.request
         requests.check_request(self._config, request, self._tables, self._call.device, validates=validates)
-        self._layout = with_resumed_partitions(self._config, request)
+        self._layout = with_resumed("partitions", self._config, request)
         return self._call.display
 
     def train_plain(self, module: torch.nn.Module | None) -> Model:

@@ -173,6 +173,13 @@ class PartFolder:
             replacing.put(partial, path := self.path / f"{name}-{digest[:16]}.safetensors", durable=True)
         return {"name": path.name, "bytes": size, "sha256": digest}
 
+    def tensors(self, entry: Entry) -> dict[str, Tensor]:
+        """A part that this run has added, mapped from its file."""
+        from safetensors.torch import load_file
+
+        with self.kind.writing(self.path), replacing.on_this_machine(self.path / entry["name"]) as path:
+            return load_file(path)
+
     def link(self, source: AnyPath, entries: Iterable[Entry]) -> None:
         """Add files of the folder `source`, without a copy where the file system allows."""
         for name in (entry["name"] for entry in entries):

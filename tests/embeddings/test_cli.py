@@ -50,7 +50,7 @@ def test_train_takes_a_file_of_options_that_flags_override(home, trained):
 @pytest.mark.flink
 def test_eval_repeats_the_figure_from_the_stored_split(home, trained):
     metrics = json.loads(run("embed", "eval", "--config", home / "run.toml").stdout)
-    assert metrics["edges"] == 22 and f"\nMRR {metrics['mrr']:.3f}" in trained
+    assert metrics["edges"] == 24 and f"\nMRR {metrics['mrr']:.3f}" in trained
 
 
 @pytest.mark.flink

@@ -5,7 +5,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
-from flink_gpu.compute.embeddings.evaluation import Ranker, sample_rows, summarise, tile_for
+from flink_gpu.compute.embeddings.evaluation import Ranker, RankingRules, sample_rows, tile_for
+from flink_gpu.compute.embeddings.metrics import summarise
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.errors import NumericalError
 from tests.embeddings.reference import score
@@ -50,7 +51,10 @@ def measured(test, known, decoder, entities, relations, tile=None, sample=None):
         known.cpu().numpy(),
         np.arange(ENTITIES) if sample is None else sample,
     )
-    ranker, tile = Ranker(test, [test, known], RELATIONS), tile or tile_for(entities.device)
+    ranker, tile = (
+        Ranker(test, [test, known], RankingRules(RELATIONS, RELATIONS)),
+        tile or tile_for(entities.device),
+    )
     ranks = ranker.ranks(decoder, relations, entities[ranker.ends], [(0, ids, entities[ids])], tile)
     return summarise(ranks, unseen=2, candidates=len(ids))
 

@@ -78,7 +78,7 @@ def test_a_module_trains_on_a_query_with_integer_ids_and_decimal_weights(t_env, 
         "SELECT * FROM (VALUES (1, 2, 0.5), (2, 3, 1.5), (3, 1, 1.0)) AS t(head, tail, weight)"
     )
     model = gpu.embeddings.train(ring, Shift(), dim=4, epochs=3, device="cpu", progress=True)
-    assert {name for name, _ in model.predict(head=1)} == {"1", "2", "3"}
+    assert {name for name, _ in model.predict(head=1)} == {"2", "3"}
     shown = capsys.readouterr().err
     assert "Device: cpu, because the CPU was requested" in shown and "epoch 3/3" in shown
 

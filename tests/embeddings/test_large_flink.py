@@ -32,7 +32,7 @@ def graph(t_env, tmp_path_factory):
 def test_flink_splits_and_preprocesses_as_one_process_does(graph, tmp_path):
     expected = preprocess_arrow(PARTS[0], tmp_path, 4, validation=PARTS[1], test=PARTS[2], nodes=NODES)
     assert graph.stored.fingerprint == expected.fingerprint
-    assert (graph.entities, graph.relations, list(graph.edges.values())) == (43, 2, [172, 22, 22])
+    assert (graph.entities, graph.relations, list(graph.edges.values())) == (43, 2, [171, 25, 20])
 
 
 def test_two_workers_train_a_model_that_stays_in_its_folder(t_env, graph, device, monkeypatch, capsys):

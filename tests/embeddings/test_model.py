@@ -16,6 +16,8 @@ from flink_gpu.compute.embeddings import model_files, report, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.export import export
+from flink_gpu.compute.embeddings.judging import evaluate
+from flink_gpu.compute.embeddings.predicting import predict
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 from flink_gpu.errors import DataError, StorageError, UsageError
 from flink_gpu.storage import replacing
@@ -47,12 +49,13 @@ def test_predictions_are_the_best_reference_scores(device, model):
     names, relations = model.entity_names.names.to_pylist(), model.relation_names.names.to_pylist()
     vectors, given, kin = model.entities_ED, model.entities_ED[names.index("f0m1")], relations.index("kin")
     forward, inverse = model.relations_RD.chunk(2)
+    itself = torch.tensor([-torch.inf if name == "f0m1" else 0 for name in names])
     for question, choices, scores in [
-        (("f0m1", "kin", None), names, score(kind, given, forward[kin], vectors)),
-        ((None, "kin", "f0m1"), names, score(kind, given, inverse[kin], vectors)),
+        (("f0m1", "kin", None), names, score(kind, given, forward[kin], vectors) + itself),
+        ((None, "kin", "f0m1"), names, score(kind, given, inverse[kin], vectors) + itself),
         (("f0m1", None, "f0m1"), relations, score(kind, given, forward, given).expand(len(relations))),
     ]:
-        found = model.to(torch.device(device)).predict(*question, 3)
+        found = predict(model.to(torch.device(device)), *question, 3)
         assert [value for _, value in found] == pytest.approx(scores.topk(3).values.tolist(), abs=1e-5)
         assert all(
             scores[choices.index(name)].item() == pytest.approx(value, abs=1e-5) for name, value in found
@@ -63,22 +66,22 @@ def test_predictions_leave_out_known_edges():
     known = {
         tail for head, relation, tail in zip(*TRIPLES, strict=True) if (head, relation) == ("f0m1", "kin")
     }
-    found = {name for name, _ in trained().predict("f0m1", "kin", None, 1000, [TRAIN])}
-    assert known and found == set(trained().entity_names.names.to_pylist()) - known
+    found = {name for name, _ in predict(trained(), "f0m1", "kin", None, 1000, [TRAIN])}
+    assert known and found == set(trained().entity_names.names.to_pylist()) - known - {"f0m1"}
 
 
 def test_bad_questions():
     with pytest.raises(DataError, match=r"no entity 'Zurich'. Did you mean 'Zürich'"):
-        trained().predict("Zurich", "kin", None, 1)
+        predict(trained(), "Zurich", "kin", None, 1)
     with pytest.raises(UsageError, match="Give two"):
-        trained().predict("007", None, None, 1)
+        predict(trained(), "007", None, None, 1)
     with pytest.raises(UsageError, match="whole number"):
-        trained().predict("007", "kin", None, 0)
+        predict(trained(), "007", "kin", None, 0)
 
 
 def test_unseen_edges_are_counted():
-    metrics = trained().evaluate(
-        edge_table([("007", "kin", "nan"), ("7", "kin", "nan"), ("007", "new", "nan")])
+    metrics = evaluate(
+        trained(), edge_table([("007", "kin", "nan"), ("7", "kin", "nan"), ("007", "new", "nan")])
     )
     assert (metrics.edges, metrics.unseen) == (1, 2)
 
@@ -184,7 +187,7 @@ def test_scores_can_be_recomputed_from_an_export_alone(model, format, tmp_path):
 
     found = [recompute(*triple, "relations") for triple in zip(*TRIPLES, strict=True)]
     np.testing.assert_allclose(found, trained(model).score(*TRIPLES), atol=1e-5)
-    ((head, value),) = trained(model).predict(None, "kin", "f0m0", 1)
+    ((head, value),) = predict(trained(model), None, "kin", "f0m0", 1)
     assert recompute("f0m0", "kin", head, "inverse_relations") == pytest.approx(value, abs=1e-5)
 
 
@@ -211,7 +214,7 @@ class Page(html.parser.HTMLParser):
 
 def test_the_report_has_curves_and_a_map_with_names_as_text(tmp_path):
     model = trained()
-    report.write_report(model, tmp_path / "report.html", model.evaluate(TRAIN))
+    report.write_report(model, tmp_path / "report.html", evaluate(model, TRAIN))
     page = Page((tmp_path / "report.html").read_text())
     assert "script" not in page.tags and page.tags.count("polyline") == 2
     assert page.tags.count("circle") == 2 * 3 + len(model.entity_names)

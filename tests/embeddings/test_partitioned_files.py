@@ -11,13 +11,14 @@ import pytest
 import torch
 
 from benchmarks.arrow_graphs import preprocess_arrow
-from flink_gpu.compute.embeddings import evaluation, keys, known_answers, model_files, report
+from flink_gpu.compute.embeddings import evaluation, judging, keys, known_answers, model_files, report
 from flink_gpu.compute.embeddings import mapped_model as stored_model
-from flink_gpu.compute.embeddings import model as any_model
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.export import export
+from flink_gpu.compute.embeddings.judging import evaluate
 from flink_gpu.compute.embeddings.partitioned import preprocessing, spill, trainer
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
+from flink_gpu.compute.embeddings.predicting import predict
 from flink_gpu.compute.embeddings.serving import EntityLookup, TripleScorer
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.errors import DataError, StorageError
@@ -145,22 +146,24 @@ def test_a_graph_and_a_model_cannot_share_a_folder(tmp_path):
 
 def test_a_stored_model_ranks_as_one_in_memory_does(models, device, monkeypatch):
     monkeypatch.setattr(known_answers, "_ANSWERS_IN_MEMORY", 20)
-    monkeypatch.setattr(any_model, "_ELEMENTS_AT_ONCE", 8 * 20)
+    monkeypatch.setattr(judging, "ELEMENTS_AT_ONCE", 8 * 20)
     monkeypatch.setitem(evaluation.TILES, device, (16, 1))
     stored, loaded = models
     test, stored = pa.concat_tables([TEST, STRANGERS]), stored.to(torch.device(device))
-    found = stored.evaluate(test, [lambda: (TRAIN[:90], TRAIN[90:]), TRAIN])
-    assert vars(found) == pytest.approx(vars(loaded.evaluate(test, [TRAIN]))) and found.unseen == 2
-    sampled = stored.evaluate(TEST[:9], [TRAIN], candidates=10)
+    found = evaluate(stored, test, [lambda: (TRAIN[:90], TRAIN[90:]), TRAIN])
+    expected = evaluate(loaded, test, [TRAIN])
+    assert found.figures() == pytest.approx(expected.figures()) and found.unseen == 2
+    assert found.by_relation == expected.by_relation
+    sampled = evaluate(stored, TEST[:9], [TRAIN], candidates=10)
     assert sampled.candidates == 10 and 1 <= sampled.mean_rank <= 11
     with pytest.raises(DataError, match="None of the 2 edges"):
-        stored.evaluate(STRANGERS)
+        evaluate(stored, STRANGERS)
 
 
 def test_a_stored_model_answers_as_one_in_memory_does(models):
     stored, loaded = models
     for question in [("f0m1", "kin", None), (None, "home", "house2"), ("f0m1", None, "f1m2")]:
-        found, expected = (dict(model.predict(*question, 5, [TRAIN])) for model in models)
+        found, expected = (dict(predict(model, *question, 5, [TRAIN])) for model in models)
         assert list(found) == list(expected) and found == pytest.approx(expected, abs=1e-6)
     heads, tails = ["f0m0", "nobody", None, "f3m1"], ["f0m1", "f0m1", "f0m1", "house3"]
     torch.testing.assert_close(*(TripleScorer(m)(heads, ["kin"], tails) for m in models), equal_nan=True)
@@ -168,7 +171,7 @@ def test_a_stored_model_answers_as_one_in_memory_does(models):
     assert stored.score(["x"], ["kin"], ["y"]).isnan().all() and stored.vectors([]).shape == (0, 8)
     assert report.render(stored) == report.render(loaded)
     with pytest.raises(DataError, match="no entity 'nobody'"):
-        stored.predict("nobody", "kin", None, 1)
+        predict(stored, "nobody", "kin", None, 1)
 
 
 @pytest.mark.parametrize("format", ["npy", "tsv", "projector"])
@@ -195,7 +198,7 @@ def read_graph(path):
 def read_model(path):
     model = model_files.open_model(path)
     report.render(model)
-    return model.vectors(["a"]).tolist(), model.predict("a", "r", None, 1)[0].id
+    return model.vectors(["a"]).tolist(), predict(model, "a", "r", None, 1)[0].id
 
 
 def test_the_samples_of_version_1(monkeypatch):

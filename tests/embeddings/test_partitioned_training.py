@@ -18,6 +18,7 @@ from benchmarks.arrow_graphs import preprocess_arrow
 from flink_gpu.compute.embeddings import model_files
 from flink_gpu.compute.embeddings import trainer as whole_trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.judging import evaluate
 from flink_gpu.compute.embeddings.partitioned import trainer
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, buffer_rows
 from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed
@@ -123,7 +124,7 @@ def test_it_learns_and_keeps_the_best_epoch(tmp_path, device, workers, placement
     model = train(graph, tmp_path, workers, device, {"emit": events.append}, **settings)
     assert events[0]["message"].startswith(f"Placement: {placement}") and model.run["workers"] == workers
     best = max(epoch.mrr for epoch in model.history)
-    assert best > 0.5 and model.evaluate(held_out, [edges]).mrr == pytest.approx(best)
+    assert best > 0.5 and evaluate(model, held_out, [edges]).mrr == pytest.approx(best)
     assert workers > 1 or all(0 < epoch.swaps <= beta_swaps(8, 4) for epoch in model.history)
 
 

@@ -81,7 +81,8 @@ def test_a_split_is_disjoint_complete_seeded_and_rankable():
     rows = rows_of(families()[0]) + [(f"leaf{at}", f"rare{at}", "f0m0") for at in range(15)]
     train, valid, test = map(rows_of, split_edges(edge_table(rows * 2), (8, 1, 1)))
     assert sorted(train + valid + test) == sorted(rows * 2)
-    assert len(valid) == len(test) == 2 * 20
+    pairs = [{(frozenset(row[::2]), row[1]) for row in part} for part in (rows, valid, test)]
+    assert len(pairs[1]) == len(pairs[2]) == round(len(pairs[0]) / 10)
     assert not (set(train) & set(valid + test) or set(valid) & set(test))
     assert {name for row in train for name in row} == {name for row in rows for name in row}
     assert set(rows_of(split_edges(edge_table(rows[::-1]), (8, 1, 1))[2])) == set(test)

@@ -9,6 +9,8 @@ import torch
 from flink_gpu.compute.embeddings import model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
+from flink_gpu.compute.embeddings.judging import evaluate
+from flink_gpu.compute.embeddings.predicting import predict
 from flink_gpu.errors import DataError, NumericalError, OutOfMemoryError, StorageError, UsageError
 from tests.embeddings.reference import edge_table, families
 from tests.support.requests import take_request
@@ -67,7 +69,7 @@ def test_defaults_suit_umls(data, device):
     model = trainer.train(train_edges, TrainingConfig(), torch.device(device))
     if device == "cuda" or shutil.which("cc"):
         assert model.run["step_path"] == "fused kernels" + ("" if device == "cpu" else " in a CUDA graph")
-    assert model.to(torch.device(device)).evaluate(test, [train_edges, valid]).mrr > 0.93
+    assert evaluate(model.to(torch.device(device)), test, [train_edges, valid]).mrr > 0.93
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_every_choice_learns(device, settings):
     model = train(device=device, epochs=20, **settings)
     assert model.history[-1].loss < model.history[0].loss
     # Chance is about 0.1.
-    assert model.evaluate(TEST, [TRAIN]).mrr > 0.4
+    assert evaluate(model, TEST, [TRAIN]).mrr > 0.4
 
 
 def test_a_module_is_trained_stored_and_left_untouched(device, tmp_path):
@@ -95,11 +97,11 @@ def test_a_module_is_trained_stored_and_left_untouched(device, tmp_path):
     before = module.mix.weight.detach().clone()
     model = train(device=device, model="custom", module=module, epochs=20, output=tmp_path)
     assert torch.equal(module.mix.weight, before) and not torch.equal(model.module.mix.weight, before)
-    metrics = model.evaluate(TEST, [TRAIN])
+    metrics = evaluate(model, TEST, [TRAIN])
     assert metrics.mrr > 0.4
-    assert model_files.load(tmp_path, Bilinear()).evaluate(TEST, [TRAIN]) == metrics
+    assert evaluate(model_files.load(tmp_path, Bilinear()), TEST, [TRAIN]) == metrics
     with pytest.raises(UsageError, match="decoder=MyDecoder"):
-        model_files.load(tmp_path).evaluate(TEST)
+        evaluate(model_files.load(tmp_path), TEST)
 
 
 def test_the_seed_decides_and_the_order_of_rows_does_not():
@@ -143,7 +145,7 @@ def test_early_stopping_keeps_the_best_epoch_across_a_resume(tmp_path):
     model = train(**run)
     best = max(model.history, key=lambda epoch: epoch.mrr)
     assert len(model.history) == best.epoch + 3 < 50 and model.run["kept_epoch"] == best.epoch
-    assert model.evaluate(wrong, [TRAIN]).mrr == pytest.approx(best.mrr)
+    assert evaluate(model, wrong, [TRAIN]).mrr == pytest.approx(best.mrr)
     with pytest.raises(Interrupted):
         train(**run, output=tmp_path, checkpoint_every=1, emit=interrupt_after(best.epoch + 1))
     assert_same(train(**run, output=tmp_path, resume=True), model)
@@ -160,7 +162,7 @@ def test_known_edges_filter_validation_and_are_not_learnt():
     )
     plain, filtered = (train(validation=validation, known=known, epochs=1) for known in ([], [others]))
     assert torch.equal(plain.entities_ED, filtered.entities_ED)
-    assert filtered.history[0].mrr == pytest.approx(plain.evaluate(validation, [TRAIN, others]).mrr)
+    assert filtered.history[0].mrr == pytest.approx(evaluate(plain, validation, [TRAIN, others]).mrr)
     assert filtered.history[0].mrr > plain.history[0].mrr
 
 
@@ -202,7 +204,7 @@ def test_a_diverging_run_stops_with_advice_and_spares_the_stored_model(device, t
 )
 def test_one_edge_with_integer_ids_and_no_relation(device, settings):
     model = train(pa.table({"head": [101], "tail": [124836179]}), device, **settings)
-    assert {name for name, _ in model.predict("101", None, None, 5)} == {"101", "124836179"}
+    assert {name for name, _ in predict(model, "101", None, None, 5)} == {"124836179"}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from flink_gpu.compute.embeddings import evaluation, stepping, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.gradients import TorchGradients
+from flink_gpu.compute.embeddings.judging import evaluate
 from tests.embeddings.reference import families, problem
 
 pytestmark = pytest.mark.gpu
@@ -49,7 +50,7 @@ def test_distances_reach_their_float32_mrr_at_the_default_precision(data, model)
     )
     default = TrainingConfig(model=model, epochs=4, fused=False)
     found, exact = (
-        trainer.train(train, config, GPU).evaluate(test, [train]).mrr
+        evaluate(trainer.train(train, config, GPU), test, [train]).mrr
         for config in (default, dataclasses.replace(default, gpu_precision="fp32"))
     )
     assert found > exact - 0.02

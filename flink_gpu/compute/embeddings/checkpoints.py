@@ -77,15 +77,14 @@ class Checkpoints:
         return contents
 
 
-def with_resumed_partitions(config: TrainingConfig, request: TrainingRequest) -> TrainingConfig:
-    """With as many partitions as the checkpoint that the run will resume, unless the user chose a number."""
-    if request.output is None or not (request.resume or request.attempt) or not _folder_of(request).exists():
+def with_resumed(name: str, config: TrainingConfig, request: TrainingRequest) -> TrainingConfig:
+    """With the setting `name` as in the checkpoint that the run will resume, unless the user chose it."""
+    may_resume = request.resume or request.attempt
+    if not (may_resume and (request.output or request.scratch) and _folder_of(request).exists()):
         return config
     with (contents := _folder_of(request).open()).interpreting():
         is_resumed = request.resumes(contents.manifest["checkpoint"].get("run"))
-        return config.filled(
-            {"partitions": contents.manifest["config"].get("partitions")} if is_resumed else {}
-        )
+        return config.filled({name: contents.manifest["config"].get(name)} if is_resumed else {})
 
 
 def _folder_of(request: TrainingRequest) -> PartFolder:

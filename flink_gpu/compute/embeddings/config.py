@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,20 @@ PRESETS: dict[str, dict[str, Any]] = {
 _OPTIMIZERS = {"adagrad": (0.1, 1e-3), "rowwise_adagrad": (0.3, 0.3), "adam": (0.02, 0.1), "sgd": (0.03, 0.3)}
 
 
+OPEN_MODEL = "auto"
+"""The setting `model` of an undirected graph, until its relations have been counted."""
+
+
+def _check_model(value: Any, name: str, choices: Collection[str]) -> str:
+    return OPEN_MODEL if value == OPEN_MODEL else check_choice(value, name, choices)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(Settings):
     """How to train. A setting left at None is chosen by `for_graph`, from the graph's size."""
 
-    model: str = setting("complex", str, "The decoder.", choices=BUILT_IN)
+    model: str = setting(OPEN_MODEL, str, "The decoder.", _check_model, choices=BUILT_IN)
+    directed: bool = setting(True, bool, "Whether an edge differs from its reverse.")
     dim: int = setting(200, int, "Floats in an entity's vector.")
     epochs: int | None = setting(None, int, "Passes over the edges.")
     batch_size: int | None = setting(None, int, "Edges in a step.")
@@ -46,7 +56,10 @@ class TrainingConfig(Settings):
         None, float, "How sharply the self_adversarial loss favours hard negatives."
     )
     relation_loss: float | None = setting(None, float, "Weight of the relation-prediction term.")
-    n3: float | None = setting(None, float, "Weight of the N3 regulariser.")
+    n3: float | None = setting(None, float, "Weight of the N3 regulariser. Unset, short trials choose it.")
+    smoothing: float | None = setting(
+        None, float, "Weight of the neighbours in a node's vector, for dot on an undirected graph."
+    )
     optimizer: str = setting("adagrad", str, "The update rule.", choices=tuple(_OPTIMIZERS))
     learning_rate: float | None = setting(None, float, "The step size.", positive=True)
     init_scale: float | None = setting(None, float, "Standard deviation of the first vectors.", positive=True)
@@ -77,6 +90,11 @@ class TrainingConfig(Settings):
     )
     seed: int = setting(0, int, "Seed of the first vectors, the shuffles and the negatives.", least=0)
 
+    def __post_init__(self) -> None:
+        if self.model == OPEN_MODEL and self.directed is True:
+            object.__setattr__(self, "model", "complex")
+        super().__post_init__()
+
     @classmethod
     def create(cls, preset: str | None = None, **settings: Any) -> TrainingConfig:
         """Build a configuration from a preset and settings that override it. None means the default."""
@@ -84,7 +102,8 @@ class TrainingConfig(Settings):
         inherited = {} if preset is None else dict(PRESETS[check_choice(preset, "preset", PRESETS)])
         if str(given.get("sampler")).lower() == "all":
             inherited.pop("negatives", None)
-        if not BUILT_IN.get(str(given.get("model")).lower(), Decoder).has_relations:
+        model = given.get("model", "dot" if given.get("directed") is False else None)
+        if not BUILT_IN.get(str(model).lower(), Decoder).has_relations:
             inherited.pop("relation_loss", None)
         return super().create(**settings | inherited | given)
 
@@ -93,8 +112,24 @@ class TrainingConfig(Settings):
         """What the decoder supports. A module of the user's has the base's traits."""
         return BUILT_IN.get(self.model) or Decoder()
 
-    def for_graph(self, entities: int, edges: int) -> TrainingConfig:
-        """Fill in every setting that was left open and applies."""
+    @property
+    def can_smooth(self) -> bool:
+        return not self.directed and self.model in ("dot", OPEN_MODEL)
+
+    def inverse_offset(self, relations: int) -> int:
+        """How many rows after a relation's lies the one that predicts heads. Undirected, it is its own."""
+        return relations if self.directed else 0
+
+    def relation_rows(self, relations: int) -> int:
+        return relations + self.inverse_offset(relations)
+
+    def for_graph(self, entities: int, edges: int, relations: int = 1) -> TrainingConfig:
+        """Fill in every setting that was left open and applies. For `n3` that is a first guess."""
+        if self.model == OPEN_MODEL:
+            is_plain = self.smoothing or (relations == 1 and not self.relation_loss)
+            return dataclasses.replace(self, model="dot" if is_plain else "distmult").for_graph(
+                entities, edges
+            )
         is_distance = self.traits.is_distance
         negatives = self.negatives or (400 if entities <= 100_000 else 1000)
         wants_sample = self.uniform_fraction is not None or (self.chunks or 1) > 1
@@ -117,6 +152,7 @@ class TrainingConfig(Settings):
             "margin": {"softmax": None, "margin": 1.0}.get(self.loss, 6.0 if is_distance else 0.0),
             "temperature": 1.0 if self.loss == "self_adversarial" else None,
             "relation_loss": 0.0,
+            "smoothing": 1.0 if self.can_smooth else None,
             "n3": 0.0 if is_distance else _n3_weight(entities, edges, self.dim, self.loss),
             "learning_rate": round(self.traits.learning_rate_factor * learning_rate, 4),
             "init_scale": max(init_scale, 0.1) if self.model == CUSTOM_MODEL else init_scale,
@@ -131,6 +167,10 @@ class TrainingConfig(Settings):
 
     def _conflicts(self) -> list[tuple[bool, str]]:
         return [
+            (
+                bool(self.smoothing) and not self.can_smooth,
+                "smoothing applies only to model='dot' with directed=False. Pass those, or leave it out.",
+            ),
             (
                 self.traits.is_complex and self.dim % 2 == 1,
                 f"dim={self.dim} is odd, but {self.model} holds complex numbers. Use an even dim.",

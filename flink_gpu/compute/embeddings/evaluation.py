@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from flink_gpu.checks import check_count, check_seed
 from flink_gpu.compute.embeddings import keys
+from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import Decoder
 from flink_gpu.compute.embeddings.known_answers import KnownAnswers
 from flink_gpu.compute.embeddings.module_decoders import ScoreModule
 from flink_gpu.distributed.collectives import Group
-from flink_gpu.errors import DataError, NumericalError, UsageError
+from flink_gpu.errors import DataError, UsageError
 from flink_gpu.kernels.precision import float32_products
 from flink_gpu.runtime import memory
 
@@ -45,23 +46,25 @@ def tile_for(device: torch.device, device_budget: int | None = None) -> tuple[in
     return rows, columns
 
 
-@dataclass(frozen=True, kw_only=True)
-class Metrics:
-    """Ranking quality, averaged over the head and the tail of every ranked edge."""
+class RankingRules(NamedTuple):
+    """What a model's edges are ranked by, beside its vectors."""
 
-    mrr: float
-    hits_at_1: float
-    hits_at_3: float
-    hits_at_10: float
-    mean_rank: float
-    auc: float
-    """The chance that an edge outscores one of its filtered corruptions; a tie counts half."""
-    edges: int
-    """How many edges were ranked."""
-    unseen: int
-    """How many edges were left out, because training never saw one of their names."""
-    candidates: int
-    """How many entities each edge was ranked against, before filtering."""
+    relations: int
+    inverse_offset: int
+    hides_source: bool = False
+    """Whether a node is left out of its own candidates."""
+
+    @staticmethod
+    def of(config: TrainingConfig, relations: int, *, has_loops: bool) -> RankingRules:
+        # Published figures for knowledge graphs count the source among the candidates.
+        is_knowledge_graph = config.directed and relations > 1 and config.traits.has_relations
+        hides_source = not is_knowledge_graph and not may_answer_itself(config, has_loops=has_loops)
+        return RankingRules(relations, config.inverse_offset(relations), hides_source)
+
+
+def may_answer_itself(config: TrainingConfig, *, has_loops: bool) -> bool:
+    """Without a relation, a node's score with itself is high whether it has a loop or not."""
+    return has_loops and config.traits.has_relations
 
 
 class Ranker:
@@ -75,18 +78,21 @@ class Ranker:
         self,
         test: np.ndarray,
         known: Iterable[np.ndarray],
-        relations: int,
+        rules: RankingRules,
         home: Callable[[np.ndarray], np.ndarray] = np.zeros_like,
     ) -> None:
         self.ends = np.unique(test[:, ::2])
         """The keys of the entities whose vectors `ranks` needs."""
-        sources, relations_Q, targets = _both_directions(test, relations)
+        relations = rules.relations
+        sources, relations_Q, targets = _both_directions(test, rules.inverse_offset)
         sources_Q, targets_Q = keys.find(self.ends, sources), keys.find(self.ends, targets)
         asked_U, questions_Q = np.unique(sources_Q * 2 * relations + relations_Q, return_inverse=True)
         self._queries_4Q = torch.from_numpy(np.stack([sources_Q, relations_Q, targets_Q, questions_Q]))
         self._answers = KnownAnswers()
+        if rules.hides_source:
+            self._answers.add(home(sources), np.stack([questions_Q, sources], axis=1))
         for edges in known:
-            sources, relation_ids, answers = _both_directions(edges, relations)
+            sources, relation_ids, answers = _both_directions(edges, rules.inverse_offset)
             (rows,) = np.nonzero(np.isin(sources, self.ends))
             asked = keys.find(self.ends, sources[rows]) * 2 * relations + relation_ids[rows]
             questions = keys.find(asked_U, asked)
@@ -103,7 +109,10 @@ class Ranker:
         tile: tuple[int, int],
         group: Group | None = None,
     ) -> Tensor:
-        """Each query's rank and its corruptions, as two rows, among all ranks' (shard, keys, vectors)."""
+        """Each query's rank and its corruptions, as two rows, among all ranks' (shard, keys, vectors).
+
+        The queries for the edges' tails come first, and then those for their heads.
+        """
         device, (height, width) = relations_RD.device, tile
         queries_4Q = self._queries_4Q.to(device)
         counts_2Q = torch.zeros((2, queries_4Q.shape[1]), dtype=torch.float64, device=device)
@@ -151,27 +160,6 @@ def _count_above(scores_QN: Tensor, own_Q: Tensor, slack_Q: Tensor) -> Tensor:
     return (above_Q + scores_QN.ge_(low_Q1).sum(1)) / 2
 
 
-def summarise(counts_2Q: Tensor, *, unseen: int, candidates: int) -> Metrics:
-    """The metrics of what `Ranker.ranks` returns."""
-    ranks_Q, corruptions_Q = counts_2Q
-    if ranks_Q.isnan().any():
-        raise NumericalError(
-            "Some scores are NaN or infinite, so edges cannot be ranked. "
-            "Train again with a lower learning_rate."
-        )
-    return Metrics(
-        mrr=ranks_Q.reciprocal().mean().item(),
-        hits_at_1=(ranks_Q <= 1).double().mean().item(),
-        hits_at_3=(ranks_Q <= 3).double().mean().item(),
-        hits_at_10=(ranks_Q <= 10).double().mean().item(),
-        mean_rank=ranks_Q.mean().item(),
-        auc=1 - ((ranks_Q - 1) / corruptions_Q.clamp_min(1)).mean().item(),
-        edges=len(ranks_Q) // 2,
-        unseen=unseen,
-        candidates=candidates,
-    )
-
-
 def nothing_to_rank(unseen: int) -> DataError:
     return DataError(
         f"None of the {unseen:,} edges to rank has a head, relation and tail that training saw. "
@@ -213,9 +201,9 @@ def _scorer(
     )
 
 
-def _both_directions(edges: np.ndarray, relations: int) -> tuple[np.ndarray, ...]:
+def _both_directions(edges: np.ndarray, inverse_offset: int) -> tuple[np.ndarray, ...]:
     heads, relation_ids, tails = edges.T
-    pairs = (heads, tails), (relation_ids, relation_ids + relations), (tails, heads)
+    pairs = (heads, tails), (relation_ids, relation_ids + inverse_offset), (tails, heads)
     return tuple(map(np.concatenate, pairs))
 
 

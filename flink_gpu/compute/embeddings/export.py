@@ -19,6 +19,10 @@ from flink_gpu.storage.exports import export_files
 from flink_gpu.storage.paths import AnyPath
 
 VECTORS = pa.schema({"id": pa.string(), "vector": pa.list_(pa.float32())})
+_DIRECTIONS = {
+    True: "To rank heads, swap h and t and take r from inverse_relations.",
+    False: "The graph is undirected: an edge's score is the mean of this and of this with h and t swapped.",
+}
 _ROWS_PER_WRITE = 65_536
 ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
@@ -41,7 +45,7 @@ def export(model: Trained, folder: AnyPath, format: str) -> list[AnyPath]:
     if width := model.relations_RD.shape[1]:
         names = model.relation_names.names
         for stem, vectors in zip(
-            ("relations", "inverse_relations"), model.relations_RD.chunk(2), strict=True
+            ("relations", "inverse_relations"), model.relations_RD.split(len(names)), strict=False
         ):
             tables.append(_Named(stem, (len(names), width), [(names, vectors)]))
     description = {
@@ -51,8 +55,7 @@ def export(model: Trained, folder: AnyPath, format: str) -> list[AnyPath]:
         "model": model.config.model,
         "dim": model.config.dim,
         "score": (BUILT_IN.get(model.config.model) or model.decoder).formula,
-        "note": "h, r and t are float32 NumPy vectors. To rank heads, swap h and t and take r from "
-        "inverse_relations.",
+        "note": "h, r and t are float32 NumPy vectors. " + _DIRECTIONS[model.config.directed],
     }
 
     def write(scratch: Path) -> None:

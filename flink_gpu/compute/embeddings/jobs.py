@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import torch
 
 from flink_gpu.checks import describe_size
-from flink_gpu.compute.embeddings import model_files, trainer
+from flink_gpu.compute.embeddings import judging, model_files, trainer
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import NAME_COLUMNS, EdgeSource, Vocabulary, name_columns
-from flink_gpu.compute.embeddings.evaluation import Metrics, tile_bytes
+from flink_gpu.compute.embeddings.evaluation import tile_bytes
+from flink_gpu.compute.embeddings.metrics import Metrics
 from flink_gpu.compute.embeddings.model import Embeddings, Trained
 from flink_gpu.compute.embeddings.partitioned import preprocessing
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned_trainer
@@ -93,7 +95,7 @@ def train_partitioned(
         )
 
 
-def evaluate(gang: Gang, model: Trained, graph: Path | None, *, candidates: int | None, seed: int) -> Metrics:
+def evaluate(gang: Gang, model: Trained, graph: Path | None, **options: Any) -> Metrics:
     """Rank the input "test", or `graph`'s test edges. All other inputs and splits are known edges."""
     sources: dict[str, EdgeSource] = {name: partial(read_pieces, rows) for name, rows in gang.inputs.items()}
     if graph is not None:
@@ -101,7 +103,7 @@ def evaluate(gang: Gang, model: Trained, graph: Path | None, *, candidates: int 
         sources |= {split: partial(stored.named_edges, split) for split in stored.edge_counts}
     test = sources.pop("test")
     with falling_back(gang, "the embeddings"):
-        return model.to(gang.device).evaluate(test, sources.values(), candidates=candidates, seed=seed)
+        return judging.evaluate(model.to(gang.device), test, sources.values(), **options)
 
 
 @contextmanager

@@ -40,19 +40,19 @@ class StoredEmbeddings(Trained):
         with self.contents.interpreting():
             return part_names(self.contents.part(f"entities-{number:05}"))
 
-    def _keys(self, names: pa.Array | Sequence[Any]) -> np.ndarray:
+    def keys_of(self, names: pa.Array | Sequence[Any]) -> np.ndarray:
         if not isinstance(names, pa.Array):
             names = pa.array([None if name is None else str(name) for name in names], pa.large_string())
         return keys.keys_or_nulls(names, self.salt)
 
-    def _gather(self, wanted: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    def gather(self, wanted: np.ndarray) -> tuple[Tensor, np.ndarray]:
         vectors, is_found = np.zeros((len(wanted), self.config.dim), np.float32), np.zeros(len(wanted), bool)
-        for number, places in keys.by_home(self._home(wanted.clip(0))):
+        for number, places in keys.by_home(self.home(wanted.clip(0))):
             shard_keys, shard_vectors = self.shard(number)
             rows = keys.find(shard_keys, wanted[places])
             is_found[places] = rows >= 0
             vectors[places[rows >= 0]] = shard_vectors.numpy()[rows[rows >= 0]]
         return torch.from_numpy(vectors).to(self.device), is_found
 
-    def _home(self, wanted: np.ndarray) -> np.ndarray:
+    def home(self, wanted: np.ndarray) -> np.ndarray:
         return keys.partition_of(wanted, len(self.sizes))

@@ -172,7 +172,7 @@ def _shared_fields(manifest: Mapping[str, Any], parts: Parts) -> dict[str, Any]:
     names, vectors = Vocabulary(pa.concat_arrays([part_names(relations)])), relations["vectors"].clone()
     is_custom = config.model == CUSTOM_MODEL
     width = vectors.shape[1] if is_custom else make_decoder(config.model).relation_dim(config.dim)
-    if vectors.shape != (2 * len(names), width):
+    if vectors.shape != (config.relation_rows(len(names)), width):
         raise ValueError("The relations do not match their description.")
     return {
         "config": config,

@@ -5,20 +5,21 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import numpy as np
 import torch
 
-from flink_gpu.compute.embeddings.evaluation import Metrics
+from flink_gpu.compute.embeddings.metrics import SIDES, Breakdown, Metrics
 from flink_gpu.compute.embeddings.model import Trained
 from flink_gpu.errors import StorageError
 from flink_gpu.storage.paths import AnyPath
 from flink_gpu.storage.replacing import replacing
 
 _MAP_POINTS = 3000
+_MOST_RELATIONS = 500
 _MAP_LABELS = (7, 18)
 _TITLE = re.compile(rb"<title>\w+ embeddings of [\d,]+ entities</title><style>")
 _STYLE = """
@@ -26,6 +27,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1d2733; background: #fff; m
        margin: 2em auto; padding: 0 1em }
 .pair { display: flex; flex-wrap: wrap; gap: 0 2em } .pair > section { flex: 1 1 380px }
 td { padding: 0 2em 0 0; vertical-align: top } td:first-child { color: #5b6775 }
+.grid { max-height: 28em; overflow: auto } .grid td { overflow-wrap: anywhere; min-width: 4em }
+th { text-align: left; padding: 0 2em 0 0; position: sticky; top: 0; background: #fff; white-space: nowrap }
 svg { width: 100% } svg text { font-size: 11px; fill: #1d2733; pointer-events: none }
 line { stroke: #dde2e8 } polyline { fill: none; stroke: #2166ac; stroke-width: 2 }
 circle { fill: #2166ac } .map circle { fill-opacity: .35 } circle:hover { fill: #d6604d; fill-opacity: 1 }
@@ -55,16 +58,14 @@ def render(model: Trained, test: Metrics | None = None) -> str:
     mrrs = {epoch.epoch: epoch.mrr for epoch in model.history if epoch.mrr is not None}
     seconds = sum(epoch.seconds for epoch in model.history)
     run = {"relations": len(model.relation_names), **model.run, "training_seconds": seconds}
-    facts = _section("Run", _table(run)) + (
-        _section("Test", _table(dataclasses.asdict(test))) if test else ""
-    )
+    facts = _section("Run", _table(run)) + (_section("Test", _table(test.figures())) if test else "")
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{escape(title)}</title><style>{_STYLE}</style></head><body>
 <h1>{escape(title)}</h1>
 <div class="pair">{_section("Loss", _curve(losses, "No epoch was trained."))}
 {_section("Validation MRR", _curve(mrrs, "This run had no validation edges."))}</div>
-{_section("Map", _map(model))}
+{_test_details(test) if test else ""}{_section("Map", _map(model))}
 <div class="pair"><section>{facts}</section>
 {_section("Settings", _table(dataclasses.asdict(model.config)))}</div>
 </body></html>
@@ -82,6 +83,36 @@ def _table(values: Mapping[str, Any]) -> str:
     given = {name: value for name, value in values.items() if value is not None}
     rows = (f"<tr><td>{escape(name)}</td><td>{shown(value)}</td></tr>" for name, value in given.items())
     return f"<table>{''.join(rows)}</table>"
+
+
+def _test_details(test: Metrics) -> str:
+    def figures(sides: Mapping[str, Breakdown]) -> list[str]:
+        pairs = ((sides[side].mrr, sides[side].hits[10]) for side in SIDES)
+        return [f"{sides['tail'].edges:,}", *(f"{value:.3f}" for pair in pairs for value in pair)]
+
+    groups = [("All relations", test.by_side), *itertools.islice(test.by_relation.items(), _MOST_RELATIONS)]
+    headings = [
+        "Relation",
+        "Edges",
+        *(f"{side.title()} {name}" for side in SIDES for name in ("MRR", "Hits@10")),
+    ]
+    results = _grid(headings, ([name, *figures(sides)] for name, sides in groups if sides))
+    if len(test.by_relation) > _MOST_RELATIONS:
+        results += (
+            f"<p>These are the {_MOST_RELATIONS} most frequent of {len(test.by_relation):,} relations.</p>"
+        )
+    rows = ([*sample[:3], f"{sample.rank:,.10g}", ", ".join(sample.best)] for sample in test.samples)
+    samples = "<p>Test edges drawn at random. An edge's other true tails are left out.</p>"
+    samples += _grid(["Head", "Relation", "True tail", "Its rank", "Best tails"], rows)
+    return _section("Results by relation", results) + _section("Sample predictions", samples)
+
+
+def _grid(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell[:300])}</{tag}>' for cell in cells)}</tr>"
+
+    body = line("th", headings) + "".join(line("td", row) for row in rows)
+    return f'<div class="grid"><table>{body}</table></div>'
 
 
 def _curve(by_epoch: Mapping[int, float], otherwise: str) -> str:

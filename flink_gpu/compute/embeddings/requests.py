@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flink_gpu.checks import check_columns
-from flink_gpu.compute.embeddings.config import TrainingConfig
+from flink_gpu.compute.embeddings.config import OPEN_MODEL, TrainingConfig
 from flink_gpu.compute.embeddings.edges import EDGE_COLUMNS
 from flink_gpu.compute.embeddings.model_files import MODEL
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
@@ -32,7 +32,8 @@ def configuration(
     if model == CUSTOM_MODEL:
         raise UsageError("For a decoder of your own, pass its torch module: model=MyDecoder().")
     config = TrainingConfig.create(preset, model=model if module is None else CUSTOM_MODEL, **settings)
-    make_decoder(config.model, module)
+    if config.model != OPEN_MODEL:
+        make_decoder(config.model, module)
     if config.validation_edges != TrainingConfig.validation_edges and not validates:
         raise UsageError("validation_edges limits the ranking of validation edges. Pass validation too.")
     return config, module

@@ -63,7 +63,7 @@ class Sampler:
         assert config.batch_size and config.chunks
         self._config = config
         self._triples_T3, self._weights_T = triples_T3, weights_T
-        self._entities, self._relations = entities, relations
+        self._entities, self._inverse_offset = entities, config.inverse_offset(relations)
         edges = len(triples_T3)
         self.steps = math.ceil(edges / config.batch_size)
         self._chunks = min(config.chunks, edges)
@@ -103,7 +103,7 @@ class Sampler:
         ids = torch.cat([sources_SCQ.flatten(1), negatives_SCN.flatten(1)], 1)
         return (
             ids if self._rows_E is None else self._rows_E[ids],
-            torch.cat([relations, relations + self._relations], -1),
+            torch.cat([relations, relations + self._inverse_offset], -1),
             torch.cat([weights, weights], -1),
             log_weights_SCN,
             columns_SCQ.where(negatives_SCN.gather(-1, columns_SCQ) == targets_SCQ, -1),

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.embeddings import model_files
+from flink_gpu.compute.embeddings import model_files, predicting
+from flink_gpu.compute.embeddings.answers import KnownEdges
+from flink_gpu.compute.embeddings.edges import NAME_COLUMNS, as_names
 from flink_gpu.compute.embeddings.export import vector_table
 from flink_gpu.compute.embeddings.mapped_model import StoredEmbeddings
 from flink_gpu.compute.embeddings.model import Trained
+from flink_gpu.errors import UsageError
 from flink_gpu.storage.paths import Location, as_path
 
 Source = Location | Trained
@@ -51,6 +55,50 @@ class EntityLookup:
     def __call__(self, names: Names) -> Tensor:
         """Return float32 vectors of shape [len(names), dim], on the lookup's device."""
         return self._model.vectors(_as_list(names))
+
+
+class BestAnswers:
+    """The stage of `top_k`. It takes the `columns` of an edge that are given, and finds the missing one."""
+
+    def __init__(
+        self,
+        model: Trained,
+        columns: Sequence[str],
+        known: KnownEdges,
+        k: int,
+        device: torch.device | None = None,
+    ) -> None:
+        self._model, self._known, self._k = _open(model, device), known, k
+        self._columns = [NAME_COLUMNS.index(name) for name in columns]
+
+    def answers(self, *names: pa.Array) -> predicting.Answers:
+        parts = dict(zip(self._columns, map(as_names, names), strict=True))
+        questions = predicting.questions(self._model, parts, len(names[0]))
+        return predicting.best_answers(self._model, questions, self._known, self._k)
+
+    def __call__(self, *names: pa.Array) -> tuple[np.ndarray | pa.Array, ...]:
+        """Each answer's query, name, score and rank. A query without any keeps one row, of NULLs."""
+        best = self.answers(*names)
+        parents = np.concatenate([best.parents, np.setdiff1d(np.arange(len(names[0])), best.parents)])
+        order = np.argsort(parents, kind="stable")
+        places = pa.array(order, mask=order >= len(best.parents))
+        found = best.names.cast(pa.string()), pa.array(best.scores), pa.array(best.ranks.astype(np.int32))
+        return parents[order], *(column.take(places) for column in found)
+
+
+def asked_of(model: Trained, columns: Collection[str]) -> tuple[list[str], int]:
+    """The parts of an edge among the queries' `columns`, and the place of the part that is predicted."""
+    given = [name for name in NAME_COLUMNS if name in columns]
+    missing = [name for name in NAME_COLUMNS if name not in given]
+    if len(missing) == 2 and "relation" in missing:
+        model.only_relation()
+        missing.remove("relation")
+    if len(missing) != 1:
+        raise UsageError(
+            "The queries need two of the columns head, relation and tail, and the third is predicted. "
+            f"They have {', '.join(given) or 'none'}. Drop or rename columns in a SELECT."
+        )
+    return given, NAME_COLUMNS.index(missing[0])
 
 
 def entity_rows(shards: pa.Array, *, model: StoredEmbeddings) -> Iterator[dict[str, pa.Array]]:

@@ -1,7 +1,7 @@
 """A seeded split of one edge table into training, validation and test edges.
 
-Each edge has a draw, a hash that its copies share. The edge of least draw at each name is an anchor, and
-stays in training. Of the others, those with the highest draws are held out.
+Each edge has a draw, a hash that its copies and its reverse share. The edge of least draw at each name is an
+anchor, and stays in training. Of the others, those with the highest draws are held out.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ def split_edges(
 ) -> tuple[pa.Table, pa.Table, pa.Table]:
     """Split by `ratios`, whatever the rows' order.
 
-    Copies of an edge stay together, and every name keeps an edge in the training part, so each held-out
-    edge is new and can be ranked.
+    Copies of an edge and its reverse stay together, and every name keeps an edge in the training part, so
+    each held-out edge is new and can be ranked.
     """
     check_ratios(ratios)
     draws = draw_rows(edges, seed)["draw"].to_numpy()
@@ -45,14 +45,18 @@ def split_edges(
     return edges.filter(parts == TRAINING), edges.filter(parts == VALIDATION), edges.filter(parts == TEST)
 
 
+def draws_of(heads: np.ndarray, relations: np.ndarray, tails: np.ndarray, *, seed: int) -> np.ndarray:
+    return keys.combine(np.minimum(heads, tails), relations, np.maximum(heads, tails), seed=seed)
+
+
 def draw_rows(edges: pa.Table, seed: int) -> pa.Table:
-    return pa.table({"draw": keys.combine(*map(keys.name_keys, name_columns(edges)), seed=seed)})
+    return pa.table({"draw": draws_of(*map(keys.name_keys, name_columns(edges)), seed=seed)})
 
 
 def anchor_rows(edges: pa.Table, seed: int) -> pa.Table:
     """The least draw of each name among these edges. A relation's key is inverted."""
     heads, relations, tails = map(keys.name_keys, name_columns(edges))
-    draws = np.tile(keys.combine(heads, relations, tails, seed=seed), 3)
+    draws = np.tile(draws_of(heads, relations, tails, seed=seed), 3)
     rows = pa.table({"key": np.concatenate([heads, ~relations, tails]), "draw": draws})
     least = rows.group_by("key", use_threads=False).aggregate([("draw", "min")])
     return pa.table({"key": least["key"], "draw": least["draw_min"]})

@@ -170,7 +170,10 @@ def _trial(
     # This scale gives scores of about 1 at any width.
     starts = [
         torch.randn(shape, generator=generator, device=device) * config.dim ** (-1 / 6)
-        for shape in ((entities, config.dim), (2 * relations, decoder.relation_dim(config.dim)))
+        for shape in (
+            (entities, config.dim),
+            (config.relation_rows(relations), decoder.relation_dim(config.dim)),
+        )
     ]
     entities_ED, relations_RD = (start.clone() for start in starts)
     # Small steps from a warm accumulator are linear in the gradient, so rounding is not magnified.

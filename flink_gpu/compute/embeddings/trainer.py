@@ -14,7 +14,7 @@ from torch import Tensor
 
 from flink_gpu.checks import describe_size
 from flink_gpu.compute.embeddings import model_files
-from flink_gpu.compute.embeddings.checkpoints import Checkpoints
+from flink_gpu.compute.embeddings.checkpoints import Checkpoints, with_resumed
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import EncodedGraph, encode_edges
 from flink_gpu.compute.embeddings.epochs import (
@@ -24,13 +24,21 @@ from flink_gpu.compute.embeddings.epochs import (
     in_training,
     trainable_copy,
 )
-from flink_gpu.compute.embeddings.evaluation import VALIDATION_CANDIDATES, Ranker, nothing_to_rank, summarise
+from flink_gpu.compute.embeddings.evaluation import (
+    VALIDATION_CANDIDATES,
+    Ranker,
+    RankingRules,
+    nothing_to_rank,
+)
 from flink_gpu.compute.embeddings.history import Epoch
+from flink_gpu.compute.embeddings.metrics import summarise
 from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.compute.embeddings.model_files import MODEL, copy_into
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
+from flink_gpu.compute.embeddings.n3_trials import with_chosen_n3
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.compute.embeddings.sampling import Sampler
+from flink_gpu.compute.embeddings.smoothing import smoothed
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.compute.fitting.request import TrainingRequest
@@ -63,7 +71,8 @@ def train(
         MODEL.at(request.output).prepare()
     graph = EncodedGraph.from_arrow(edges)
     sizes = len(graph.entities), len(graph.triples_T3)
-    config = config.for_graph(*sizes)
+    given = with_resumed("n3", config, request)
+    config = given.for_graph(*sizes, len(graph.relations))
     too_large = OutOfMemoryError(
         f"Training {sizes[0]:,} entities of dim {config.dim} needs at least "
         f"{describe_size(bytes_needed(config, *sizes))}, and {device} has too little free memory. "
@@ -72,6 +81,9 @@ def train(
     if device.type == "cpu" and bytes_needed(config, *sizes) > free_host_memory():
         raise too_large
     with memory.on_device(device, lambda: too_large), ExitStack() as stack:
+        if given.n3 is None:
+            counts = sizes[0], len(graph.relations), sizes[1]
+            config = with_chosen_n3(config, lambda: (graph.triples_T3, graph.weights_T), counts, device)
         trainer = _WholeTrainer(graph, config, device, request, module)
         if validation is not None:
             stack.enter_context(closing(trainer.hold_out(validation, known)))
@@ -98,6 +110,7 @@ class _WholeTrainer(GraphTrainer[Epoch]):
         self._stepper = Stepper(config, model.decoder, model.entities_ED, model.relations_RD, path)
         self.facts = {"edges": self._examples, "device": str(device), "placement": "device"}
         self.facts |= {"step_path": str(self._stepper.path), "unseen_validation_edges": 0}
+        self.facts["has_loops"] = bool((graph.triples_T3[:, 0] == graph.triples_T3[:, 2]).any())
         self._ranker: Ranker | None = None
         self._held_out_T3 = np.zeros((0, 3), np.int64)
         self._best: dict[str, Tensor] = {}
@@ -114,7 +127,8 @@ class _WholeTrainer(GraphTrainer[Epoch]):
         self._held_out_T3, self.facts["unseen_validation_edges"] = np.concatenate(distinct), unseen
         order = torch.randperm(len(distinct[0]), generator=torch.Generator().manual_seed(0)).numpy()
         ranked_T3 = distinct[0][order[: self._config.validation_edges]]
-        self._ranker = Ranker(ranked_T3, [graph.triples_T3.numpy(), self._held_out_T3], len(graph.relations))
+        rules = RankingRules.of(self._config, len(graph.relations), has_loops=self.facts["has_loops"])
+        self._ranker = Ranker(ranked_T3, [graph.triples_T3.numpy(), self._held_out_T3], rules)
         return self._ranker
 
     def fit(self) -> Embeddings:
@@ -135,7 +149,7 @@ class _WholeTrainer(GraphTrainer[Epoch]):
             loop.run(self)
         if self._best:
             copy_into(self._weights(), self._best)
-        return self._current(loop.kept_epoch).to(torch.device("cpu"))
+        return self._smoothed(self._current(loop.kept_epoch)).to(torch.device("cpu"))
 
     def train_epoch(self, number: int) -> Epoch:
         model = self._model
@@ -143,6 +157,7 @@ class _WholeTrainer(GraphTrainer[Epoch]):
         self._check_weights(number, model.entities_ED, model.relations_RD)
         if self._ranker is None:
             return epoch
+        model = self._smoothed(model)
         ends_UD = model.entities_ED[self._ranker.ends]
         ranks = model.ranks(self._ranker, ends_UD, VALIDATION_CANDIDATES, 0, self._config.device_budget)
         metrics = summarise(ranks, unseen=0, candidates=VALIDATION_CANDIDATES)
@@ -185,6 +200,12 @@ class _WholeTrainer(GraphTrainer[Epoch]):
         tables = {"entities": model.entities_ED, "relations": model.relations_RD}
         return tables | {f"decoder.{name}": value for name, value in state.items()}
 
+    def _smoothed(self, model: Embeddings) -> Embeddings:
+        if not (share := self._config.smoothing):
+            return model
+        vectors_ED = smoothed(model.entities_ED, self._graph.triples_T3, self._graph.weights_T, share)
+        return dataclasses.replace(model, entities_ED=vectors_ED)
+
     def _current(self, kept_epoch: int) -> Embeddings:
         run = self.facts | {"kept_epoch": kept_epoch}
         return dataclasses.replace(self._model, history=tuple(self.loop.history), run=run)
@@ -201,7 +222,10 @@ def _initial_model(
         torch.empty(shape, dtype=torch.float32, device=device).normal_(
             0, config.init_scale, generator=generator
         )
-        for shape in ((len(graph.entities), config.dim), (2 * len(graph.relations), relation_dim))
+        for shape in (
+            (len(graph.entities), config.dim),
+            (config.relation_rows(len(graph.relations)), relation_dim),
+        )
     )
     return Embeddings(
         config=config,
@@ -216,4 +240,5 @@ def _initial_model(
 def bytes_needed(config: TrainingConfig, entities: int, edges: int) -> int:
     assert config.batch_size
     queries = 2 * min(config.batch_size, edges)
-    return entities * row_bytes(config) + 4 * queries * (config.negatives or entities) + _EDGE_BYTES * edges
+    rows = row_bytes(config) + 4 * config.dim * bool(config.smoothing)
+    return entities * rows + 4 * queries * (config.negatives or entities) + _EDGE_BYTES * edges

@@ -36,7 +36,7 @@ class WarmStart:
     def fill_relations(self, names: Vocabulary, relations_RD: Tensor, module: torch.nn.Module | None) -> None:
         old, device = self._old, relations_RD.device
         rows = old.relation_names.encode(names.names)
-        rows = torch.cat([rows, rows.where(rows < 0, rows + len(old.relation_names))])
+        rows = torch.cat([rows, rows.where(rows < 0, rows + old.inverse_offset)])[: len(relations_RD)]
         relations_RD[(rows >= 0).to(device)] = old.relations_RD[rows[rows >= 0]].to(device)
         if module is not None and old.module is not None:
             module.load_state_dict(old.module.state_dict())

@@ -43,7 +43,8 @@ class LinkObjective:
         module: torch.nn.Module | None = None,
     ) -> None:
         edges = graph.edge_counts["train"]
-        config = dataclasses.replace(config.for_graph(graph.entities, edges), partitions=graph.partitions)
+        config = config.for_graph(graph.entities, edges, len(graph.relations))
+        config = dataclasses.replace(config, partitions=graph.partitions, smoothing=None)
         assert config.batch_size and config.chunks
         self.graph, self.config, self._module = graph, config, module
         self.encoder = encoder.for_links(config.dim, has_features=graph.feature_dim > 0)
@@ -67,7 +68,7 @@ class LinkObjective:
         self._network, self._module = network, trainable_copy(self._module, device)
         self._decoder = make_decoder(config.model, self._module)
         generator = torch.Generator(device).manual_seed(epoch_seed(config, 0, graph.partitions + 1))
-        shape = 2 * len(graph.relations), self._decoder.relation_dim(config.dim)
+        shape = config.relation_rows(len(graph.relations)), self._decoder.relation_dim(config.dim)
         self._relations_RD = torch.empty(shape, device=device).normal_(
             0, config.init_scale, generator=generator
         )
@@ -75,7 +76,7 @@ class LinkObjective:
         self._encoded_UD = torch.zeros((rows, config.dim), device=device)
         # A sample's size changes from step to step, which a CUDA graph cannot replay.
         path = dataclasses.replace(
-            choose_path(self._step_config, max(rows, 2), shape[0] // 2, device), graphed=False
+            choose_path(self._step_config, max(rows, 2), len(graph.relations), device), graphed=False
         )
         self._stepper = Stepper(config, self._decoder, self._encoded_UD, self._relations_RD, path)
         self._gradients = _GradientCatcher()
@@ -124,6 +125,7 @@ class LinkObjective:
     def facts(self) -> dict[str, Any]:
         return dataclasses.asdict(self.encoder) | {
             "step_path": f"a {self.encoder.encoder} encoder and {self._stepper.path}",
+            "has_loops": self.graph.has_loops,
             "unseen_validation_edges": self.graph.unseen["validation"],
         }
 

@@ -78,6 +78,19 @@ class PartitionedGraph:
     def relations(self) -> Vocabulary:
         return Vocabulary(self._names("relations"))
 
+    @cached_property
+    def has_loops(self) -> bool:
+        """Whether a training edge leads from a node to itself."""
+        pieces = self.pieces("train", buckets=[(p, p) for p in range(self.partitions)])
+        return any(bool((triples_T3[:, 0] == triples_T3[:, 2]).any()) for _, triples_T3 in pieces)
+
+    def training_edges(self) -> tuple[Tensor, Tensor]:
+        """All of them with their weights, for a graph that fits in memory."""
+        buckets = [(i, j) for i, j in np.argwhere(self.bucket_sizes["train"]).tolist()]
+        triples_T3 = self.triples(buckets, self.starts)
+        weights = [weights for bucket in buckets if (weights := self.bucket(bucket).weights_T) is not None]
+        return triples_T3, torch.cat(weights) if weights else torch.ones(len(triples_T3))
+
     def entity_part(self, partition: int) -> dict[str, Tensor]:
         """`keys`, `degrees` in the training edges, and the names as `name_offsets` and `name_bytes`."""
         return self._part(f"entities-{partition:05}", "keys", self.sizes[partition])
@@ -130,9 +143,11 @@ class PartitionedGraph:
         ]
         return torch.cat([torch.empty((0, 3), dtype=torch.int64), *shifted])
 
-    def pieces(self, split: str, most_edges: int = 1 << 18) -> Iterator[tuple[Bucket, Tensor]]:
-        """All of a split, as pieces of buckets."""
-        for i, j in np.argwhere(self.bucket_sizes[split]).tolist():
+    def pieces(
+        self, split: str, most_edges: int = 1 << 18, buckets: Sequence[Bucket] = ()
+    ) -> Iterator[tuple[Bucket, Tensor]]:
+        """All of a split, or of some of its `buckets`, in pieces."""
+        for i, j in buckets or np.argwhere(self.bucket_sizes[split]).tolist():
             size = int(self.bucket_sizes[split][i, j])
             for start in range(0, size, most_edges):
                 yield (i, j), self.bucket((i, j), split, start, min(start + most_edges, size)).triples_T3

@@ -18,7 +18,7 @@ from flink_gpu.compute.embeddings.history import GraphEpoch
 from flink_gpu.compute.embeddings.model_files import MODEL, describe_run
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.errors import StorageError
-from flink_gpu.storage.part_folders import Entry
+from flink_gpu.storage.part_folders import Entry, PartFolder
 
 NamedPart = tuple[str, Mapping[str, Tensor]]
 _BEST = "best-"
@@ -60,11 +60,17 @@ class SnapshotTrainer(GraphTrainer[E]):
         self._require_space((self._config.epochs or 0) - len(history), *sizes, validates)
         with self.looping(history, **notes) as loop:
             loop.run(self)
+        files = self._finished(self._best, folder, output)
         if self._group.rank == 0:
+            unchanged = [entry for name, entry in self._best.items() if files[name] == entry]
             with output.locked():
-                output.link(folder.path, self._best.values() if folder != output else ())
-                output.commit(self._description(self.facts | {"kept_epoch": loop.kept_epoch}), self._best)
+                output.link(folder.path, unchanged if folder != output else ())
+                output.commit(self._description(self.facts | {"kept_epoch": loop.kept_epoch}), files)
         self._group.barrier()
+
+    def _finished(self, files: dict[str, Entry], source: PartFolder, output: PartFolder) -> dict[str, Entry]:
+        """The model's parts, given the best epoch's in `source`. Those that differ are added to `output`."""
+        return files
 
     def store(self, *, is_best: bool, is_checkpoint: bool) -> None:
         own = {name: self._folder.add(name, part) for name, part in self._parts(with_optimizer=is_checkpoint)}

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from flink_gpu.compute.embeddings import model_files
-from flink_gpu.compute.embeddings.checkpoints import Checkpoints
+from flink_gpu.compute.embeddings.checkpoints import Checkpoints, with_resumed
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.epochs import (
     describe_edges,
@@ -25,6 +26,7 @@ from flink_gpu.compute.embeddings.epochs import (
 from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.model_files import copy_into, read_history
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
+from flink_gpu.compute.embeddings.n3_trials import SCRATCH_BYTES, with_chosen_n3
 from flink_gpu.compute.embeddings.partitioned import placement
 from flink_gpu.compute.embeddings.partitioned.buffer import PartitionBuffer, SwapCounts, buffer_rows
 from flink_gpu.compute.embeddings.partitioned.feed import EdgeFeed, EdgePiece
@@ -42,12 +44,14 @@ from flink_gpu.compute.embeddings.partitioned.snapshots import (
 from flink_gpu.compute.embeddings.partitioned.swapping import Tables
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
+from flink_gpu.compute.embeddings.smoothing import PartitionSmoother
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
+from flink_gpu.compute.embeddings.trainer import bytes_needed
 from flink_gpu.compute.embeddings.warm_start import WarmStart
 from flink_gpu.compute.fitting.modules import restore_module
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.distributed.collectives import Group
-from flink_gpu.storage.part_folders import Contents
+from flink_gpu.storage.part_folders import Contents, Entry, PartFolder
 
 # Between two merges of the relations. A GPU's step is too short to hide a collective behind a few.
 _STEPS_APART = {"cpu": 4, "cuda": 32}
@@ -66,9 +70,18 @@ def train(
 ) -> None:
     """Train, and leave the model in the request's folder. Every rank of `group` calls this."""
     group, edges = group or Group(), graph.edge_counts["train"]
-    config = dataclasses.replace(config.for_graph(graph.entities, edges), partitions=graph.partitions)
+    given, sizes = with_resumed("n3", config, request), (graph.entities, len(graph.relations), edges)
+    config = dataclasses.replace(
+        given.for_graph(graph.entities, edges, sizes[1]), partitions=graph.partitions
+    )
     budgets = group.all_gather_objects(budget or Budget.of(config, device, group.size))
     least = Budget(min(b.host for b in budgets), min((b.device for b in budgets if b.device), default=None))
+    if given.n3 is None and bytes_needed(config, graph.entities, edges) + SCRATCH_BYTES <= (
+        least.device or least.host
+    ):
+        # Every rank runs the trials, so that none waits for long. Rounding may differ between them.
+        with within_budget(device):
+            config = group.all_gather_objects(with_chosen_n3(config, graph.training_edges, sizes, device))[0]
     checkpoints = Checkpoints(request, graph.fingerprint)
     checkpoint, history = checkpoints.to_resume(config, [config]), tuple[Epoch, ...]()
     with within_budget(device), ExitStack() as stack:
@@ -98,7 +111,8 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
     ) -> None:
         super().__init__(config, device, request, group, graph.edge_counts["train"])
         self._graph, relations = graph, len(graph.relations)
-        self._validator = Validator(graph, config, budget, group) if graph.validates else None
+        self._smoother = PartitionSmoother(graph, config.smoothing) if config.smoothing else None
+        self._validator = Validator(graph, config, budget, group, self._smoother) if graph.validates else None
         footprint = Footprint.of(config, graph.entities, relations, self._examples, graph.name_bytes)
         # A gang keeps a second copy, to merge against.
         hub_bytes = min(group.size, 2) * hub_count(graph.sizes) * footprint.learned_row_bytes
@@ -115,7 +129,7 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
         self._module = trainable_copy(module, device)
         self._decoder = make_decoder(config.model, self._module)
         self._entities_ED = torch.empty((rows, config.dim), dtype=torch.float32, device=device)
-        shape = 2 * relations, self._decoder.relation_dim(config.dim)
+        shape = config.relation_rows(relations), self._decoder.relation_dim(config.dim)
         self._relations_RD = self._randomise(self._entities_ED.new_empty(shape), 0)
         self._stepper = Stepper(config, self._decoder, self._entities_ED, self._relations_RD, path)
         self._checkpoint: Contents | None = None
@@ -129,6 +143,7 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
             "buffer_partitions": plan.capacity,
             "hubs": self._hub_count,
             "workers": group.size,
+            "has_loops": graph.has_loops,
         }
 
     def open_files(self, swap_folder: Path, stack: ExitStack) -> None:
@@ -281,6 +296,22 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
             ).items()
             if with_optimizer and self._shared_state:
                 yield "optimizer", self._shared_state
+
+    def _finished(self, files: dict[str, Entry], source: PartFolder, output: PartFolder) -> dict[str, Entry]:
+        if (smoother := self._smoother) is None:
+            return files
+
+        @cache
+        def vectors_of(partition: int) -> Tensor:
+            return source.tensors(files[f"entities-{partition:05}"])["vectors"]
+
+        own = {}
+        for partition in range(self._group.rank, self._graph.partitions, self._group.size):
+            name, vectors = f"entities-{partition:05}", smoother.partition(partition, vectors_of)
+            own[name] = output.add(name, entity_shard(self._graph, partition, vectors))
+        return files | {
+            name: entry for each in self._group.all_gather_objects(own) for name, entry in each.items()
+        }
 
     def sizes(self) -> tuple[int, int]:
         vectors = 4 * self._config.dim * self._graph.entities

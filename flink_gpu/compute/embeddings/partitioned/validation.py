@@ -15,15 +15,17 @@ from flink_gpu.compute.embeddings.decoders import Decoder
 from flink_gpu.compute.embeddings.evaluation import (
     VALIDATION_CANDIDATES,
     Ranker,
+    RankingRules,
     nothing_to_rank,
     sample_rows,
-    summarise,
     tile_bytes,
     tile_for,
 )
 from flink_gpu.compute.embeddings.history import Epoch
+from flink_gpu.compute.embeddings.metrics import summarise
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
+from flink_gpu.compute.embeddings.smoothing import PartitionSmoother
 from flink_gpu.distributed.collectives import Group
 
 
@@ -33,7 +35,14 @@ class Validator:
     Rank r of a gang supplies partitions r, r + size, and so on.
     """
 
-    def __init__(self, graph: PartitionedGraph, config: TrainingConfig, budget: Budget, group: Group) -> None:
+    def __init__(
+        self,
+        graph: PartitionedGraph,
+        config: TrainingConfig,
+        budget: Budget,
+        group: Group,
+        smoother: PartitionSmoother | None = None,
+    ) -> None:
         self._graph, self._device_budget, self._group = graph, budget.device, group
         # The candidates, and both ends of the edges, take a sixteenth of the budget each.
         rows = max((budget.device or budget.host) // 16 // (4 * config.dim), 100)
@@ -57,9 +66,15 @@ class Validator:
         self._ranker = Ranker(
             np.concatenate(edges),
             (piece for split in SPLITS for piece in self._edges(split)),
-            len(graph.relations),
+            RankingRules.of(config, len(graph.relations), has_loops=graph.has_loops),
             lambda ids: np.minimum(keys.find(self._ids, ids), 0),
         )
+        self._smoother = smoother
+        if smoother is not None:
+            self._smoothed_ids = np.unique(
+                np.concatenate([self._ranker.ends, *group.all_gather_objects(self._ids)])
+            )
+            self.bytes += 4 * config.dim * len(self._smoothed_ids)
 
     def judged(
         self, epoch: Epoch, decoder: Decoder, vectors_of: Callable[[int], Tensor], relations_RD: Tensor
@@ -67,16 +82,21 @@ class Validator:
         """The epoch with its ranks. `vectors_of` is called once for each of this rank's partitions."""
         graph, ranker, device = self._graph, self._ranker, relations_RD.device
         tables: list[Tensor] = []
+        wanted = [ranker.ends, self._ids, *([self._smoothed_ids] if self._smoother else [])]
         for partition in self._own:
             vectors = vectors_of(partition)
-            tables = tables or [
-                torch.zeros((len(ids), vectors.shape[1]), device=device) for ids in (ranker.ends, self._ids)
-            ]
-            for ids, table in zip((ranker.ends, self._ids), tables, strict=True):
+            tables = tables or [torch.zeros((len(ids), vectors.shape[1]), device=device) for ids in wanted]
+            if self._smoother is not None:
+                self._smoother.spread(partition, vectors, torch.from_numpy(wanted[2]), tables[2])
+            for ids, table in zip(wanted[:2], tables, strict=False):
                 first, last = np.searchsorted(ids, graph.starts[partition : partition + 2])
                 rows = torch.from_numpy(ids[first:last] - graph.starts[partition])
                 table[first:last] = vectors[rows.to(vectors.device)].to(device)
         ends_UD, candidates_ND = self._group.all_reduce(tables[0]), tables[1]
+        if self._smoother is not None:
+            neighbours_UD = self._group.all_reduce(tables[2])
+            ends_UD += neighbours_UD[keys.find(wanted[2], ranker.ends)]
+            candidates_ND += neighbours_UD[keys.find(wanted[2], self._ids)]
         shards, tile = [(0, self._ids, candidates_ND)], tile_for(device, self._device_budget)
         ranks = ranker.ranks(decoder, relations_RD, ends_UD, shards, tile, self._group)
         metrics = summarise(ranks, unseen=0, candidates=self._candidates)

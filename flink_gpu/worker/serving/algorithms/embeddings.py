@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from flink_gpu.compute.embeddings import export, jobs, model_files, requests
-from flink_gpu.compute.embeddings.checkpoints import with_resumed_partitions
+from flink_gpu.compute.embeddings.checkpoints import with_resumed
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import NAME_COLUMNS
 from flink_gpu.compute.embeddings.evaluation import check_candidates, nothing_to_rank
+from flink_gpu.compute.embeddings.metrics import check_hits
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.errors import UsageError
@@ -27,7 +28,7 @@ def train_embeddings(call: Call, *, entities: str | None, **settings: Any) -> Ou
     """Trains a vector for each entity and relation of a table of edges. The model scores an edge.
 
     Args:
-        model: The decoder: complex (the default), distmult, dot, transe or rotate.
+        model: The decoder: complex, distmult, dot, transe or rotate. Unset, it suits `directed`.
         entities: A name under which the entities' `id` and `vector` are persisted too.
     """
     gang, request, validates = call.gang, call.request(settings), "validation" in call.inputs
@@ -37,7 +38,7 @@ def train_embeddings(call: Call, *, entities: str | None, **settings: Any) -> Ou
     device = None if gang.may_fall_back else gang.device.type
     requests.check_request(config, request, call.inputs, device, validates=validates)
     call.keep(entities=entities)
-    layout = with_resumed_partitions(config, request)
+    layout = with_resumed("partitions", config, request)
     needs_partitions = gang.size > 1 or requests.wants_partitions(layout)
     if needs_partitions or not jobs.train_whole(gang, request, config, None):
         jobs.train_partitioned(gang, request, _partitioned(call, layout), config, None)
@@ -60,8 +61,9 @@ def train_embeddings(call: Call, *, entities: str | None, **settings: Any) -> Ou
 def evaluate_embeddings(call: Call, **settings: Any) -> Outcome:
     """Ranks the head and the tail of each edge of a table among all entities of a model."""
     _check_inputs(call, "test")
-    check_candidates(**settings)
-    return Outcome(vars(jobs.evaluate(call.gang, model_files.open_model(call.folder), None, **settings)))
+    check_candidates(settings["candidates"], settings["seed"])
+    settings["hits"] = check_hits(settings["hits"])
+    return Outcome(jobs.evaluate(call.gang, model_files.open_model(call.folder), None, **settings).figures())
 
 
 def _check_inputs(call: Call, role: str) -> None:

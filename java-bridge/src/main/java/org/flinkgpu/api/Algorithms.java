@@ -171,6 +171,9 @@ public abstract class Algorithms {
     /** Seeds that sample. Unset, 0. */
     public EvaluateEmbeddings seed(long value) { return with("seed", value); }
 
+    /** Further k, beside 1, 3 and 10, for the share of ranks of at most k. */
+    public EvaluateEmbeddings hits(int... value) { return with("hits", value); }
+
     /** auto, cpu, cuda or cuda:N. Unset, the option {@code gpu.device}. */
     public EvaluateEmbeddings device(String value) { return with("device", value); }
   }
@@ -487,7 +490,7 @@ public abstract class Algorithms {
   public static final class TrainEmbeddings extends Settings<TrainEmbeddings> {
     public TrainEmbeddings() { super(TrainEmbeddings::new); }
 
-    /** The decoder: complex (the default), distmult, dot, transe or rotate. */
+    /** The decoder: complex, distmult, dot, transe or rotate. Unset, it suits {@code directed}. */
     public TrainEmbeddings model(String value) { return with("model", value); }
 
     /** Edges that are ranked after each epoch. The best epoch's vectors are kept. */
@@ -523,6 +526,9 @@ public abstract class Algorithms {
     /** A name under which the entities' {@code id} and {@code vector} are persisted too. */
     public TrainEmbeddings entities(String value) { return with("entities", value); }
 
+    /** Whether an edge differs from its reverse. Unset, true. */
+    public TrainEmbeddings directed(boolean value) { return with("directed", value); }
+
     /** Floats in an entity's vector. Unset, 200. */
     public TrainEmbeddings dim(long value) { return with("dim", value); }
 
@@ -556,8 +562,11 @@ public abstract class Algorithms {
     /** Weight of the relation-prediction term. */
     public TrainEmbeddings relationLoss(double value) { return with("relation_loss", value); }
 
-    /** Weight of the N3 regulariser. */
+    /** Weight of the N3 regulariser. Unset, short trials choose it. */
     public TrainEmbeddings n3(double value) { return with("n3", value); }
+
+    /** Weight of the neighbours in a node's vector, for dot on an undirected graph. */
+    public TrainEmbeddings smoothing(double value) { return with("smoothing", value); }
 
     /** The update rule. One of adagrad, rowwise_adagrad, adam, sgd. Unset, adagrad. */
     public TrainEmbeddings optimizer(String value) { return with("optimizer", value); }
