@@ -44,10 +44,12 @@ _NAMES_BY_MODULE = {
     "operators.interchange": ("from_arrow", "from_numpy", "to_arrow", "to_numpy"),
     "operators.mapping": ("flat_map_batches", "map_batches"),
     "operators.persistence": ("persist", "persisted", "unpersist"),
+    "operators.predicting": ("predict",),
     "operators.progress": ("LogRecord",),
     "operators.scalar": ("udf",),
     "operators.sweeping": ("sweep",),
-    "operators.training": ("train",),
+    "operators.training": ("start_training", "train"),
+    "operators.training_jobs": ("TrainingJob",),
     "runtime.discovery": ("devices",),
 }
 

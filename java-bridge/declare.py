@@ -34,6 +34,7 @@ _PUBLIC: dict[str, Callable[..., Any]] = {
     "svd": linalg.Matrix.svd,
     "train_embeddings": embeddings.train,
     "train_recommender": recommend.train,
+    "two_tower": recommend.two_tower,
 }
 # The input and the output are no settings, and the others show progress on a Python client.
 _NO_SETTINGS = ("output", "progress", "on_log")
@@ -49,6 +50,7 @@ _KINDS = {
     "str": ("text", ["String value"]),
     "tuple": ("widths", ["int... value"]),
     "Sequence[int": ("widths", ["int... value"]),
+    "Side": ("columns", ["String... value"]),
     "Any": ("value", ["String value", "long value", "double value", "boolean value"]),
     "Ids": ("ids", ["String... value", "long... value"]),
     "Location": ("folder", ["String value"]),
@@ -110,7 +112,8 @@ def declare(name: str, algorithm: Algorithm) -> dict[str, Any]:
                 defaults[each.name] = default
     for each in dataclasses.fields(algorithm.config) if algorithm.config else ():
         kind = each.metadata["kind"].__name__
-        settings.setdefault(each.name, setting(each.name, kind, each.default, help_of(each)))
+        if each.name not in algorithm.leaves_out:
+            settings.setdefault(each.name, setting(each.name, kind, each.default, help_of(each)))
     return {
         "name": name,
         "help": (inspect.getdoc(algorithm.run) or "").partition("\n")[0],

@@ -94,3 +94,17 @@ void hash_to_rows(const uint64_t* keys, int64_t count, uint64_t buckets, int64_t
     int64_t threads) {
   for (int64_t index = 0; index < count; index++) rows[index] = (int32_t)(first_row + mix(keys[index]) % buckets);
 }
+
+// A key may lie in either of two buckets of eight places. One that does not gets its low bits as its place.
+void find_in_buckets(const uint64_t* keys, int64_t count, const uint64_t* held, int64_t first_bucket,
+                     int64_t buckets, int64_t low_bits, int64_t* places, int64_t threads) {
+  for (int64_t index = 0; index < count; index++) {
+    const uint64_t key = keys[index], hashes[2] = {key, key * 0x9E3779B97F4A7C15u};
+    int64_t place = key & low_bits;
+    for (int choice = 0; choice < 2 && key; choice++) {
+      const int64_t first = 8 * (first_bucket + (int64_t)((hashes[choice] >> 32) * buckets >> 32));
+      for (int64_t at = first; at < first + 8; at++) place = held[at] == key ? at : place;
+    }
+    places[index] = place;
+  }
+}

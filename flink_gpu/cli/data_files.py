@@ -1,6 +1,6 @@
 """A CSV or Parquet file that a command is given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import flink_gpu as gpu
@@ -39,7 +39,7 @@ class DataFile:
     def table(self, t_env: Any) -> Any:
         return (gpu.read_parquet if self._is_parquet else gpu.read_csv)(t_env, self._path, **self._options)
 
-    def value_of(self, column: str, text: str | None) -> Any:
-        from flink_gpu.compute.recommend.labels import value_of
+    def positives(self, labels: Sequence[str], text: str | None) -> Any:
+        from flink_gpu.compute.recommend.labels import positives_of
 
-        return value_of(self.scan.schema, column, text)
+        return positives_of(self.scan.schema, labels, text)

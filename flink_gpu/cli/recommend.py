@@ -1,6 +1,5 @@
 """`flink-gpu recommend`: train, evaluate and apply wide-and-deep models on CSV or Parquet files."""
 
-import dataclasses
 import json
 import math
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +14,7 @@ from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.errors import UsageError
 
 if TYPE_CHECKING:
-    from flink_gpu.compute.recommend.metrics import Metrics
+    pass
 
 app = typer.Typer(help="Train, evaluate and apply wide-and-deep recommenders.", no_args_is_help=True)
 
@@ -28,6 +27,7 @@ Data = Annotated[str, typer.Argument(help="A CSV or Parquet file, or a folder of
 ModelFolder = Annotated[str, typer.Argument(help="The folder or URI that `recommend train` wrote.")]
 Positive = Annotated[str | None, typer.Option(help="The label's value that means yes, unless it is 0 or 1.")]
 Nulls = Annotated[list[str] | None, typer.Option("--null", help="Text that means NULL in a CSV. Repeatable.")]
+Weight = Annotated[str | None, typer.Option(help="A column that says how much each row counts.")]
 Workers = Annotated[int, typer.Option(help="The number of workers.")]
 
 
@@ -35,12 +35,17 @@ Workers = Annotated[int, typer.Option(help="The number of workers.")]
 @with_settings({"Training settings": TrainingConfig})
 def train(
     data: Data,
-    label: Annotated[str, typer.Option(help="The column to predict.")],
+    label: Annotated[str, typer.Option(help="The column to predict, or several, such as clicked,bought.")],
     output: Annotated[str, typer.Option(help="Folder or URI for the model and its checkpoints.")],
     positive: Positive = None,
+    regression: Annotated[list[str] | None, typer.Option(help="Labels that are numbers. Repeatable.")] = None,
+    weight: Weight = None,
     dense: Annotated[list[str] | None, _repeatable("Columns of numbers, such as age,hours.")] = None,
     categorical: Annotated[list[str] | None, _repeatable("Columns of strings, integers or lists.")] = None,
     cross: Annotated[list[str] | None, _repeatable("Features to combine, such as age,job.")] = None,
+    history: Annotated[
+        list[str] | None, _repeatable("COLUMN=FEATURE lists that feature's earlier values.")
+    ] = None,
     hash_buckets: Annotated[list[str] | None, _repeatable("COLUMN=N hashes a column into N rows.")] = None,
     separator: Annotated[list[str] | None, _repeatable("COLUMN=TEXT splits a column into lists.")] = None,
     weights: Annotated[list[str] | None, _repeatable("COLUMN=OTHER weights a list's values.")] = None,
@@ -52,6 +57,7 @@ def train(
     ] = 64,
     validation: Annotated[str | None, typer.Option(help="Rows that choose the best epoch.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the output's checkpoint.")] = False,
+    warm_start: Annotated[str | None, typer.Option(help="A model to start from.")] = None,
     restarts: Restarts = None,
     nulls: Nulls = None,
     workers: Workers = 1,
@@ -61,18 +67,22 @@ def train(
     **settings: Any,
 ) -> None:
     """Train a model in a Flink job. Settings that are left out are chosen from the table's size."""
-    from flink_gpu.compute.recommend.specs import Categorical, Cross, FeatureSpecs
+    from flink_gpu.compute.recommend.labels import labels_in
+    from flink_gpu.compute.recommend.learning import earlier_model
+    from flink_gpu.compute.recommend.metrics import describe
+    from flink_gpu.compute.recommend.specs import Categorical, Cross, FeatureSpecs, History
     from flink_gpu.storage.paths import as_path
 
     folder = as_path(output, "--output")
     for name in ("hidden", "bottom"):
         if settings[name] is not None:
             settings[name] = [_integer(width, name) for width in _names([settings[name]])]
-    model = TrainingConfig.create(**settings).model
-    del settings["model"]
-    columns = _names(categorical)
+    old = earlier_model(None if warm_start is None else as_path(warm_start, "--warm-start"))
+    if old is None:
+        TrainingConfig.create(**settings)
+    columns, histories = _names(categorical), dict(text.partition("=")[::2] for text in history or ())
     hashes = _by_column(hash_buckets, "hash-buckets", columns)
-    separators = _by_column(separator, "separator", columns)
+    separators = _by_column(separator, "separator", [*columns, *histories])
     weighted = _by_column(weights, "weights", columns)
     features: dict[str, Any] = {
         "dense": _names(dense),
@@ -85,21 +95,30 @@ def train(
                 weights=weighted.get(column),
             )
             for column in columns
-        ],
+        ]
+        + [History(column, of, separator=separators.get(column)) for column, of in histories.items()],
         "crosses": [Cross(_names([members]), min_count=min_count) for members in cross or ()],
         "buckets": buckets,
     }
-    source = DataFile(data, nulls, dict.fromkeys(separators, "strings"))
-    kinds = FeatureSpecs.create(source.scan.schema, **features).kinds
+    texts = dict.fromkeys(
+        [*separators, *(histories[name] for name in separators if name in histories)], "strings"
+    )
+    source = DataFile(data, nulls, texts if old is None else old.features.specs.kinds)
+    kinds = (old.features.specs if old else FeatureSpecs.create(source.scan.schema, **features)).kinds
+    labels, numbers = labels_in(source.scan.schema, label), _names(regression)
     held_out = (
-        None if validation is None else DataFile(validation, nulls, {name: kinds[name] for name in columns})
+        None
+        if validation is None
+        else DataFile(validation, nulls, {name: kind for name, kind in kinds.items() if kind == "strings"})
     )
     t_env = environment(workers, cluster, options)
     trained = gpu.recommend.train(
         source.table(t_env),
-        label,
-        positive=source.value_of(label, positive),
-        model=model,
+        labels,
+        positive=source.positives([name for name in labels if name not in numbers], positive),
+        regression=numbers,
+        weight=weight,
+        warm_start=warm_start,
         validation=held_out and held_out.table(t_env),
         output=folder,
         resume=resume,
@@ -111,8 +130,8 @@ def train(
     )
     typer.echo(f"Model: {folder}")
     if validated := [epoch for epoch in trained.history if epoch.validation]:
-        best = min(validated, key=lambda epoch: epoch.validation.log_loss)
-        typer.echo(f"Validation, epoch {best.number}: {_describe(best.validation)}")
+        best = max(validated, key=lambda epoch: epoch.merit)
+        typer.echo(f"Validation, epoch {best.number}: {describe(best.validation)}")
 
 
 @app.command("eval")
@@ -120,6 +139,11 @@ def evaluate(
     folder: ModelFolder,
     data: Data,
     positive: Annotated[str | None, typer.Option(help="If these rows spell the labels otherwise.")] = None,
+    weight: Weight = None,
+    by: Annotated[str | None, typer.Option(help="Rank the rows within this column's groups.")] = None,
+    k: Annotated[
+        int | None, typer.Option("-k", "--k", help="A group's best rows that count.", show_default="10")
+    ] = None,
     nulls: Nulls = None,
     workers: Workers = 1,
     device: Device = None,
@@ -127,20 +151,24 @@ def evaluate(
     options: FlinkOptions = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Print the AUC, log loss and accuracy over all rows."""
+    """Print the AUC, log loss and accuracy over all rows, or the errors of a regression."""
+    from flink_gpu.compute.recommend.metrics import describe, figures_of
     from flink_gpu.storage.paths import as_path
 
     model = gpu.recommend.load(folder)
-    if isinstance(model, gpu.recommend.ALSModel):
+    if not isinstance(model, gpu.recommend.Model):
+        kind = "an ALS" if isinstance(model, gpu.recommend.ALSModel) else "a two-tower"
         raise UsageError(
-            f"{as_path(folder)} holds an ALS model, which has no label. Use `recommend predict`."
+            f"{as_path(folder)} holds {kind} model, which has no label. Use `recommend predict`."
         )
     source = _source_for(model, data, nulls)
     table = source.table(environment(workers, cluster, options))
-    value = source.value_of(model.features.label.column, positive)
-    metrics = model.evaluate(table, positive=value, device=device)
-    figures = {name: None if math.isnan(each) else each for name, each in dataclasses.asdict(metrics).items()}
-    typer.echo(json.dumps(figures) if as_json else _describe(metrics))
+    labels = [name for name, value in model.features.objective.asked[0] if value is not None]
+    metrics = model.evaluate(
+        table, positive=source.positives(labels, positive), weight=weight, by=by, k=k, device=device
+    )
+    figures = {name: None if math.isnan(each) else each for name, each in figures_of(metrics).items()}
+    typer.echo(json.dumps(figures) if as_json else describe(metrics))
 
 
 @app.command()
@@ -188,10 +216,3 @@ def _integer(text: str, flag: str) -> int:
         return int(text)
     except ValueError:
         raise UsageError(f"--{flag} needs whole numbers, not {text!r}.") from None
-
-
-def _describe(metrics: "Metrics") -> str:
-    return (
-        f"AUC {metrics.auc:.4f}  log loss {metrics.log_loss:.4f}  accuracy {metrics.accuracy:.2%}  "
-        f"({metrics.rows:,} rows, {metrics.positives:,} positive)"
-    )

@@ -1,4 +1,4 @@
-"""A small model as a description and safetensors files: in memory, or in a folder."""
+"""A model as a description and safetensors files: in memory, or in a folder."""
 
 from __future__ import annotations
 
@@ -11,18 +11,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from flink_gpu.storage.part_folders import Contents, FolderKind
+from flink_gpu.runtime.discovery import free_host_memory
+from flink_gpu.storage.part_folders import Contents, Entry, FolderKind
 from flink_gpu.storage.paths import AnyPath
 
 NETWORK_FORMAT = "flink-gpu-recommender"
 ALS_FORMAT = "flink-gpu-als"
 LINALG_FORMAT = "flink-gpu-linalg"
 
+TABLE_FILES = "tables-"
+"""Begins the names of the files that make a recommender large."""
+STREAM = "stream"
+"""The entry of a recommender's description that says how far it has learned from a stream."""
+_LARGEST_IN_MEMORY = 1 << 30
 _OWN_FIELDS = ("format", "version", "files")
 
 
 RECOMMENDERS = FolderKind(
-    formats=(NETWORK_FORMAT, ALS_FORMAT), description="a recommender", writer="gpu.recommend"
+    formats=(NETWORK_FORMAT, ALS_FORMAT), description="a recommender", writer="gpu.recommend", version=2
 )
 LINALG = FolderKind(
     formats=(LINALG_FORMAT,), description="a k-means, PCA or least-squares model", writer="gpu.linalg"
@@ -36,10 +42,18 @@ class Bundle:
     files: Mapping[str, bytes]
     source: str = "The model"
     """What errors call it."""
+    folder: Contents | None = None
+    """Where the tables' files stay, if they are too large to be among `files`."""
+    revision: int = 1
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.files.values()))
+        return sum(map(len, self.files.values())) + sum(entry["bytes"] for entry in self.left_out.values())
+
+    @property
+    def left_out(self) -> dict[str, Entry]:
+        listed = self.folder.files if self.folder else {}
+        return {name: entry for name, entry in listed.items() if name not in self.files}
 
     @property
     def kind(self) -> FolderKind:
@@ -48,28 +62,63 @@ class Bundle:
     def __reduce__(self) -> tuple[Any, ...]:
         """As buffers, the files go into a large blob without being copied first."""
         files = {name: PickleBuffer(content) for name, content in self.files.items()}
-        return _from_buffers, (self.format, self.description, files, self.source)
+        return _from_buffers, (self.format, self.description, files, self.source, self.folder, self.revision)
 
     def interpreting(self) -> AbstractContextManager[None]:
         return self.kind.interpreting(self.source)
 
     def write(self, folder: AnyPath) -> None:
-        self.kind.at(folder).write({"format": self.format, **self.description}, self.files)
+        (target := self.kind.at(folder)).prepare()
+        with target.tidied_on_failure(), target.locked():
+            if self.folder is not None:
+                self.folder.check_sizes()
+                target.link(self.folder.folder, self.left_out.values())
+            files = {name: target.add(name, content) for name, content in self.files.items()}
+            target.commit(self.manifest, files | self.left_out)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        # Only a network's format has a second version.
+        return {
+            "format": self.format,
+            "version": 2 if self.format == NETWORK_FORMAT else 1,
+            **self.description,
+        }
 
     @staticmethod
-    def read(folder: AnyPath, kind: FolderKind = RECOMMENDERS) -> Bundle:
-        """The folder's model, with every checksum checked."""
+    def read(folder: AnyPath, kind: FolderKind = RECOMMENDERS, in_memory: bool | None = None) -> Bundle:
+        """The folder's model. Unless `in_memory` says, its tables are left out where they are large."""
+        return kind.at(folder).read(lambda contents: Bundle.of(contents, in_memory))
 
-        def whole(contents: Contents) -> Bundle:
-            description = {key: value for key, value in contents.manifest.items() if key not in _OWN_FIELDS}
-            files = {name: contents.read_bytes(name) for name in contents.files}
-            return Bundle(contents.manifest["format"], description, files, str(folder / kind.manifest))
+    @staticmethod
+    def of(contents: Contents, in_memory: bool | None = None) -> Bundle:
+        """Every file that it reads has its checksum checked."""
+        tables = {
+            name: each["bytes"] for name, each in contents.files.items() if name.startswith(TABLE_FILES)
+        }
+        if STREAM in contents.manifest:  # Its files are soon replaced.
+            in_memory = True
+        elif in_memory is None:
+            in_memory = not tables or sum(tables.values()) <= min(_LARGEST_IN_MEMORY, free_host_memory() // 8)
+        if not in_memory:
+            contents.check_sizes()
+        description = {key: value for key, value in contents.manifest.items() if key not in _OWN_FIELDS}
+        files = {
+            name: contents.read_bytes(name) for name in contents.files if in_memory or name not in tables
+        }
+        source = str(contents.folder / RECOMMENDERS.manifest)
+        return Bundle(
+            contents.manifest["format"],
+            description,
+            files,
+            source,
+            None if in_memory else contents,
+            contents.revision,
+        )
 
-        return kind.at(folder).read(whole)
 
-
-def _from_buffers(format: str, description: Any, files: Mapping[str, memoryview], source: str) -> Bundle:
-    return Bundle(format, description, {name: bytes(content) for name, content in files.items()}, source)
+def _from_buffers(format: str, description: Any, files: Mapping[str, memoryview], *rest: Any) -> Bundle:
+    return Bundle(format, description, {name: bytes(content) for name, content in files.items()}, *rest)
 
 
 def pack_values(key: str, values: pa.Array) -> dict[str, np.ndarray]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from flink_gpu.errors import OutOfMemoryError
@@ -24,6 +25,27 @@ Event = dict[str, Any]
 
 class TooLargeForGpuError(OutOfMemoryError):
     """Has the launcher start the whole gang again, on the CPU."""
+
+
+class BarrierError(Exception):
+    """A stream has given every row that belongs to the checkpoint `number`, and waits to be released."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Recovery(Protocol):
+    """A rank's part in Flink's checkpoints."""
+
+    state: Path
+    """It holds the restored states at the start, and is stored with each checkpoint."""
+    aborted: tuple[int, ...]
+    """The latest checkpoints that Flink has given up."""
+    gauges: dict[str, float]
+    """Numbers that become Flink's metrics."""
+
+    def release(self) -> None:
+        """Let the rows after a barrier come."""
 
 
 class BatchStream(Protocol):
@@ -47,6 +69,8 @@ class Gang(Protocol):
     inputs: dict[str, StoredRows]
     """This rank's share of each persisted input."""
     stream: BatchStream | None
+    recovery: Recovery | None
+    """Only a gang that learns from a stream has one. Its stream then raises `BarrierError` too."""
 
     @property
     def folder(self) -> AnyPath:

@@ -1,7 +1,7 @@
 """64-bit keys of categorical values: hashing strings, finding keys in a vocabulary, and deduplicating ids.
 
 native/keys.c does the work where there is a C compiler. The NumPy code here is its reference and fallback.
-Stored models depend on `hash_strings` and `mix`, so their results must never change.
+Stored models depend on `hash_strings`, `mix` and `bucket_places`, so their results must never change.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import torch
 
 from flink_gpu.kernels import host
 
+BUCKET_PLACES = 8
 _FNV_OFFSET, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 
 
@@ -141,3 +142,23 @@ def deduplicate(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     order = torch.from_numpy(distinct[:found].numpy().argsort())
     places = torch.empty_like(order).index_copy_(0, order, torch.arange(found))
     return distinct.index_select(0, order), places.index_select(0, inverse)
+
+
+def bucket_places(keys: np.ndarray, first_bucket: int, buckets: int) -> np.ndarray:
+    """The two buckets of `BUCKET_PLACES` places in which each uint64 key may lie, as [keys, 2, places]."""
+    hashes = np.stack([keys, keys * np.uint64(0x9E3779B97F4A7C15)], axis=1) >> np.uint64(32)
+    chosen = (hashes * np.uint64(buckets) >> np.uint64(32)).astype(np.int64) + first_bucket
+    return BUCKET_PLACES * chosen[:, :, None] + np.arange(BUCKET_PLACES)
+
+
+def find_in_buckets(keys: np.ndarray, held: np.ndarray, first_bucket: int, low_bits: int) -> np.ndarray:
+    """Each key's place among the `held` ones, where 0 is no key. Any other gets its `low_bits`."""
+    buckets = len(held) // BUCKET_PLACES - first_bucket
+    if (kernels := _native()) is None:
+        places = bucket_places(keys, first_bucket, buckets).reshape(len(keys), 2 * BUCKET_PLACES)
+        found = np.where((held[places] == keys[:, None]) & (keys > 0)[:, None], places, 0).max(1)
+        return np.where(found > 0, found, keys.view(np.int64) & low_bits)
+    places = np.empty(len(keys), np.int64)
+    table = _address(held), first_bucket, buckets, low_bits
+    kernels.call("find_in_buckets", _address(keys), len(keys), *table, _address(places))
+    return places

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pyflink.table import Table, TableEnvironment
@@ -18,7 +19,6 @@ from flink_gpu.operators.gang_watch import Watcher
 from flink_gpu.operators.mapping import pickle_function
 from flink_gpu.operators.persistence import blocks_of, discard, keep, new_generation
 from flink_gpu.runtime import pickling
-from flink_gpu.runtime.blobs import Blob
 from flink_gpu.runtime.discovery import has_driver
 from flink_gpu.runtime.types import schema_from_json, schema_to_json, select_columns
 from flink_gpu.storage.block_store import Snapshot
@@ -72,37 +72,20 @@ def run_gang(
     """
     bridge = common_bridge([*(inputs or {}).values(), *([] if stream is None else [stream])], t_env)
     placement = Placement(device, isolated=True, stay_on_cpu=stay_on_cpu)
-    ranks = default_workers(bridge, placement) if workers is None else check_count(workers, "workers")
-    pickled = pickle_function(name, body)
-    store = bridge.store()
-
     with ExitStack() as stack:
-        manifests = {
-            key: stack.enter_context(blocks_of(table, level, name)) for key, table in (inputs or {}).items()
-        }
-        run, signing_key = store.begin(), pickling.new_key()
-        stack.callback(discard, store, run)
+        gang = GangPlan(bridge, body, name, placement, workers, stack)
+        store, ranks = gang.store, gang.ranks
+        manifests = gang.read(inputs or {}, level)
         leases = {output: stack.enter_context(new_generation(store)) for output in outputs}
-        sink = {
-            "kind": "gang",
-            "key": signing_key,
-            "columns": schema_to_json(plan.RECEIPT),
-            "body": 0,
-            "root": store.root,
-            "generation": run.generation,
-            "inputs": {key: manifest.reference for key, manifest in manifests.items()},
+        more = {
             "outputs": {output: lease.generation for output, lease in leases.items()},
             "default_group": default_group,
             "timeout": timeout,
         }
-        blobs = [pickled]
-        session, rows = _session(sink, blobs, name, placement, stream, stream_columns, ranks)
-        cached = _blocks_by_rank(manifests, ranks)
-        session["worker"] |= {"gang": True, "clears_card": clears_card, "blocks": cached}
+        session, rows = gang.session(manifests, more, stream, stream_columns, clears_card=clears_card)
         if rows is not None:
             bridge.jvm.planning.TableBridge.requireBounded(rows, name)
-        watcher = Watcher(store.folder(run.generation), ranks, on_event)
-        spec = bridge.spec(session, blobs)
+        watcher, spec = gang.watcher(on_event), bridge.spec(session, gang.blobs)
         is_watched = on_event is not None or rows is not None
         try:
             receipts = bridge.launch(
@@ -115,16 +98,98 @@ def run_gang(
             if is_watched:
                 with suppress(StorageError):
                     watcher.look()
-
-        # An application that repeats its program is given the receipts of its first run.
-        own = [receipt for receipt in receipts if receipt["generation"] == run.generation]
-        results, made = watcher.results(own, signing_key), {}
+        results, made = gang.results(watcher, receipts), {}
         for output, lease in leases.items():
             parts = [written[output] for _, written in results if output in written]
             blocks = [block for _, part in parts for block in part]
             manifest = store.commit(lease.generation, schema_from_json(parts[0][0]), "device", blocks)
             made[output] = keep(bridge, Snapshot(manifest, lease))
         return GangResult([value for value, _ in results], made)
+
+
+class GangPlan:
+    """What the ranks of one run are sent. Its tables and its folder last until `stack` closes."""
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        body: Callable[[Gang], Any],
+        name: str,
+        placement: Placement,
+        workers: int | None,
+        stack: ExitStack,
+    ) -> None:
+        self._name, self._placement, self._stack = name, placement, stack
+        self.ranks = (
+            default_workers(bridge, placement) if workers is None else check_count(workers, "workers")
+        )
+        self.blobs = [pickle_function(name, body)]
+        self.store, self._key = bridge.store(), pickling.new_key()
+
+    @cached_property
+    def generation(self) -> str:
+        run = self.store.begin()
+        self._stack.callback(discard, self.store, run)
+        return run.generation
+
+    def read(self, inputs: Mapping[str, Table], level: str) -> dict[str, Manifest]:
+        return {
+            key: self._stack.enter_context(blocks_of(table, level, self._name))
+            for key, table in inputs.items()
+        }
+
+    def session(
+        self,
+        manifests: Mapping[str, Manifest],
+        more: Mapping[str, Any],
+        stream: Table | None,
+        columns: Sequence[str] | None,
+        *,
+        clears_card: bool,
+        through_flink: bool = False,
+    ) -> tuple[dict[str, Any], Any]:
+        """The plan of a rank's session, with `more` in its sink, and any Java stream that feeds the ranks."""
+        sink = {
+            "kind": "gang",
+            "key": self._key,
+            "columns": schema_to_json(plan.RECEIPT),
+            "body": 0,
+            "root": self.store.root,
+            "generation": self.generation,
+            "inputs": {key: manifest.reference for key, manifest in manifests.items()},
+            **more,
+        }
+        name, placement, rows = self._name, self._placement, None
+        session: dict[str, Any] = {
+            "name": f"GPU[{name}]",
+            "source": {"kind": "none"},
+            "sink": sink,
+            "worker": placement.needs([]),
+        }
+        if stream is not None:
+            flow = flow_of(stream)
+            taken = flow.schema if columns is None else select_columns(flow.schema, columns)
+            if through_flink or not _reads_in_ranks(flow, placement, self.ranks):
+                flow = flow.through_flink()
+            session = flow.plan(
+                {**sink, "takes": schema_to_json(taken)}, list(taken), self.blobs, name, placement
+            )
+            rows = flow.source.rows if isinstance(flow.source, RowInput) else None
+        session["worker"] |= {
+            "gang": True,
+            "clears_card": clears_card,
+            "blocks": _blocks_by_rank(manifests, self.ranks),
+        }
+        return session, rows
+
+    def watcher(self, on_event: Callable[[Event], None] | None) -> Watcher:
+        return Watcher(self.store.folder(self.generation), self.ranks, on_event)
+
+    def results(self, watcher: Watcher, receipts: Sequence[Mapping[str, Any]]) -> list[Any]:
+        # An application that repeats its program is given the receipts of its first run.
+        return watcher.results(
+            [each for each in receipts if each["generation"] == self.generation], self._key
+        )
 
 
 def default_workers(bridge: Bridge, placement: Placement) -> int:
@@ -134,27 +199,6 @@ def default_workers(bridge: Bridge, placement: Placement) -> int:
     )
     asked = bridge.jvm.sql.calls.Placement(placement.device, False, placement.stay_on_cpu)
     return bridge.wait(bridge.jvm.jobs.GangSize(bridge.jobs(), asked, bool(may_have_gpus)), "find GPUs")
-
-
-def _session(
-    sink: dict[str, Any],
-    blobs: list[Blob],
-    name: str,
-    placement: Placement,
-    stream: Table | None,
-    columns: Sequence[str] | None,
-    ranks: int,
-) -> tuple[dict[str, Any], Any]:
-    """The plan of a rank's session, and the Java stream that feeds the ranks, if one does."""
-    if stream is None:
-        worker = placement.needs([])
-        return {"name": f"GPU[{name}]", "source": {"kind": "none"}, "sink": sink, "worker": worker}, None
-    flow = flow_of(stream)
-    taken = flow.schema if columns is None else select_columns(flow.schema, columns)
-    if not _reads_in_ranks(flow, placement, ranks):
-        flow = flow.through_flink()
-    session = flow.plan({**sink, "takes": schema_to_json(taken)}, list(taken), blobs, name, placement)
-    return session, flow.source.rows if isinstance(flow.source, RowInput) else None
 
 
 def _reads_in_ranks(flow: Flow, placement: Placement, ranks: int) -> bool:

@@ -52,6 +52,10 @@ class Watcher:
             self._complete_since = min(self._complete_since, now)
         return now - self._complete_since > _NATURAL_END_SECONDS
 
+    @property
+    def has_results(self) -> bool:
+        return bool(self._complete_attempts())
+
     def look(self) -> None:
         names = [name.split("-") for name in self._folder.names() if name.startswith(("events-", "result-"))]
         for kind, *numbers in sorted(names, key=lambda parts: [int(part) for part in parts[1:]]):

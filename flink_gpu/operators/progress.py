@@ -125,6 +125,8 @@ class ProgressDisplay:
         with self._lock:
             if event["kind"] == "note":
                 return self.note(event["message"], ends_epoch=event["epoch"] is not None)
+            if event["kind"] == "started":
+                return None
             if event["kind"] == "warning":
                 return self._warn(event["message"] if trial is None else f"Trial {trial}: {event['message']}")
             self._has_events = True

@@ -72,7 +72,13 @@ def sweep(
     planned = [_Trial(number, parameters) for number, parameters in enumerate(_expand(trials))]
     one_argument = _with_parameters(loop)
     pickle_function(name_of(loop), (one_argument, [trial.parameters for trial in planned]))
-    shared = TrainingCall(loop_request(output, resume, restarts), display, workers_per_trial, device, timeout)
+    shared = TrainingCall(
+        loop_request(output, resume, check_count(restarts, "restarts", 0)),
+        display,
+        workers_per_trial,
+        device,
+        timeout,
+    )
     bridge, stopping = _plan_inputs(table, planned), threading.Event()
 
     def run(trial: _Trial) -> None:

@@ -29,6 +29,12 @@ def count(name: str, amount: float = 1) -> None:
         counters[name] += amount
 
 
+def gauge(name: str, value: float) -> None:
+    counters = _current.get()
+    if counters is not None:
+        counters[name] = value
+
+
 @contextmanager
 def timed(name: str) -> Iterator[None]:
     started = time.perf_counter()

@@ -22,8 +22,8 @@ logger = logging.getLogger("flink_gpu")
 class Follower:
     """Holds the version that a reference names.
 
-    With `name`, it takes that name's newest where the version is gone. With `refresh`, it starts from the
-    newest, and stays within so many seconds of it. Those versions must have the columns `declared`.
+    With `name`, it takes that name's newest where the version is gone or not given. With `refresh`, it starts
+    from the newest, and stays within so many seconds of it. Those versions must have the columns `declared`.
     """
 
     def __init__(
@@ -68,6 +68,8 @@ class Follower:
         self._snapshot.__exit__(*failure)
 
     def _given(self) -> Snapshot:
+        if "generation" not in self._reference:
+            return self._newest()
         try:
             return self._store.snapshot(self._reference["generation"], self._grace)
         except NoTableError:

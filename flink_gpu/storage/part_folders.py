@@ -197,6 +197,8 @@ class PartFolder:
                     )
             manifest = {"format": self.kind.formats[0], "version": self.kind.version, **description}
             manifest["files"], replaced = dict(files), self._listed()
+            if replaced:
+                manifest["revision"] = self.open().revision + 1
             text = json.dumps(manifest | {"sha256": json_digest(manifest)}, indent=1) + "\n"
             sync(self.path)
             replacing.write_durably(self.path / self.kind.manifest, text.encode())
@@ -256,6 +258,8 @@ class Contents:
             raise self.damaged()
         with self.interpreting():
             self.files: dict[str, Entry] = manifest["files"]
+            self.revision = int(manifest.pop("revision", 1))
+            """How often the folder has been written."""
             for entry in self.files.values():
                 is_sized = isinstance(entry.setdefault("bytes", 0), int)
                 if not (is_sized and _PART_FILE.fullmatch(entry["name"]) and entry["sha256"]):

@@ -11,22 +11,21 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from flink_gpu.distributed.gang import BatchStream, Event, TooLargeForGpuError
+from flink_gpu.distributed.gang import BatchStream, Event, Recovery, TooLargeForGpuError
 from flink_gpu.errors import DeviceError, FlinkGpuError, GangError, OutOfMemoryError, StorageError, UsageError
 from flink_gpu.runtime import memory, pickling
 from flink_gpu.runtime.batches import ColumnBatch
 from flink_gpu.runtime.casting import to_arrow_batch
 from flink_gpu.runtime.thread_pools import thread_pools
 from flink_gpu.runtime.types import Schema, schema_of, schema_to_json
-from flink_gpu.storage.block_store import BlockStore
+from flink_gpu.storage.block_store import OPEN, BlockStore
 from flink_gpu.storage.blocks import Block
 from flink_gpu.storage.folders import patiently
 from flink_gpu.storage.manifests import Manifest
@@ -37,8 +36,9 @@ from flink_gpu.worker.link import Link
 from flink_gpu.worker.pipeline import Pipeline
 from flink_gpu.worker.plan import json_rows
 from flink_gpu.worker.protocol import with_remedy
+from flink_gpu.worker.rank_streams import CheckpointedStream, RankStream
 from flink_gpu.worker.session import CancelledError, Session
-from flink_gpu.worker.sinks import Sink, Spec
+from flink_gpu.worker.sinks import Spec
 
 if TYPE_CHECKING:
     import torch
@@ -46,73 +46,11 @@ if TYPE_CHECKING:
     from flink_gpu.distributed.collectives import Group
 
 _EVENT_SECONDS, _REMOTE_EVENT_SECONDS = 0.2, 2.0
-_WAIT_SECONDS = 0.05
+_MOST_WAITING_EVENTS, _MOST_UNREAD_FILES = 10_000, 100
 # All ranks' receipts reach the client in one of Flink's messages, which hold 10 MB.
 _INLINE_RESULT_BYTES = 1 << 20
 # Flink keeps a job's first failure, which should be the failed rank's own and not its echo.
 _ECHO_DELAY_SECONDS = 1.0
-
-
-class _StreamClosedError(BaseException):
-    """The body has returned, so there is no point in reading on."""
-
-
-class RankStream(Sink):
-    """A rank's streamed input. While nobody polls, Flink is back-pressured."""
-
-    def __init__(self, spec: Spec, context: Session, link: Link) -> None:
-        super().__init__(spec, context, link)
-        self._batches: queue.Queue[pa.RecordBatch] = queue.Queue(maxsize=2)
-        self._ended = threading.Event()
-        self._closed = False
-        self._failure: BaseException | None = None
-
-    def poll(self, timeout: float) -> pa.RecordBatch | None:
-        """The next batch, or None for "not yet". Raises StopIteration after the last."""
-        deadline = time.monotonic() + timeout
-        while True:
-            self.context.check_cancelled()
-            ended = self._ended.is_set()
-            with suppress(queue.Empty):
-                wait = 0 if ended else min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
-                return self._batches.get(timeout=wait)
-            if ended:
-                raise self._failure or StopIteration
-            if time.monotonic() >= deadline:
-                return None
-
-    def __iter__(self) -> Iterator[pa.RecordBatch]:
-        with suppress(StopIteration):
-            while True:
-                if (batch := self.poll(1)) is not None:
-                    yield batch
-
-    def write(self, batch: ColumnBatch) -> None:
-        copied = batch.copy_to_arrow()
-        while not self._closed:
-            self.context.check_cancelled()
-            with suppress(queue.Full):
-                return self._batches.put(copied, timeout=_WAIT_SECONDS)
-        raise _StreamClosedError
-
-    @contextmanager
-    def filled_by(self, feed: Callable[[], None]) -> Iterator[None]:
-        def run() -> None:
-            try:
-                with self.context.in_thread():
-                    feed()
-            except BaseException as failure:
-                self._failure = failure
-            self._ended.set()
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self._closed = True
-            self.link.end_input()
-            thread.join()
 
 
 class Rank:
@@ -129,7 +67,7 @@ class Rank:
         self._spec, self._context = spec, context
         self._store = BlockStore(spec["root"])
         self.rank, self.size, self.group = group.rank, group.size, group
-        self.attempt: int = spec["attempt"]
+        self.attempt: int = spec.get("attempt", context.task["attempt"])
         self.run_id: str = spec["call"]["run"] if "call" in spec else spec["generation"]
         self.options = context.options
         self.placement = context.device
@@ -137,6 +75,7 @@ class Rank:
         self.device_reason: str = context.metrics()["deviceReason"]
         self.may_fall_back, self.note_fallback = context.may_fall_back, context.note_fallback
         self.stream: BatchStream | None = stream
+        self.recovery: Recovery | None = stream if isinstance(stream, CheckpointedStream) else None
         self.inputs: dict[str, StoredRows] = {
             name: StoredRows(manifest, context.cache, context.device).share(self.rank, self.size)
             for name, manifest in inputs.items()
@@ -147,7 +86,7 @@ class Rank:
         self.folder = self._store.path_of(spec["generation"])
         self._outputs: dict[str, tuple[Schema, BlockWriter]] = {}
         self._events: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._event_files = count()
+        self._sent = 0
 
     def emit(self, event: Event) -> None:
         if "call" not in self._spec:
@@ -185,9 +124,16 @@ class Rank:
         # A job that feeds its ranks is cancelled if they return early, and then carries no receipts.
         if len(signed) * self.size <= _INLINE_RESULT_BYTES and not is_fed_by_flink:
             receipt["contents"] = base64.b64encode(signed).decode()
-        else:
+        elif self._has_client():
             patiently(lambda: self._files.write(name, signed))
         link.send_batch(json_rows("receipt", [receipt]))
+
+    def _has_client(self) -> bool:
+        """A job that learns from a stream may outlive its client, which then reads no more files."""
+        return self.recovery is None or (
+            self._files.has(OPEN)
+            and not self._files.has(f"events-{self.attempt}-{self.rank}-{self._sent - _MOST_UNREAD_FILES}")
+        )
 
     @contextmanager
     def sending_events(self) -> Iterator[None]:
@@ -200,10 +146,11 @@ class Rank:
                 events += [self._events.get() for _ in range(self._events.qsize())]
                 # Events that cannot be written now go with the next.
                 with suppress(StorageError):
-                    if events:
-                        name = f"events-{self.attempt}-{self.rank}-{next(self._event_files)}"
+                    del events[:-_MOST_WAITING_EVENTS]
+                    if events and self._has_client():
+                        name = f"events-{self.attempt}-{self.rank}-{self._sent}"
                         self._files.write(name, "\n".join(events).encode())
-                        events = []
+                        events, self._sent = [], self._sent + 1
                 if last:
                     return
 
@@ -227,7 +174,8 @@ def run_rank(plan: Mapping[str, Any], context: Session, link: Link) -> None:
 
         body, inputs = partial(call.run, algorithm=ALGORITHMS[spec["call"]["algorithm"]].run), call.inputs
     else:
-        BlockStore(spec["root"]).require_open(spec["generation"])
+        if "state" not in spec:
+            BlockStore(spec["root"]).require_open(spec["generation"])
         with blaming(f"Loading {plan['name']}"):
             body = unpickle(context.blobs[spec["body"]])
         inputs = {name: context.follow(reference).manifest for name, reference in spec["inputs"].items()}
@@ -319,7 +267,7 @@ def _open_stream(
 ) -> RankStream | None:
     if plan["source"]["kind"] == "none":
         return None
-    stream = RankStream(plan["sink"], context, link)
+    stream = (CheckpointedStream if "state" in plan["sink"] else RankStream)(plan["sink"], context, link)
     pipeline = Pipeline(plan, stream, context, link)
     ticket = {"share": context.subtask, "shares": context.task["parallelism"]}
     stack.enter_context(

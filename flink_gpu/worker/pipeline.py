@@ -106,6 +106,11 @@ class Pipeline:
                 case "flush":
                     yield _Step(None, self._sink.flush, release="flush")
                     yield answer
+                case "checkpoint":
+                    yield _Step(None, partial(self._sink.checkpoint, header["id"]))
+                    yield answer
+                case "aborted":
+                    self._sink.abort(header["id"])
                 case "end":
                     yield _Step(None, self._sink.finish, release="end")
                     return

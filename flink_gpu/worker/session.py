@@ -62,7 +62,7 @@ class Session:
         ):
             self.log = output.SessionLog(echoes=self.task["log"] == "both")
         self.own_metrics: list[Callable[[], Mapping[str, float]]] = []
-        """What pandas UDFs count for themselves."""
+        """What pandas UDFs and training loops count for themselves."""
         self._counters: counters.Counters = defaultdict(float, fallbacks=bool(grant["is_fallback"]))
         self._labels = {"device": grant["device"], "deviceReason": grant["reason"]}
         self._client_folder = opening["plan"].get("folder")

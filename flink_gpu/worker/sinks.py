@@ -45,6 +45,12 @@ class Sink:
     def finish(self) -> None:
         self.flush()
 
+    def checkpoint(self, number: int) -> None:
+        """Make whatever the rows so far have changed part of Flink's checkpoint."""
+
+    def abort(self, number: int) -> None:
+        """Flink has given that checkpoint up."""
+
     def send_receipt(self, receipt: Mapping[str, Any]) -> None:
         order = [self.part, self.context.task["attempt"], self._receipts]
         self._receipts += 1

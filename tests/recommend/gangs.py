@@ -13,10 +13,11 @@ from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import trainer
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.compute.recommend.feature_fitting import fit_features
-from flink_gpu.compute.recommend.labels import Label
+from flink_gpu.compute.recommend.learning import Learning
 from flink_gpu.compute.recommend.network_files import Recommender
-from flink_gpu.compute.recommend.scoring import Predictor
+from flink_gpu.compute.recommend.serving import Predictor
 from flink_gpu.compute.recommend.specs import Categorical, FeatureSpecs
+from flink_gpu.compute.recommend.targets import Targets
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.rendezvous import join_group
 from flink_gpu.errors import GangError
@@ -93,7 +94,13 @@ def run_gang(size, body, tables=None, *, device="cpu", attempt=0, run_id="", emi
                 "emit": emit,
                 "inputs": inputs,
             }
-            fields |= {"run_id": run_id, "device_reason": "", "may_fall_back": False, "folder": None}
+            fields |= {
+                "run_id": run_id,
+                "device_reason": "",
+                "may_fall_back": False,
+                "folder": None,
+                "recovery": None,
+            }
             return body(SimpleNamespace(rank=rank, size=size, group=group, device=place, **fields))
 
     with ThreadPoolExecutor(size) as pool:
@@ -106,20 +113,28 @@ def run_gang(size, body, tables=None, *, device="cpu", attempt=0, run_id="", emi
 
 def fit(table, label=None, positive=None, **features):
     specs = FeatureSpecs.create(table.schema, **features)
-    return fit_features(Share(table), Group(), specs, label and Label.create(table.schema, label, positive))
+    return fit_features(Share(table), Group(), specs, label and Targets.create(table.schema, label, positive))
 
 
-def train(table, workers=1, *, features=FEATURES, validation=None, request=None, gang=None, **settings):
+def train(
+    table, workers=1, *, features=FEATURES, validation=None, request=None, gang=None, labels=None, **settings
+):
     keywords = dict(request or {})
     request = take_request(keywords)
-    learning = trainer.Learning(
+    learning = Learning(
         config=TrainingConfig.create(**{"dim": 4, "batch_size": 24, "epochs": 1} | settings),
         specs=FeatureSpecs.create(table.schema, **features),
-        label=Label.create(table.schema, "clicked"),
+        label=Targets.create(table.schema, **labels or {"label": "clicked"}),
         **keywords,
     )
+    return learn(learning, request, table, workers, validation, gang)
+
+
+def learn(learning, request, table, workers=1, validation=None, gang=None):
     tables = {"table": table} | ({} if validation is None else {"validation": validation})
     parts = run_gang(workers, lambda rank: trainer.train(rank, request, learning), tables, **gang or {})
+    if request.output is not None:
+        return Recommender(bundles.Bundle.read(request.output)).check()
     files = {name: content for _, own in parts for name, content in own.items()}
     return Recommender(bundles.Bundle(bundles.NETWORK_FORMAT, parts[0][0], files)).check()
 

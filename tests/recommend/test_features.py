@@ -213,7 +213,7 @@ def test_bad_labels(values, positive, error, message):
         (lambda: {"dense": ["user"]}, "holds strings, but a dense feature"),
         (lambda: {"categorical": ["age"]}, "holds floats"),
         (lambda: {"categorical": ["user", "user"]}, "Two features are named 'user'"),
-        (lambda: {"categorical": [Dense("age")]}, "a name or Categorical"),
+        (lambda: {"categorical": [Dense("age")]}, "a name, Categorical or History"),
         (lambda: {"categorical": ["user"], "crosses": ("user", "item")}, r"as in \[\('a', 'b'\)\]"),
         (lambda: {"categorical": ["user"], "crosses": [("user", "item")]}, "names 'item'"),
         (lambda: {"crosses": [("user", "user")]}, "two or more different"),

@@ -134,7 +134,7 @@ def test_a_users_module_trains_on_a_query_and_predicts(t_env, tmp_path, device):
     ("options", "message"),
     [
         ({"categorical": ["clicked"]}, "also a feature"),
-        ({"patience": 1}, "Pass validation too"),
+        ({"patience": 1, "holdout": 0}, "Pass validation too"),
         ({"resume": True}, "Pass output too"),
         ({"device_budget": "lots"}, "or '4 gb'"),
         ({"model": "dlrm", "categorical": gpu.recommend.Categorical("user", dim=3)}, "its own dim"),

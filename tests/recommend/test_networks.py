@@ -4,6 +4,7 @@ import math
 from itertools import combinations
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from sklearn import metrics
@@ -15,6 +16,7 @@ from flink_gpu.compute.recommend.metrics import measure
 from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import UsageError
+from tests.recommend.gangs import fit
 from tests.support.ranks import run_ranks
 
 
@@ -45,12 +47,14 @@ def test_logits_and_gradients_follow_the_formula(model, device):
     if model in ("wide_deep", "deepfm"):
         tables |= {f"{name}:wide": EmbeddingTable(5, 1, input=name, init_scale=1) for name in "abc"}
     config = TrainingConfig(model=model, dim=4, hidden=(6,))
-    network = networks.draw_weights(networks.build(config, 2, tables), 0).to(device)
+    rows = pa.table(dict.fromkeys([*"abcxy", "label"], (0, 1)))
+    features = fit(rows, "label", dense=["x", "y"], categorical=list("abc"))
+    network = networks.draw_weights(networks.build(config, features), 0).to(device)
     generator = torch.Generator().manual_seed(0)
     embedded = EmbeddingLayer(tables, device=device)({"ids": torch.randint(5, (7, 3), generator=generator)})
     dense, weights = torch.randn(7, 2, generator=generator).to(device), dict(network.named_parameters())
     wide = [embedded[name] for name in tables if ":" in name]
-    expected = formula(model, weights, dense, [embedded[name] for name in "abc"], wide)[:, 0]
+    expected = formula(model, weights, dense, [embedded[name] for name in "abc"], wide)
     found = network(dense, embedded)
     torch.testing.assert_close(found, expected)
     inputs = [*embedded.packs.values(), *weights.values()]

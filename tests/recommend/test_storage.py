@@ -107,8 +107,8 @@ def test_damage_and_newer_versions_are_named(folder):
     with pytest.raises(gpu.StorageError, match=f"{part.name} is missing or damaged"):
         gpu.recommend.load(folder)
     manifest = folder / "model.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(gpu.StorageError, match="version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    with pytest.raises(gpu.StorageError, match="version 3"):
         gpu.recommend.load(folder)
     with pytest.raises(gpu.StorageError, match="There is no model"):
         gpu.recommend.load(folder / "missing")

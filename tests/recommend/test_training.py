@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
 
-from flink_gpu.compute.recommend import networks, trainer
+from flink_gpu.compute.recommend import networks
 from flink_gpu.compute.recommend.config import MODELS, TrainingConfig
+from flink_gpu.compute.recommend.learning import make_layer
 from flink_gpu.compute.recommend.scoring import Scorer
 from flink_gpu.compute.recommend.specs import Categorical, Dense
 from flink_gpu.compute.recommend.stepping import Stepper
@@ -183,9 +184,9 @@ def stepped(device, model, features, prepare, **settings):
     config = TrainingConfig(
         model=model, dim=4, hidden=(8,), batch_size=20, sparse_optimizer="sgd", **settings
     )
-    layer = trainer.make_layer(config.for_rows(1, validated=False), fitted, Group(), torch.device(device))
-    network = networks.draw_weights(networks.build(config, fitted.dense_width, layer.tables), 0)
-    stepper, start = Stepper(config, network.to(device), layer, Group()), layer.vectors("user")
+    layer = make_layer(config.for_rows(1, validated=False), fitted, Group(), torch.device(device))
+    network = networks.draw_weights(networks.build(config, fitted), 0)
+    stepper, start = Stepper(config, network.to(device), layer, fitted.label, Group()), layer.vectors("user")
     prepare(stepper)
     for rows in ROWS.to_batches(20):
         batch = fitted(rows)

@@ -90,7 +90,9 @@ class Share:
         return (self._range if columns is None else self._range.select(columns)).to_batches(37)
 
 
-def run_rank(group, loop, *, stream=None, stored=None, folder=None, device="cpu", seed=0, events=None):
+def run_rank(
+    group, loop, *, stream=None, stored=None, folder=None, device="cpu", seed=0, events=None, recovery=None
+):
     """Run `loop` as one rank. `stream` is a table or an iterable of batches, `stored` a table or a Share."""
     if isinstance(stream, pa.Table):
         stream = stream.to_batches(37)
@@ -101,6 +103,7 @@ def run_rank(group, loop, *, stream=None, stored=None, folder=None, device="cpu"
         device=torch.device("cuda:0" if device == "cuda" else device),
         placement=device,
         attempt=0,
+        recovery=recovery,
         folder=folder,
         emit=([] if events is None else events).append,
         stream=None if stream is None else Stream(stream),

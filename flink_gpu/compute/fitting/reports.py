@@ -42,11 +42,18 @@ class Reporter:
         `[step, time, {name: value}]`, and its values are strings, since JSON has no NaN.
     note: A `message` of rank 0 for a user who watches. One that ends an `epoch` has its number.
     warning: A `message` for every user.
+    started: The ranks of a job on a stream are ready for rows.
     """
 
     def __init__(
-        self, rank: int, emit: Callable[[Event], None] | None, progress: Callable[[], Progress]
+        self,
+        rank: int,
+        emit: Callable[[Event], None] | None,
+        progress: Callable[[], Progress],
+        latest: dict[str, float] | None = None,
     ) -> None:
+        """`latest` is kept up to date with each name's last logged value."""
+        self._latest = {} if latest is None else latest
         self._rank, self._emit, self._progress = rank, emit or (lambda event: None), progress
         self._points: deque[tuple[int, float, dict[str, Any]]] = deque()
         self._warnings: set[str] = set()
@@ -67,6 +74,10 @@ class Reporter:
     def note(self, message: str, epoch: int | None = None) -> None:
         if self._rank == 0:
             self._emit({"kind": "note", "message": message, "epoch": epoch})
+
+    def announce_start(self) -> None:
+        if self._rank == 0:
+            self._emit({"kind": "started"})
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:
@@ -96,7 +107,10 @@ class Reporter:
             streams.copy_for(stream.device)
             torch.cuda.set_stream(stream)
         numbers = iter(_fetch([value for _, _, values in logged for value in values.values()]))
-        points = [[step, at, {name: repr(next(numbers)) for name in values}] for step, at, values in logged]
+        points: list[list[Any]] = [
+            [step, at, {name: repr(next(numbers)) for name in values}] for step, at, values in logged
+        ]
+        self._latest.update((name, float(text)) for *_, values in points for name, text in values.items())
         event = {"kind": "progress", "rank": self._rank, "time": time.time(), "points": points}
         self._emit(event | progress._asdict())
 

@@ -147,3 +147,14 @@ def cross(members: Sequence[Values], name: str) -> Values:
 
 def _lengths(lists: pa.Array) -> np.ndarray:
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def latest(array: pa.Array, separator: str | None, length: int) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The last values of each list that are not NULL, with their rows and their places from the end."""
+    values, offsets = categories(array, separator)
+    assert offsets is not None
+    (present,) = np.nonzero(values.is_valid().to_numpy(zero_copy_only=False))
+    rows = np.repeat(np.arange(len(array)), np.diff(offsets))[present]
+    places = np.cumsum(np.bincount(rows, minlength=len(array)))[rows] - 1 - np.arange(len(rows))
+    is_kept = places < length
+    return values.take(present[is_kept]), rows[is_kept], places[is_kept]

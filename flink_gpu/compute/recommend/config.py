@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from flink_gpu import checks
 from flink_gpu.compute.fitting.settings import CUSTOM_MODEL, PRECISIONS, Settings, setting
 from flink_gpu.errors import UsageError
+from flink_gpu.runtime.options import seconds_of
 
 MODELS = ("wide_deep", "deepfm", "dlrm", "dcn_v2")
+TWO_TOWER = "two_tower"
 _SPARSE_RATES = {"adagrad": 0.05, "rowwise_adagrad": 0.05, "adam": 0.003, "sgd": 1.0}
 MOST_WIDTH = 1 << 16
 _MOST_LAYERS = 64
@@ -43,6 +45,9 @@ class TrainingConfig(Settings):
     learning_rate: float = setting(0.001, float, "Adam's step size, for the dense layers.", positive=True)
     sparse_optimizer: str = setting("adagrad", str, "The tables' update rule.", choices=tuple(_SPARSE_RATES))
     sparse_learning_rate: float | None = setting(None, float, "The tables' step size.", positive=True)
+    holdout: float | None = setting(
+        None, float, "Share of the rows that judge each epoch, where there is no validation table.", most=0.5
+    )
     patience: int | None = setting(None, int, "Stop after this many epochs without a lower validation loss.")
     checkpoint_every: int | None = setting(None, int, "Steps between checkpoints within an epoch.")
     shard_rows: int = setting(2048, int, "Tables of at least this many rows are sharded over the workers.")
@@ -59,7 +64,7 @@ class TrainingConfig(Settings):
             yield is_stray, f"{name} applies only to model={model!r}. Leave it out."
 
     @classmethod
-    def create(cls, **settings: Any) -> TrainingConfig:
+    def create(cls, **settings: Any) -> Self:
         if settings.get("model") == CUSTOM_MODEL:
             for name in ("hidden", "dropout"):
                 if settings.get(name) is not None:
@@ -76,12 +81,93 @@ class TrainingConfig(Settings):
         """Fill in the settings that were left open."""
         batch_size = self.batch_size or min(max(1 << round(math.log2(max(rows / 128, 1))), 32), 8192)
         steps = math.ceil(rows / batch_size)
-        # Ids are soon learnt by heart, so without validation it is safer to stop early.
-        epochs = 30 if validated else min(max(round(300 / steps), 1), 30)
+        # Ids are soon learnt by heart, so without rows that judge the epochs it is safer to stop early.
+        epochs, holdout = min(max(round(300 / steps), 1), 30), self.holdout
+        if holdout is None and not validated and (self.patience or (self.epochs is None and epochs > 1)):
+            holdout = _holdout_for(rows)
+        validated = validated or bool(holdout)
+        # An epoch of a small table is too few steps to show that nothing more will be learnt.
+        patience = max(2, math.ceil(100 / steps)) if holdout else 2
         chosen = {
+            "holdout": holdout or 0.0,
             "batch_size": batch_size,
-            "epochs": epochs,
-            "patience": 2 if validated and self.epochs is None else None,
+            "epochs": 30 if validated else epochs,
+            "patience": patience if validated and self.epochs is None else None,
             "sparse_learning_rate": _SPARSE_RATES[self.sparse_optimizer],
         }
         return self.filled(chosen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerConfig(TrainingConfig):
+    """How to train two towers."""
+
+    model: str = setting(TWO_TOWER, str, "The network.", choices=(TWO_TOWER,))
+    dim: int = setting(
+        128, int, "Values in a feature's vector, and in a user's or an item's.", most=MOST_WIDTH
+    )
+    hidden: tuple[int, ...] = setting((), tuple, "Widths of each tower's hidden layers.", _check_widths)
+    temperature: float = setting(
+        0.14, float, "What the cosines are divided by before the softmax.", positive=True
+    )
+
+    def for_rows(self, rows: int, *, validated: bool) -> TrainingConfig:
+        batch_size = self.batch_size or min(max(1 << round(math.log2(max(rows / 32, 1))), 32), 512)
+        epochs = min(max(round(2500 * batch_size / rows), 2), 20)
+        rate = round(0.4 * _SPARSE_RATES[self.sparse_optimizer], 4)
+        is_judged = validated or self.holdout or self.patience
+        filled = self.filled(
+            {"batch_size": batch_size, "sparse_learning_rate": rate}
+            | ({} if is_judged else {"epochs": epochs})
+        )
+        return TrainingConfig.for_rows(filled, rows, validated=validated)
+
+
+def _check_duration(value: Any, name: str) -> str:
+    seconds = checks.check_number(seconds_of(value, name), name, positive=True)
+    return value if isinstance(value, str) else f"{round(1e3 * seconds)} ms"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamConfig(TrainingConfig):
+    """How to train on a stream."""
+
+    memory_budget: int = setting(
+        256 << 20, str, "Memory for the ids and their rows, over all workers.", checks.check_size
+    )
+    expire_after: str = setting(
+        "30 d", str, "An id that is idle for this long loses its row.", _check_duration
+    )
+
+    @property
+    def lifetime(self) -> float:
+        return seconds_of(self.expire_after, "expire_after")
+
+    @classmethod
+    def create(cls, **settings: Any) -> Self:
+        for name in ("epochs", "patience", "holdout", "shuffle", "checkpoint_every"):
+            if settings.get(name) is not None:
+                raise UsageError(
+                    f"{name} does not apply to a stream, whose rows are learned once and in order."
+                )
+        return super().create(**settings)
+
+    def for_rows(self, rows: int, *, validated: bool) -> TrainingConfig:
+        return self.filled({"batch_size": 512, "sparse_learning_rate": _SPARSE_RATES[self.sparse_optimizer]})
+
+
+def config_from(saved: Mapping[str, Any]) -> TrainingConfig:
+    kind = (
+        TowerConfig
+        if saved["model"] == TWO_TOWER
+        else StreamConfig
+        if "expire_after" in saved
+        else TrainingConfig
+    )
+    return kind(**saved)
+
+
+def _holdout_for(rows: int) -> float:
+    """A tenth of the rows, but more of a small table, and no more of a large one than it takes to judge."""
+    held = min(max(rows / 10, min(rows / 5, 500)), 50_000)
+    return round(held / rows, 4) if held >= 2 else 0.0

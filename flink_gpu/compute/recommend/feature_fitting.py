@@ -5,17 +5,14 @@ The result does not depend on the number of ranks.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Protocol
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from flink_gpu.compute.recommend import columns
-from flink_gpu.compute.recommend.features import Features, Scaling, dense_values
-from flink_gpu.compute.recommend.labels import Label
+from flink_gpu.compute.recommend.features import Features, Objective, Scaling, dense_values
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs
+from flink_gpu.compute.recommend.targets import Share
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError
 from flink_gpu.kernels.category_keys import mix
@@ -24,24 +21,20 @@ _SAMPLE_ROWS = 200_000
 _UNMERGED_VALUES = 1 << 17
 
 
-class Share(Protocol):
-    """One rank's rows of a table, which begin at row `start`."""
-
-    start: int
-    total_rows: int
-
-    def arrow(self, columns: Any) -> Iterator[pa.RecordBatch]: ...
-
-
-def fit_features(share: Share, group: Group, specs: FeatureSpecs, label: Label | None) -> Features:
+def fit_features(
+    share: Share, group: Group, specs: FeatureSpecs, label: Objective | None, earlier: Features | None = None
+) -> Features:
+    """The scales, buckets and values of `earlier` features keep their meaning, and new values follow them."""
     if share.total_rows == 0:
         raise DataError("The table has no rows to learn from. Check its source and its filters.")
     if label is not None:
-        label = label.fitted(share.arrow([label.column]), group)
-    scalings, bounds = _fit_numbers(share, group, specs)
+        label = label.fitted(share, group, earlier and earlier.label)
+    scalings, known = (
+        _fit_numbers(share, group, specs) if earlier is None else (earlier.scalings, earlier.known)
+    )
     # A cross may hold buckets, so values are counted once those are known.
-    vocabularies = _fit_vocabularies(share, group, Features(specs, scalings, bounds))
-    return Features(specs, scalings, bounds | vocabularies, label)
+    vocabularies = _fit_vocabularies(share, group, Features(specs, scalings, known))
+    return Features(specs, scalings, known | vocabularies, label)
 
 
 def _fit_numbers(
@@ -51,7 +44,7 @@ def _fit_numbers(
     read = list(dict.fromkeys([spec.column for spec in specs.dense] + [spec.column for spec in cut]))
     if not read:
         return [], {}
-    moments = [_ColumnMoments(spec) for spec in specs.dense]
+    moments = [ColumnMoments(spec) for spec in specs.dense]
     samples: list[list[np.ndarray]] = [[np.empty(0)] for _ in cut]
     row = share.start
     for batch in share.arrow(read):
@@ -63,7 +56,7 @@ def _fit_numbers(
             sample.append(columns.numbers(batch.column(spec.column).filter(drawn)))
         row += batch.num_rows
     ranks = group.all_gather_objects((moments, list(map(np.concatenate, samples))))
-    totals = [_ColumnMoments(spec) for spec in specs.dense]
+    totals = [ColumnMoments(spec) for spec in specs.dense]
     for theirs, _ in ranks:
         for total, part in zip(totals, theirs, strict=True):
             total.add(part.counts, part.means, part.squares)
@@ -74,7 +67,7 @@ def _fit_numbers(
     return [total.scaling() for total in totals], bounds
 
 
-class _ColumnMoments:
+class ColumnMoments:
     """Counts, means and summed squared deviations of the finite values, merged as by Chan and others."""
 
     def __init__(self, spec: Dense) -> None:
@@ -82,7 +75,9 @@ class _ColumnMoments:
         self.counts = self.means = self.squares = np.empty(0)
 
     def add_values(self, batch: pa.RecordBatch) -> None:
-        values = dense_values(self._spec, batch, len(self.means) or None)
+        self.add_matrix(dense_values(self._spec, batch, len(self.means) or self._spec.width))
+
+    def add_matrix(self, values: np.ndarray) -> None:
         finite = np.isfinite(values)
         counts = finite.sum(axis=0)
         means = np.where(finite, values, 0).sum(axis=0) / counts.clip(1)
@@ -132,8 +127,12 @@ def _fit_vocabularies(share: Share, group: Group, features: Features) -> dict[st
         spec.name: _Counter(isinstance(spec, Categorical) and specs.kinds[spec.column].endswith("strings"))
         for spec in counted
     }
-    read = list(dict.fromkeys(spec.column for spec in specs.sparse if not isinstance(spec, Cross)))
-    for batch in share.arrow(read):
+    read = [spec.column for spec in specs.sparse if not isinstance(spec, Cross)]
+    histories = [spec for spec in specs.histories if spec.of in counters]
+    for batch in share.arrow(list(dict.fromkeys([*read, *(spec.column for spec in histories)]))):
+        for history in histories:
+            latest, _, _ = columns.latest(batch.column(history.column), history.separator, history.length)
+            counters[history.of].add_values(latest)
         for name, (values, _) in features.values(batch).items():
             if name in counters:
                 counters[name].add_values(values)
@@ -145,8 +144,12 @@ def _fit_vocabularies(share: Share, group: Group, features: Features) -> dict[st
                 counter.add(counts)
         totals = counter.totals()
         kept = totals.filter(pc.greater_equal(totals["count"], spec.min_count))
-        kept = kept.sort_by([("count", "descending"), ("value", "ascending")]).slice(0, spec.max_size)
-        vocabularies[spec.name] = pa.concat_arrays([*kept["value"].chunks, pa.array([], kept["value"].type)])
+        earlier = features.known.get(spec.name, pa.array([], kept["value"].type))
+        if len(earlier):
+            kept = kept.filter(pc.invert(pc.is_in(kept["value"], earlier)))
+        kept = kept.sort_by([("count", "descending"), ("value", "ascending")])
+        kept = kept.slice(0, spec.max_size and spec.max_size - len(earlier))
+        vocabularies[spec.name] = pa.concat_arrays([earlier, *kept["value"].chunks])
     return vocabularies
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +15,29 @@ from flink_gpu import checks
 from flink_gpu.compute.bundles import pack_values, unpack_values
 from flink_gpu.compute.recommend import columns
 from flink_gpu.compute.recommend.columns import Values
-from flink_gpu.compute.recommend.labels import Label
-from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Cross, Dense, FeatureSpecs, Sparse
+from flink_gpu.compute.recommend.pairs import Pairs
+from flink_gpu.compute.recommend.specs import (
+    Bucketed,
+    Categorical,
+    Cross,
+    Dense,
+    FeatureSpecs,
+    History,
+    Sparse,
+)
 from flink_gpu.compute.recommend.table_specs import EmbeddingTable
+from flink_gpu.compute.recommend.targets import Targets
 from flink_gpu.errors import UsageError
 from flink_gpu.kernels.category_keys import Coded, KeyIndex, hash_to_rows, interleave
 
 NULL_ROW, UNSEEN_ROW, FIRST_VALUE_ROW = 0, 1, 2
 # In standard deviations. One wild value must not throw the dense layers off.
-_CLIP = 10.0
+CLIP = 10.0
 _KINDS: dict[str, type] = {"bucketed": Bucketed, "categorical": Categorical, "cross": Cross}
 _SCALARS = {"strings": pa.string(), "integers": pa.int64(), "floats": pa.float64()}
+
+
+Objective = Targets | Pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +53,11 @@ class Features:
 
     Called with a `pyarrow.RecordBatch`, it returns the arrays that `ctx.batches(transform=...)` delivers:
 
-    - `dense`: float32, [rows, `dense_width`].
-    - `ids`: int32, [rows, features of one value], each a row of its feature's table.
+    - `dense`: float32, [rows, `dense_width`]. Its last columns say how full each history is, from 0 to 1.
+    - `ids`: int32, [rows, features of one value], each a row of its feature's table. The
+      places of the histories follow.
     - `<name>.ids`, and `<name>.weights` if it has any: the values and offsets of each list.
-    - `label`: float32, where there is one.
+    - `label`: float32, where there is one, and `row_weight` where the rows have weights.
     """
 
     is_repeatable = True
@@ -53,38 +67,58 @@ class Features:
         specs: FeatureSpecs,
         scalings: Sequence[Scaling],
         known: Mapping[str, pa.Array],
-        label: Label | None = None,
+        label: Objective | None = None,
     ) -> None:
         self.specs, self.scalings, self.label = specs, tuple(scalings), label
         self.known = dict(known)
-        """By feature: a vocabulary, most frequent first, or the bounds between its buckets."""
-        self.dense_width = sum(len(scaling.means) for scaling in self.scalings)
+        """By feature: a vocabulary, in the order of its rows, or the bounds between its buckets."""
+        self.dense_width = sum(len(scaling.means) for scaling in self.scalings) + len(specs.histories)
         self._poolings = {spec.name: specs.pooling(spec) for spec in specs.sparse}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Features, (self.specs, self.scalings, self.known, self.label)
+        return type(self), (self.specs, self.scalings, self.known, self.label)
 
     @property
     def columns(self) -> list[str]:
         """The columns that the features read, without the label."""
         return list(self.specs.kinds)
 
-    def with_label(self, label: Label | None) -> Features:
-        other = Features(self.specs, self.scalings, self.known, label)
-        other._indexes = self._indexes
+    def with_label(self, label: Objective | None) -> Self:
+        other = copy.copy(self)
+        vars(other).update(vars(self), label=label, _indexes=self._indexes)
         return other
+
+    @property
+    def objective(self) -> Objective:
+        assert self.label is not None
+        return self.label
 
     def no_rows(self) -> dict[str, Any]:
         """What a call gives for a batch without rows or a label."""
-        empty = {name: pa.array([], _arrow_type(kind)) for name, kind in self.specs.kinds.items()}
-        return self.with_label(None)(pa.record_batch(empty))
+        return self.with_label(None)(self.filled({}, 0))
+
+    def filled(self, given: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
+        """A batch of the features' columns, which are NULL where they are not `given`."""
+        kinds = self.specs.kinds.items()
+        return pa.record_batch(
+            {n: given[n] if n in given else pa.nulls(rows, _arrow_type(kind)) for n, kind in kinds}
+        )
 
     def tables(self, dim: int = 16) -> dict[str, EmbeddingTable]:
-        """The table that each bucketed, categorical or crossed feature needs, for an `EmbeddingLayer`."""
-        return {
+        """The table that each sparse feature and each place of a history needs, for an `EmbeddingLayer`."""
+        tables = {
             spec.name: EmbeddingTable(self._rows(spec), spec.dim or dim, pooling=self._poolings[spec.name])
             for spec in self.specs.sparse
         }
+        for history in self.specs.histories:
+            tables |= dict.fromkeys(
+                history.places, dataclasses.replace(tables[history.of], shares=history.of)
+            )
+        return tables
+
+    def arranged(self, tables: dict[str, EmbeddingTable]) -> dict[str, EmbeddingTable]:
+        """A model's tables, as these features' ids need them."""
+        return tables
 
     def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
         result: dict[str, Any] = {"dense": self._dense(batch)}
@@ -99,10 +133,16 @@ class Features:
                 given, listed = batch.column(spec.weights), batch.column(spec.column)
                 weights = columns.weights(given, listed, offsets, spec.weights)
                 result[f"{spec.name}.weights"] = weights, offsets
-        result["ids"] = interleave(singles, batch.num_rows)
-        if self.label is not None:
-            result["label"] = self.label(batch)
-        return result
+        result["ids"] = self._matrix(singles, batch.num_rows)
+        for at, history in enumerate(self.specs.histories, -len(self.specs.histories)):
+            values, owners, places = columns.latest(
+                batch.column(history.column), history.separator, history.length
+            )
+            ids = np.zeros((batch.num_rows, history.length), result["ids"].dtype)
+            ids[owners, places] = self._encode(self.specs.named(history.of), values).decoded()
+            result["ids"] = np.concatenate([result["ids"], ids], axis=1)
+            result["dense"][:, at] = np.bincount(owners, minlength=batch.num_rows) / history.length
+        return result if self.label is None else result | self.label(batch)
 
     def values(self, batch: pa.RecordBatch) -> dict[str, Values]:
         """Each sparse feature's values, before its vocabulary. A bucketed feature's are bucket numbers."""
@@ -128,11 +168,14 @@ class Features:
             else:
                 values = values - scaling.means
                 values /= scaling.deviations
-                values.clip(-_CLIP, _CLIP, out=values)
+                values.clip(-CLIP, CLIP, out=values)
                 values[np.isnan(values)] = 0
             dense[start : start + len(scaling.means)] = values.T
             start += len(scaling.means)
         return np.ascontiguousarray(dense.T)
+
+    def _matrix(self, singles: Sequence[Coded], rows: int) -> np.ndarray:
+        return interleave(singles, rows)
 
     def _encode(self, spec: Sparse, values: pa.Array) -> Coded:
         if isinstance(spec, Bucketed):
@@ -164,7 +207,8 @@ class Features:
             "columns": list(map(list, self.specs.kinds.items())),
             "dense": [dataclasses.asdict(spec) for spec in self.specs.dense],
             "sparse": [{"kind": names[type(spec)], **_fields(spec)} for spec in self.specs.sparse],
-            "label": None if self.label is None else dataclasses.asdict(self.label),
+            "histories": [dataclasses.asdict(spec) for spec in self.specs.histories],
+            "label": None if self.label is None else self.label.to_json(),
         }
         arrays = {
             f"dense.{index}": np.stack([scaling.means, scaling.deviations])
@@ -175,8 +219,8 @@ class Features:
                 arrays |= pack_values(f"sparse.{index}", self.known[spec.name])
         return description, arrays
 
-    @staticmethod
-    def from_arrays(description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Features:
+    @classmethod
+    def from_arrays(cls, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Self:
         """The inverse of `to_arrays`. What does not fit together raises whatever Python makes of it."""
         schema = pa.schema([(name, _arrow_type(kind)) for name, kind in description["columns"]])
         sparse = [
@@ -189,7 +233,10 @@ class Features:
             )
             for spec in description["sparse"]
         ]
-        specs = FeatureSpecs.checked(schema, [Dense(**spec) for spec in description["dense"]], sparse)
+        histories = [History(**spec) for spec in description.get("histories", ())]
+        specs = FeatureSpecs.checked(
+            schema, [Dense(**spec) for spec in description["dense"]], sparse, histories
+        )
         scalings = [Scaling(*arrays[f"dense.{index}"]) for index in range(len(specs.dense))]
         known = {
             spec.name: unpack_values(f"sparse.{index}", arrays)
@@ -203,8 +250,9 @@ class Features:
                 raise UsageError(f"{spec.name!r} is stored as another kind of feature.")
         for scaling in scalings:
             checks.check_count(scaling.means.ndim, "A mean's dimensions", 1, 1)
-        label = None if description["label"] is None else Label(**description["label"])
-        return Features(specs, scalings, known, label)
+        saved = description["label"]
+        label = None if saved is None else (Pairs if "user" in saved else Targets).from_json(saved)
+        return cls(specs, scalings, known, label)
 
 
 def dense_values(spec: Dense, batch: pa.RecordBatch, width: int | None) -> np.ndarray:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from flink_gpu.compute.lists import is_list
 from flink_gpu.compute.recommend import columns
-from flink_gpu.compute.recommend.feature_fitting import Share
+from flink_gpu.compute.recommend.targets import Share
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.kernels.category_keys import mix
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ Value = str | int | float
 
 @dataclass(frozen=True)
 class Label:
-    """`negative` is None until `fitted` has seen the column."""
+    """`negative` is None until `fitted` has seen the column. Until then, every other value is negative."""
 
     column: str
     positive: Value
@@ -61,7 +61,7 @@ class Label:
         if self.negative is not None and others not in ([], [self.negative]):
             raise DataError(
                 f"The label {self.column!r} holds {_shown(found)}, but must be 0 or 1.\n"
-                "For two other values, pass positive=. Turn a rating into a label in SQL: rating >= 4."
+                "For two other values, pass positive=. To predict a number, pass regression=True."
             )
         if len(others) > 1 and len(others) == len(found):
             raise DataError(
@@ -83,7 +83,7 @@ class Label:
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         values = self._values(batch)
         is_positive = self._equal(values, self.positive)
-        is_known = is_positive if self.negative is None else is_positive | self._equal(values, self.negative)
+        is_known = is_positive | (self.negative is None or self._equal(values, self.negative))
         if not is_known.all():
             stray = values[int(is_known.argmin())].as_py()
             raise DataError(
@@ -119,10 +119,23 @@ def _shown(values: list[Any]) -> str:
     return ", ".join(texts[:4]) + (", ..." if len(texts) > 4 else "")
 
 
-def value_of(schema: pa.Schema, column: str, text: Any) -> Any:
-    """SQL and the command give every value as text. One that the column cannot hold is refused later."""
-    if isinstance(text, str) and column in schema.names:
-        type_ = schema.field(column).type
-        with suppress(pa.ArrowException):
-            return pa.scalar(text).cast(pa.float64() if pa.types.is_decimal(type_) else type_).as_py()
-    return text
+def labels_in(schema: pa.Schema, text: Any) -> list[Any]:
+    """SQL and the command give several labels as one text."""
+    return (
+        [name.strip() for name in text.split(",")]
+        if isinstance(text, str) and text not in schema.names
+        else [text]
+    )
+
+
+def positives_of(schema: pa.Schema, labels: Sequence[str], text: Any) -> Any:
+    """They also give every value as text. One that a column cannot hold is refused later."""
+
+    def value_of(column: str) -> Any:
+        if isinstance(text, str) and column in schema.names:
+            type_ = schema.field(column).type
+            with suppress(pa.ArrowException):
+                return pa.scalar(text).cast(pa.float64() if pa.types.is_decimal(type_) else type_).as_py()
+        return text
+
+    return text if text is None or not labels else {column: value_of(column) for column in labels}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +17,13 @@ from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.compute.training.offload import default_budget
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.errors import DataError, UsageError
-from flink_gpu.kernels.sparse_update import RULES, empty
+from flink_gpu.kernels.sparse_update import RULES, empty, take_rows
 
 Shard = dict[str, Any]
-"""Rows `start`, `start + step`, ... of `table`: their `vectors`, and any state of the optimizer."""
+"""Rows `start`, `start + step`, ... of `table`: their `vectors`, and any state of the optimizer.
+
+A shard may list its `rows` instead.
+"""
 
 SHARD_ROWS = 2048
 _PIECE_VALUES = 1 << 24
@@ -50,6 +53,7 @@ class EmbeddingLayer(nn.Module):
         check_ids: Refuse an id outside its table. On a GPU this waits for the device at each lookup.
         deduplicate: Whether an id that occurs twice in a batch is sent to its owner only once.
         seed: With its name, fixes a table's first vectors, on any number of ranks.
+        in_place: Pieces of all rows, which a layer of one rank without an optimizer reads where they lie.
     """
 
     def __init__(
@@ -65,11 +69,19 @@ class EmbeddingLayer(nn.Module):
         check_ids: bool = True,
         deduplicate: bool = True,
         seed: int = 0,
+        in_place: Sequence[Shard] | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(tables, Mapping) or not all(isinstance(t, EmbeddingTable) for t in tables.values()):
             raise UsageError("tables must be a dict from names to EmbeddingTable(rows, dim).")
         self.tables = dict(tables)
+        for name, table in tables.items():
+            owner = tables.get(table.shares or name)
+            if owner is None or owner.shares or (owner.rows, owner.dim) != (table.rows, table.dim):
+                raise UsageError(
+                    f"{name!r} shares {table.shares!r}, which must be a table of the same size with its own "
+                    "rows."
+                )
         self.device = torch.empty(0, device=device).device
         self.traffic = ExchangeCounts()
         self._group = group or Group()
@@ -82,9 +94,12 @@ class EmbeddingLayer(nn.Module):
             for width in dict.fromkeys(table.dim for table in tables.values())
         ]
         self._pack_of = {name: pack for pack in self._packs for name in pack.names}
-        self._allocate(checks.check_number(learning_rate, "learning_rate", positive=True), device_budget)
         self._plan_inputs()
-        self._draw_vectors(checks.check_seed(seed))
+        if in_place is None:
+            self._allocate(checks.check_number(learning_rate, "learning_rate", positive=True), device_budget)
+            self._draw_vectors(checks.check_seed(seed))
+        for pack in self._packs if in_place is not None else ():
+            pack.read_in_place(in_place or (), self.device)
         self._prefetched: list[tuple[Mapping[str, Any], list[Lookup]]] = []
         self._uses: list[_Use] = []
         self._updates: dict[Pack, list[Update]] = {}
@@ -164,7 +179,7 @@ class EmbeddingLayer(nn.Module):
         """A copy of one whole table on the CPU. If it is sharded, every rank must call this."""
         if name not in self.tables:
             raise UsageError(f"The layer has no table {name!r}. Its tables are {list(self.tables)}.")
-        pack = self._pack_of[name]
+        pack, name = self._pack_of[name], self.tables[name].shares or name
         held = pack.held(name)
         own = pack.store.tensors()[VECTORS][held.span].to("cpu", copy=True)
         if name not in pack.sharded:
@@ -180,22 +195,44 @@ class EmbeddingLayer(nn.Module):
         pieces = []
         for pack in self._packs:
             tensors = {key: each for key, each in pack.store.tensors().items() if state or key == VECTORS}
-            for name in pack.names if copies or self._group.rank == 0 else sorted(pack.sharded):
+            for name in pack.stored if copies or self._group.rank == 0 else sorted(pack.sharded):
                 held, stride = pack.held(name), max(1, _PIECE_VALUES // pack.width)
                 for at in range(0, len(held.rows), stride):
                     parts = {key: each[held.span][at : at + stride] for key, each in tensors.items()}
                     pieces.append({"table": name, "start": held.rows[at], "step": held.rows.step, **parts})
         return pieces
 
-    def load_pieces(self, pieces: Iterable[Shard]) -> None:
+    def pieces_at(self, rows: Tensor, *, state: bool, copies: bool = False) -> list[Shard]:
+        """Like `pieces`, for some `rows` of every table, and copied to the CPU."""
+        pieces = []
+        for pack in self._packs:
+            tensors = {key: each for key, each in pack.store.tensors().items() if state or key == VECTORS}
+            for name in pack.stored if copies or self._group.rank == 0 else sorted(pack.sharded):
+                own, places = (held := pack.held(name)).find(rows)
+                places = (places + held.first).to(tensors[VECTORS].device)
+                parts = {key: take_rows(each, places).cpu() for key, each in tensors.items()}
+                pieces.append({"table": name, "rows": rows[own], **parts})
+        return pieces
+
+    def renew(self, rows: Tensor, generator: torch.Generator) -> None:
+        """Draw some `rows` of every table anew, as if they had never been trained."""
+        for pack in self._packs:
+            for name in pack.stored:
+                drawn = torch.randn(len(rows), pack.width, generator=generator) * self.tables[name].init_scale
+                own, places = (held := pack.held(name)).find(rows)
+                pack.store.renew(places + held.first, drawn[own])
+
+    def load_pieces(self, pieces: Iterable[Shard], *, are_all: bool = True) -> None:
         """Take this rank's rows from pieces that ranks of any number made."""
         tensors = {pack: pack.store.tensors() for pack in self._packs}
-        counts = {name: len(pack.held(name).rows) for name, pack in self._pack_of.items()}
+        counts = {name: len(pack.held(name).rows) for pack in self._packs for name in pack.stored if are_all}
         unfilled = {name: torch.ones(count, dtype=torch.bool) for name, count in counts.items()}
         for piece in pieces:
             if piece["table"] not in self.tables:
                 raise UsageError(f"The layer has no table {piece['table']!r}, which the stored state has.")
-            unfilled[piece["table"]][self._write(piece, tensors[self._pack_of[piece["table"]]])] = False
+            places = self._write(piece, tensors[self._pack_of[piece["table"]]])
+            if are_all:
+                unfilled[piece["table"]][places] = False
         if lacking := [name for name, rows in unfilled.items() if rows.any()]:
             raise UsageError(
                 f"The stored state lacks rows of {lacking[0]!r}. Use the tables that it was trained with. To "
@@ -203,17 +240,22 @@ class EmbeddingLayer(nn.Module):
             )
 
     def get_extra_state(self) -> dict[str, Any]:
+        return self.state_with(self.pieces(state=True, copies=True))
+
+    def state_with(self, pieces: list[Shard]) -> dict[str, Any]:
         steps = [int(pack.store.steps) for pack in self._packs if pack.store.steps is not None]
-        return {"optimizer": self._rule, "steps": steps, "pieces": self.pieces(state=True, copies=True)}
+        return {"optimizer": self._rule, "steps": steps, "pieces": pieces}
 
     def set_extra_state(self, state: Any) -> None:
         self.load_shards([{_STATE: state}])
 
     def load_shards(self, states: Iterable[Mapping[str, Any]]) -> None:
         """Load the `state_dict`s of all ranks of a gang of another size. `ctx.resume` calls this."""
+        self.load_states(each[_STATE] for each in states)
 
+    def load_states(self, states: Iterable[Mapping[str, Any]], *, are_all: bool = True) -> None:
         def pieces() -> Iterable[Shard]:
-            for state in (each[_STATE] for each in states):
+            for state in states:
                 if self._rule not in (None, state["optimizer"]):
                     raise UsageError(
                         f"The layer was trained with optimizer={state['optimizer']!r}. Pass that."
@@ -223,7 +265,7 @@ class EmbeddingLayer(nn.Module):
                         pack.store.steps.fill_(steps)
                 yield from state["pieces"]
 
-        self.load_pieces(pieces())
+        self.load_pieces(pieces(), are_all=are_all)
 
     def _allocate(self, rate: float, budget: int | str | None) -> None:
         def needs(pack: Pack) -> int:
@@ -265,7 +307,7 @@ class EmbeddingLayer(nn.Module):
         for pack in self._packs:
             tensors = {VECTORS: pack.store.tensors()[VECTORS]}
             stride = max(1, _DRAWN_VALUES // pack.width)
-            for name, table in pack.tables.items():
+            for name, table in ((name, self.tables[name]) for name in pack.stored):
                 digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
                 generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
                 for start in range(0, table.rows if table.init_scale else 0, stride):
@@ -277,14 +319,13 @@ class EmbeddingLayer(nn.Module):
         """Store the rows of a piece that this rank holds, and return their places among its rows."""
         name, count = piece["table"], len(piece[VECTORS])
         table, held = self.tables[name], self._pack_of[name].held(name)
-        rows = piece["start"] + piece["step"] * torch.arange(count)
+        rows = piece["rows"] if "rows" in piece else piece["start"] + piece["step"] * torch.arange(count)
         if piece[VECTORS].shape[1:] != (table.dim,) or bool(((rows < 0) | (rows >= table.rows)).any()):
             raise UsageError(
                 f"The stored rows of {name!r} do not fit a table of {table.rows:,} by {table.dim}. Use the "
                 "tables that it was trained with."
             )
-        own = slice(None) if held.rows.step == 1 else (rows - held.rows.start) % held.rows.step == 0
-        places = (rows[own] - held.rows.start) // held.rows.step
+        own, places = held.find(rows)
         for key in tensors.keys() & piece.keys():
             target = tensors[key][held.span]
             target.index_copy_(0, places.to(target.device), piece[key][own].to(target))

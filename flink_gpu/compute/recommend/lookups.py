@@ -143,7 +143,12 @@ class Embedded(Mapping[str, Tensor]):
     def stack(self, names: Sequence[str] | None = None) -> Tensor:
         """The vectors of these tables of one width, or of all, as [rows, tables, dim]."""
         names = tuple(self if names is None else names)
-        return self.packs[names] if names in self.packs else torch.stack([self[name] for name in names], 1)
+        if names in self.packs:
+            return self.packs[names]
+        for own, vectors in self.packs.items():
+            if names and names[0] in own and own[(first := own.index(names[0])) :][: len(names)] == names:
+                return vectors[:, first : first + len(names)]
+        return torch.stack([self[name] for name in names], 1)
 
     def concat(self, names: Sequence[str] | None = None) -> Tensor:
         """The vectors of these tables, or of all, side by side: [rows, sum of dims]."""

@@ -8,15 +8,15 @@ Shapes: M listed keys, U distinct keys, D columns.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from flink_gpu.compute.recommend.table_memory import CachedStore, TableMemory
+from flink_gpu.compute.recommend.table_memory import VECTORS, CachedStore, MappedRows, TableMemory
 from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.kernels.category_keys import deduplicate
@@ -47,6 +47,12 @@ class HeldRows(NamedTuple):
     def span(self) -> slice:
         return slice(self.first, self.first + len(self.rows))
 
+    def find(self, rows: Tensor) -> tuple[Tensor | slice, Tensor]:
+        """Which of a table's `rows` are here, and their places within `span`."""
+        start, step = self.rows.start, self.rows.step
+        own = slice(None) if step == 1 else (rows - start) % step == 0
+        return own, (rows[own] - start) // step
+
 
 @dataclass
 class Route:
@@ -67,18 +73,29 @@ class Pack:
         self.tables = dict(sorted(tables.items(), key=lambda item: item[1].pooling is not None))
         self.names = tuple(self.tables)
         self.width = next(iter(tables.values())).dim
-        self.sharded = {name for name in self.names if name in sharded}
+        self.stored = tuple(name for name in self.names if tables[name].shares is None)
+        """The tables that have rows of their own."""
+        self.sharded = {name for name in self.stored if name in sharded}
         self._group = group
-        order = sorted(self.names, key=self.sharded.__contains__)
+        order = sorted(self.stored, key=self.sharded.__contains__)
         ends = list(accumulate(tables[name].rows for name in order))
         self.first_keys = dict(zip(order, [0, *ends[:-1]], strict=True))
-        self._replicated = sum(tables[name].rows for name in self.names if name not in self.sharded)
+        self.first_keys |= {
+            name: self.first_keys[each.shares] for name, each in tables.items() if each.shares
+        }
+        self._replicated = sum(tables[name].rows for name in self.stored if name not in self.sharded)
         self.stored_rows = self._replicated - (self._replicated - ends[-1]) // group.size
 
     def allocate(self, device: torch.device, rule: str | None, rate: float, capacity: int) -> None:
         arguments = (self.stored_rows, self.width, device, rule, rate)
         self.is_cached = capacity < self.stored_rows
         self.store = CachedStore(*arguments, capacity) if self.is_cached else TableMemory(*arguments)
+
+    def read_in_place(self, pieces: Iterable[Mapping[str, Any]], device: torch.device) -> None:
+        """Instead of `allocate`, on one rank."""
+        own = (piece for piece in pieces if piece["table"] in self.tables)
+        runs = [(self.first_keys[each["table"]] + each["start"], each["step"], each[VECTORS]) for each in own]
+        self.is_cached, self.store = True, MappedRows(runs, self.width, device)
 
     @property
     def is_direct(self) -> bool:

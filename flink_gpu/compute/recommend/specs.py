@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -31,15 +31,19 @@ class Dense:
     Args:
         transform: "standard" subtracts the mean and divides by the standard deviation. "log" first takes
             sign(x) × log(1 + |x|). "none" leaves the values as they are.
+        width: The vectors' length. Unset, that of the first. Only a stream needs it.
     """
 
     column: str
     _: KW_ONLY
     transform: str = "standard"
+    width: int | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         checks.check_text(self.column, "A feature's column")
         _set(self, transform=checks.check_choice(self.transform, "transform", ("standard", "log", "none")))
+        if self.width is not None:
+            _set(self, width=checks.check_count(self.width, "width", 1, MOST_WIDTH))
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,38 @@ class Cross:
         _check_vocabulary(self)
 
 
+@dataclass(frozen=True)
+class History:
+    """A list of earlier values of a categorical feature, oldest first, such as the items that a user clicked.
+
+    It shares that feature's vectors. The model attends to those that bear on the row's own value.
+
+    Args:
+        of: The name of that feature, which has one value a row.
+        length: How many of the latest values count.
+        separator: Split each string into a list here.
+        name: The feature's name. Unset, the column's.
+    """
+
+    column: str
+    of: str
+    _: KW_ONLY
+    length: int = 32
+    separator: str | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        _set(self, name=self.name or checks.check_text(self.column, "A feature's column"))
+        _set(self, length=checks.check_count(self.length, "length", 1, 1024))
+        for name in ("of", "name", *["separator"] * (self.separator is not None)):
+            checks.check_text(getattr(self, name), name)
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """The names of its embedding tables, latest value first."""
+        return tuple(f"{self.name}[{place}]" for place in range(self.length))
+
+
 Sparse = Bucketed | Categorical | Cross
 
 
@@ -183,6 +219,7 @@ class FeatureSpecs:
     dense: tuple[Dense, ...]
     sparse: tuple[Sparse, ...]
     kinds: dict[str, str]
+    histories: tuple[History, ...] = ()
 
     @staticmethod
     def create(
@@ -191,8 +228,11 @@ class FeatureSpecs:
         """A name in `dense` is a `Dense` feature and, unless `buckets` is 0, a `Bucketed` one too."""
         numbers = _listed(dense, "dense", (str, Dense, Bucketed))
         cut = [spec for spec in numbers if isinstance(spec, Bucketed)]
-        values = _listed(categorical, "categorical", (str, Categorical))
-        values = [Categorical(spec) if isinstance(spec, str) else spec for spec in values]
+        values = _listed(categorical, "categorical", (str, Categorical, History))
+        histories = [spec for spec in values if isinstance(spec, History)]
+        values = [
+            Categorical(spec) if isinstance(spec, str) else spec for spec in values if spec not in histories
+        ]
         taken = {spec.name for spec in (*cut, *values)}
         for name in numbers if checks.check_count(buckets, "buckets", 0) else ():
             is_number = name in schema.names and kind_of(schema.field(name).type) in NUMBERS
@@ -202,17 +242,21 @@ class FeatureSpecs:
         crossed = _listed(crosses, "crosses", (list, tuple, Cross))
         crossed = [spec if isinstance(spec, Cross) else Cross(spec) for spec in crossed]
         return FeatureSpecs.checked(
-            schema, [spec for spec in plain if isinstance(spec, Dense)], [*cut, *values, *crossed]
+            schema, [spec for spec in plain if isinstance(spec, Dense)], [*cut, *values, *crossed], histories
         )
 
     @staticmethod
-    def checked(schema: pa.Schema, dense: Sequence[Dense], sparse: Sequence[Sparse]) -> FeatureSpecs:
+    def checked(
+        schema: pa.Schema, dense: Sequence[Dense], sparse: Sequence[Sparse], histories: Sequence[History] = ()
+    ) -> FeatureSpecs:
         if not dense and not sparse:
             raise UsageError(f"Name features in dense= or categorical=. The columns are {schema.names}.")
         kinds = {
             spec.column: column_kind(schema, spec.column, (*NUMBERS, *VECTORS), "a dense feature")
             for spec in dense
         }
+        if wide := [spec.column for spec in dense if kinds[spec.column] in NUMBERS and (spec.width or 1) > 1]:
+            raise UsageError(f"Column {wide[0]!r} holds single numbers, so it has no width. Leave that out.")
         named: dict[str, Sparse] = {}
         for spec in sparse:
             if spec.name in named:
@@ -232,11 +276,35 @@ class FeatureSpecs:
                         f"feature. Those are {known}."
                     )
             named[spec.name] = spec
-        specs = FeatureSpecs(tuple(dense), tuple(sparse), kinds)
+        specs = FeatureSpecs(tuple(dense), tuple(sparse), kinds, tuple(histories))
+        singles = {
+            spec.name: spec for spec in sparse if isinstance(spec, Categorical) and not specs.pooling(spec)
+        }
+        for history in histories:
+            if history.name in (*named, *(other.name for other in histories if other is not history)):
+                raise UsageError(f"Two features are named {history.name!r}. Remove one, or give it name=.")
+            if history.of not in singles:
+                raise UsageError(
+                    f"The history {history.name!r} is of {history.of!r}, which is no categorical feature "
+                    "with "
+                    f"one value a row. Those are {list(singles)}."
+                )
+            own = kinds[singles[history.of].column]
+            if history.separator is not None and own != "strings":
+                raise UsageError(
+                    f"A separator gives strings, but {history.of!r} holds {own}. Cast that to STRING."
+                )
+            wanted = f"lists of {own}" if history.separator is None else own
+            kinds[history.column] = column_kind(
+                schema, history.column, [wanted], f"a history of {history.of!r}"
+            )
         for spec in sparse:
             if not specs.pooling(spec) and (getattr(spec, "pooling", None) or getattr(spec, "weights", None)):
                 raise UsageError(f"{spec.name!r} has one value a row. Only a list takes weights or pooling.")
         return specs
+
+    def named(self, name: str) -> Sparse:
+        return next(spec for spec in self.sparse if spec.name == name)
 
     def pooling(self, spec: Sparse) -> str | None:
         """How a list is pooled, or None for a feature with one value a row."""
@@ -248,10 +316,11 @@ class FeatureSpecs:
             many = spec.separator is not None or self.kinds[spec.column].startswith("lists")
         return (spec.pooling or POOLINGS[0]) if many else None
 
-    def check_columns(self, schema: pa.Schema) -> None:
+    def check_columns(self, schema: pa.Schema, only: Sequence[str] = ()) -> None:
         """Refuse a table that does not hold what the features were fitted on."""
         categories = {spec.column for spec in self.sparse if isinstance(spec, Categorical)}
-        for column, kind in self.kinds.items():
+        categories |= {spec.column for spec in self.histories}
+        for column, kind in ((name, self.kinds[name]) for name in only or self.kinds):
             alike = (kind,) if column in categories else NUMBERS if kind in NUMBERS else VECTORS
             column_kind(schema, column, alike, "one of the model's features")
 
@@ -261,7 +330,7 @@ def _listed(given: Any, argument: str, accepted: tuple[type, ...]) -> list[Any]:
     specs = [] if given is None else [given] if is_one else list(given)
     for spec in specs:
         if not isinstance(spec, accepted):
-            wanted = {"dense": "a name, Dense or Bucketed", "categorical": "a name or Categorical"}
+            wanted = {"dense": "a name, Dense or Bucketed", "categorical": "a name, Categorical or History"}
             each = wanted.get(argument, "a Cross or a tuple of names, as in [('a', 'b')]")
             raise UsageError(f"{argument} holds {spec!r}, but each entry must be {each}.")
     return specs

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from flink_gpu.compute.recommend.config import TrainingConfig
+from flink_gpu.compute.recommend.features import Objective
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.lookups import Embedded
-from flink_gpu.compute.recommend.networks import logits_of
+from flink_gpu.compute.recommend.networks import outputs_of
+from flink_gpu.compute.recommend.targets import LABEL, ROW_WEIGHT
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.torch_internals import copy_all
 from flink_gpu.kernels.precision import float32_products, has_bf16
@@ -28,8 +30,16 @@ class Stepper:
     """
 
     def __init__(
-        self, config: TrainingConfig, network: nn.Module, layer: EmbeddingLayer, group: Group
+        self,
+        config: TrainingConfig,
+        network: nn.Module,
+        layer: EmbeddingLayer,
+        objective: Objective,
+        group: Group,
     ) -> None:
+        self.objective = objective
+        self.observe: Callable[[Tensor, Tensor, Tensor | None], None] | None = None
+        """Is shown each batch's outputs, labels and weights, before the batch is learned."""
         self._config, self._network, self._layer, self._group = config, network, layer, group
         device, on_gpu = layer.device, layer.device.type == "cuda"
         self._parameters = [each for each in network.parameters() if each.requires_grad]
@@ -52,15 +62,18 @@ class Stepper:
         self.defaults: dict[str, Any] = {"lr": config.learning_rate, "fused": True, "capturable": capturable}
         self.optimizer = torch.optim.Adam([{"params": self._parameters}], **self.defaults)
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
-        """The sum of this rank's rows' log losses. The caller reads it and sets it back to zero."""
+        """The sum of this rank's rows' losses. The caller reads it and sets it back to zero."""
+        self.weight = torch.zeros_like(self.loss)
+        """Likewise, of their weights."""
         self.autocasts = on_gpu and has_bf16(config.gpu_precision)
         self._names: list[tuple[str, ...]] = []
 
     def __call__(self, batch: Mapping[str, Any], following: Mapping[str, Any] | None = None) -> None:
         """Train on `batch`, while the ids of the `following` one travel."""
+        self._entries = ["dense", LABEL, *[ROW_WEIGHT] * (ROW_WEIGHT in batch)]
         with float32_products(self._layer.device, self._config.gpu_precision):
             if self.replay is not None and self._is_fixed:
-                self._replayed(self._whole_step, [batch["dense"], batch["label"], batch["ids"]])
+                self._replayed(self._whole_step, [batch[name] for name in (*self._entries, "ids")])
             else:
                 self._step(batch, following, partial(self._replayed, self._backward))
 
@@ -69,10 +82,9 @@ class Stepper:
             return function(*inputs)
         return self.replay(function, inputs)
 
-    def _whole_step(self, dense: Tensor, labels: Tensor, ids: Tensor) -> Sequence[Tensor]:
-        self._step(
-            {"dense": dense, "label": labels, "ids": ids}, None, lambda inputs: self._backward(*inputs)
-        )
+    def _whole_step(self, *parts: Tensor) -> Sequence[Tensor]:
+        batch = dict(zip((*self._entries, "ids"), parts, strict=True))
+        self._step(batch, None, lambda inputs: self._backward(*inputs))
         return ()
 
     def _step(
@@ -86,7 +98,7 @@ class Stepper:
         self._names = list(packs)
         if following is not None:
             layer.prefetch(following)
-        inputs = [batch["dense"], batch["label"], *(each.detach() for each in packs.values())]
+        inputs = [*(batch[name] for name in self._entries), *(each.detach() for each in packs.values())]
         gradients = backward(inputs)
         for vectors, gradient in zip(packs.values(), gradients, strict=True):
             vectors.grad = gradient
@@ -99,25 +111,30 @@ class Stepper:
         self.optimizer.step()
 
     def _backward(self, dense: Tensor, labels: Tensor, *packs: Tensor) -> Sequence[Tensor]:
-        """Store the network's gradients, and return those of the vectors."""
+        """Store the network's gradients, and return those of the vectors. Any weights precede the packs."""
+        weights, packs = (packs[0], packs[1:]) if ROW_WEIGHT in self._entries else (None, packs)
         if not len(labels):
             self._gradients.zero_()
             return [torch.zeros_like(each) for each in packs]
         packs = tuple(each.detach().requires_grad_() for each in packs)
         with torch.autocast(dense.device.type, torch.bfloat16, self.autocasts, cache_enabled=False):
-            logits = logits_of(self._network, dense, Embedded(self._names, packs))
-        total = nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+            outputs = outputs_of(self._network, dense, Embedded(self._names, packs), self.objective.width)
+        if self.observe is not None:
+            self.observe(outputs.detach(), labels, weights)
+        losses = self.objective.losses(outputs, labels)
+        total = losses.sum() if weights is None else losses @ weights
         self.loss += total.detach()
+        self.weight += len(labels) if weights is None else weights.sum()
         gradients = torch.autograd.grad(
             total / len(labels), [*packs, *self._parameters], materialize_grads=True
         )
         if self._views:
             copy_all(self._views, gradients[len(packs) :])
         penalty = 2 * self._config.l2 / len(labels)
-        return [
-            gradient.add(vectors.detach(), alpha=penalty) if penalty else _own(gradient, gradients)
-            for vectors, gradient in zip(packs, gradients, strict=False)
-        ]
+        if not penalty:
+            return [_own(gradient, gradients) for gradient in gradients[: len(packs)]]
+        factors = penalty if weights is None else penalty * weights[:, None, None]
+        return [gradient + factors * each.detach() for each, gradient in zip(packs, gradients, strict=False)]
 
 
 def _own(gradient: Tensor, gradients: Sequence[Tensor]) -> Tensor:

@@ -1,11 +1,11 @@
-"""Where one rank keeps its rows of one width: on the device, or on the host behind a cache of hot rows.
+"""Where one rank keeps its rows of one width: on the device, on the host behind a cache, or in files.
 
 Shapes: M listed ids, U distinct ids, D columns.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -43,6 +43,10 @@ class TableMemory:
 
     def read(self, ids_M: Tensor) -> Tensor:
         return take_rows(self.table, ids_M)
+
+    def renew(self, ids_U: Tensor, vectors_UD: Tensor) -> None:
+        """Give rows other vectors, and have the optimizer forget them. Both arguments are on the host."""
+        _renew(self._on_device, ids_U.to(self.table.device), vectors_UD.to(self.table.device))
 
     def update(self, ids_M: Tensor, gradients_MD: Tensor) -> None:
         """Take one step. `gradients_MD` may be overwritten."""
@@ -93,6 +97,11 @@ class CachedStore(TableMemory):
                 self.steps -= 1
             super().update(self._indices(slots), gradients_UD[part])
             self._changed[slots] = True
+
+    def renew(self, ids_U: Tensor, vectors_UD: Tensor) -> None:
+        slots = self._slot_of[ids_U.numpy()].astype(np.int64)
+        self._evict(slots[slots >= 0])
+        _renew(self._on_host, ids_U, vectors_UD)
 
     def _admitted(self, ids_U: Tensor, counts: bool) -> Iterator[tuple[slice, np.ndarray]]:
         """Bring rows to the device, as many at a time as it holds, and yield each part's slots."""
@@ -146,3 +155,31 @@ class CachedStore(TableMemory):
 
     def _indices(self, slots: np.ndarray) -> Tensor:
         return torch.from_numpy(slots).to(self.table.device)
+
+
+class MappedRows(TableMemory):
+    """Rows that stay in their files, and can only be read. A run has every `step`th key from its first."""
+
+    def __init__(self, runs: Sequence[tuple[int, int, Tensor]], width: int, device: torch.device) -> None:
+        super().__init__(0, width, device, None, 0.0)
+        self._runs = [(first, step, vectors.numpy()) for first, step, vectors in runs]
+        self._spans = np.array([(first, first + step * len(rows)) for first, step, rows in self._runs])
+
+    def read(self, ids_M: Tensor) -> Tensor:
+        """The ids ascend."""
+        ids, found = ids_M.cpu().numpy(), np.empty((len(ids_M), self.table.shape[1]), np.float32)
+        for (first, step, vectors), (low, high) in zip(
+            self._runs, ids.searchsorted(self._spans), strict=True
+        ):
+            if low < high:
+                rows, rests = np.divmod(ids[low:high] - first, step)
+                found[low:high][rests == 0] = vectors[rows[rests == 0]]
+        return torch.from_numpy(found).to(self.table.device)
+
+
+def _renew(tensors: Mapping[str, Tensor], ids_U: Tensor, vectors_UD: Tensor) -> None:
+    for key, tensor in tensors.items():
+        if key == VECTORS:
+            tensor.index_copy_(0, ids_U, vectors_UD)
+        else:
+            tensor.index_fill_(0, ids_U, 0)

@@ -18,6 +18,8 @@ class EmbeddingTable:
             the weights' magnitudes) or "sqrtn" (by their Euclidean norm). Unset, each row has one id.
         input: The name of its ids in a batch, where several tables share them. Unset, the table's own name.
         init_scale: The standard deviation of the first vectors.
+        shares: The name of a table of the same size, whose rows this one reads and trains in place of its
+            own.
     """
 
     rows: int
@@ -26,6 +28,7 @@ class EmbeddingTable:
     pooling: str | None = None
     input: str | None = None
     init_scale: float = 0.01
+    shares: str | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -35,6 +38,7 @@ class EmbeddingTable:
             if self.pooling is None
             else checks.check_choice(self.pooling, "pooling", POOLINGS),
             "input": None if self.input is None else checks.check_text(self.input, "input"),
+            "shares": None if self.shares is None else checks.check_text(self.shares, "shares"),
             "init_scale": checks.check_number(self.init_scale, "init_scale"),
         }
         for name, value in checked.items():

@@ -273,7 +273,8 @@ class Converter:
 
     def __call__(self, batch: pa.RecordBatch, first_row: int | None = None) -> RowRun:
         if self._transform is not None:
-            return _transformed(self._transform(batch), batch.num_rows)
+            place = {"first_row": first_row} if getattr(self._transform, "takes_first_row", False) else {}
+            return _transformed(self._transform(batch, **place), batch.num_rows)
         if first_row is not None:
             self._seen = first_row
         if self._names is None:

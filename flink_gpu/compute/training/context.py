@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -14,14 +14,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from flink_gpu.compute.fitting.reports import Progress, Reporter
 from flink_gpu.compute.training import checkpoints, state
-from flink_gpu.compute.training.batching import Batch, Transform
+from flink_gpu.compute.training.batching import Batch, RowRun, Transform
 from flink_gpu.compute.training.lockstep import Lockstep
 from flink_gpu.compute.training.offload import Offload
 from flink_gpu.compute.training.parallel import GradientWeights
 from flink_gpu.compute.training.persisted_input import StoredInput
 from flink_gpu.compute.training.position import Mark, Position
+from flink_gpu.compute.training.recovering import Recovering
 from flink_gpu.compute.training.steps import BatchOptions, StepRows
-from flink_gpu.compute.training.streamed_input import StreamedInput
+from flink_gpu.compute.training.streamed_input import Checkpointing, StreamedInput
+from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.gang import Gang
 from flink_gpu.distributed.torch_internals import is_sharded, unwrap
 from flink_gpu.errors import UsageError
@@ -29,13 +31,15 @@ from flink_gpu.storage.paths import AnyPath
 
 # The name of the persisted table among a gang's inputs.
 INPUT = "table"
+OTHER_TABLE = "table:"
+"""Begins the names of the further tables."""
 
 
 class Batches(IterableDataset):
     """What `ctx.batches` returns. Each iteration over it is one pass."""
 
-    def __init__(self, context: Context, options: BatchOptions) -> None:
-        self._context = context
+    def __init__(self, context: Context, options: BatchOptions, table: StoredInput | None = None) -> None:
+        self._context, self._table = context, table
         self._options = options
 
     def __iter__(self) -> Iterator[Batch]:
@@ -43,11 +47,13 @@ class Batches(IterableDataset):
             raise UsageError(
                 "ctx.batches already prefetches. Iterate over it directly, or set num_workers=0."
             )
+        if self._table is not None:
+            return self._context._side_pass(self._table, self._options)
         return self._context._begin_pass(self._options)
 
     def __len__(self) -> int:
         """The number of batches in a whole pass over a persisted table."""
-        source = self._context._input
+        source = self._table or self._context._input
         if isinstance(source, StreamedInput):
             raise TypeError(
                 "Streamed input has no length until it ends. Train on gpu.persist(table) for one."
@@ -79,6 +85,7 @@ class Context:
         trial: Mapping[str, Any] | None = None,
         resumes_after: int = 0,
         announces_resume: bool = False,
+        batches_on_host: bool = False,
     ) -> None:
         """Only checkpoints with a number above `resumes_after` are resumed."""
         self.rank = gang.rank
@@ -101,8 +108,21 @@ class Context:
         self._weights = GradientWeights()
         self._offloads: list[Offload] = []
         self._open_pass: weakref.ref[Generator[Batch, None, None]] | None = None
-        self.reporter = Reporter(self.rank, gang.emit, self._progress)
+        self.reporter = Reporter(
+            self.rank, gang.emit, self._progress, gang.recovery.gauges if gang.recovery else None
+        )
         self._lockstep = Lockstep(self.group, self.reporter.warn)
+        self._batch_device = torch.device("cpu") if batches_on_host else self.device
+        # All ranks know these tables' steps beforehand, so they need no votes, and may read them within a
+        # pass.
+        self._tables = {
+            name.removeprefix(OTHER_TABLE): StoredInput(
+                share, self.rank, self.world_size, self.device, Lockstep(Group(), self.reporter.warn)
+            )
+            for name, share in gang.inputs.items()
+            if name.startswith(OTHER_TABLE)
+        }
+        self._recovering: Recovering | None = None
         self._input: StoredInput | StreamedInput
         if INPUT in gang.inputs:
             self._input = StoredInput(
@@ -111,7 +131,15 @@ class Context:
             self.total_rows = self._input.total_rows
         else:
             assert gang.stream is not None
-            self._input = StreamedInput(gang.stream, self.rank, self.device, self._lockstep)
+            checkpointing = None
+            if gang.recovery is not None:
+                self._recovering = Recovering(
+                    gang.recovery, self.group, lambda: self._place(self._position.mark())
+                )
+                checkpointing = Checkpointing(gang.recovery, self._recovering.save)
+            self._input = StreamedInput(
+                gang.stream, self.rank, self._batch_device, self._lockstep, checkpointing
+            )
         state.seed_generators(seed)
 
     @property
@@ -138,6 +166,7 @@ class Context:
         prefetch: int = 4,
         synchronized: bool = True,
         transform: Transform | None = None,
+        table: str | None = None,
     ) -> Batches:
         """The input as batches of at most `size` rows a rank: dicts from column name to tensor.
 
@@ -154,6 +183,8 @@ class Context:
             synchronized: False gives this rank its own rows at its own pace, for a loop without collectives.
             transform: Makes what batches hold from a `pyarrow.RecordBatch`, on the prefetching thread: a
                 dict with a NumPy array, or the values and offsets of lists, for each name.
+            table: One of the run's `tables`, to read instead. Its batches are no steps, and a pass over it
+                may lie within another.
         """
         options = BatchOptions(
             size=size,
@@ -165,7 +196,12 @@ class Context:
             synchronized=synchronized,
             transform=transform,
         )
-        return Batches(self, options)
+        if table is not None and table not in self._tables:
+            raise UsageError(
+                f"The run has no table {table!r}. Pass it as tables={{{table!r}: ...}}. It has "
+                f"{list(self._tables)}."
+            )
+        return Batches(self, options, None if table is None else self._tables[table])
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but without the epochs that were complete at the resumed checkpoint."""
@@ -224,8 +260,7 @@ class Context:
         left early is continued by a resumed run.
         """
         mark = min(self._lockstep.gather(self._position.mark()))
-        position = {"input": self._position.save(mark), "generators": state.generator_states(self.device)}
-        values = {**values, checkpoints.POSITION: position}
+        values = {**values, checkpoints.POSITION: self._place(mark)}
         folder = checkpoints.save(self.folder, self.rank, values, self._lockstep.gather)
         self._resting = None if self._position.is_in_pass else (folder, mark)
         return folder
@@ -236,10 +271,14 @@ class Context:
         Objects among `values` are loaded in place. Other values are defaults. The result holds every saved
         value that was not loaded into an object, or else its default. Where the number of ranks has changed,
         an object with `load_shards` is given every rank's state through that.
+
+        On an unbounded table it continues from Flink's checkpoint, and each later one saves the objects and
+        what the result then holds.
         """
         result = {name: value for name, value in values.items() if not state.has_state(value)}
-        checkpoint = checkpoints.latest(self.folder, self._resumes_after)
-        if checkpoint is None:
+        if self._recovering is not None:
+            self._recovering.track({name: values[name] for name in values if name not in result}, result)
+        if (checkpoint := self.resumable()) is None:
             return result
         rank = self.rank % len(checkpoint.ranks)
         names = checkpoint.names(rank)
@@ -263,7 +302,7 @@ class Context:
                 f"{self.world_size} workers resume a checkpoint of {len(checkpoint.ranks)}. "
                 "Values that differed between ranks are repeated or left out."
             )
-        if self.total_rows is None and self.attempt:
+        if self.total_rows is None and self.attempt and self._recovering is None:
             self.reporter.warn(
                 "Streamed input has no position, so after the restart the pipeline runs again."
             )
@@ -272,11 +311,28 @@ class Context:
             is_rewindable=self.total_rows is not None,
             has_epoch_ended=checkpoint.has_epoch_ended,
         )
-        self._resumed = checkpoint.folder, self.step
+        self._resumed = None if self._recovering else (checkpoint.folder, self.step)
         if self.rank == 0 and self._announces_resume:
-            self.reporter.warn(f"Resumed from {checkpoint.folder}, at step {self.step:,}.")
+            origin = "Flink's checkpoint" if self._recovering else checkpoint.folder
+            self.reporter.warn(f"Resumed from {origin}, at step {self.step:,}.")
         state.restore_generators(position["generators"], self.device)
         return result
+
+    def resumable(self) -> checkpoints.Checkpoint | None:
+        """The checkpoint that `resume` would take."""
+        return (
+            self._recovering.restored
+            if self._recovering
+            else checkpoints.latest(self.folder, self._resumes_after)
+        )
+
+    def on_checkpoint(self, listener: Callable[[], object]) -> None:
+        """Have all ranks call `listener` at each of Flink's checkpoints, and at the stream's end."""
+        if self._recovering is None:
+            raise UsageError(
+                "Flink takes checkpoints only of a run on an unbounded table. Call ctx.checkpoint."
+            )
+        self._recovering.listeners.append(listener)
 
     def log(
         self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **more: Any
@@ -302,10 +358,21 @@ class Context:
         self._end_pass()
         if isinstance(self._input, StreamedInput):
             self._input.close()
+        if self._recovering is not None:
+            self._recovering.close()
         self.reporter.close()
         self._weights.close()
         for offload in self._offloads:
             offload.close()
+
+    def _place(self, mark: Mark) -> dict[str, Any]:
+        return {"input": self._position.save(mark), "generators": state.generator_states(self.device)}
+
+    def _side_pass(self, table: StoredInput, options: BatchOptions) -> Iterator[Batch]:
+        with closing(table.steps(options, (self.seed, self.step), 0)) as steps:
+            for rows, sizes in steps:
+                if rows.count or options.synchronized:
+                    yield _batch_of(rows, sizes, options, self.device)
 
     def _begin_pass(self, options: BatchOptions) -> Iterator[Batch]:
         self._end_pass()
@@ -335,9 +402,7 @@ class Context:
                     self._position.advance(rows.count, total)
                     if not rows.count and not options.synchronized:
                         continue
-                    batch = rows.to_batch(self.device)
-                    if options.synchronized and rows.count * len(sizes) != total:
-                        batch.weight = rows.count * len(sizes) / total
+                    batch = _batch_of(rows, sizes, options, self._batch_device)
                     self._weights.set(batch.weight)
                     self._position.step += 1
                     yield batch
@@ -360,6 +425,9 @@ class Context:
     def _steps(self, options: BatchOptions) -> Generator[StepRows, None, None] | None:
         position = self._position
         if isinstance(self._input, StreamedInput):
+            if self._recovering is not None:
+                self._recovering.begin(self.reporter.warn)
+                self.reporter.announce_start()
             position.begin_pass({}, self.reporter.warn)
             return self._input.steps(options, (self.seed, self.rank, position.step))
         if not position.begin_pass(self._input.order(options, self.seed), self.reporter.warn):
@@ -371,6 +439,13 @@ class Context:
         fraction = at.rows_in_pass / self.total_rows if self.total_rows else None
         swapped = sum(offload.bytes_swapped for offload in self._offloads)
         return Progress(self.attempt, self.device_name, at.step, at.rows, at.passes, fraction, swapped)
+
+
+def _batch_of(rows: RowRun, sizes: Sequence[int], options: BatchOptions, device: torch.device) -> Batch:
+    batch = rows.to_batch(device)
+    if options.synchronized and rows.count * len(sizes) != sum(sizes):
+        batch.weight = rows.count * len(sizes) / sum(sizes)
+    return batch
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:

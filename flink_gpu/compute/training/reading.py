@@ -67,7 +67,7 @@ class Reader:
 
         def transform() -> RowRun:
             arrays = {name: column.arrow() for name, column in block.columns.items()}
-            return self._convert(pa.record_batch(arrays)).to_device(self._device)
+            return self._convert(pa.record_batch(arrays), block.first_row).to_device(self._device)
 
         first = part.first_row - block.first_row
         return block.kept(self._transform, transform, attrgetter("nbytes")).slice(first, first + part.rows)

@@ -7,7 +7,7 @@ The Java side is `algorithms/AlgorithmCall.java`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -45,6 +45,8 @@ class Outcome:
     """The columns that a model reads."""
     predicts: str | None = None
     """The SQL type that it gives for them."""
+    labels: Sequence[str] = ()
+    """Where it gives several values, what each predicts."""
 
 
 class CalledGang(Gang, Protocol):
@@ -94,6 +96,7 @@ class Call:
             return
         figures = {name: _plain(value) for name, value in outcome.figures.items()}
         receipt: dict[str, Any] = {"figures": figures, "inputs": outcome.inputs, "predicts": outcome.predicts}
+        receipt["labels"] = list(outcome.labels)
         for key, name in self._names.items():
             if name is not None:
                 self._publish(name, self._written[key])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,12 @@ from flink_gpu.compute import bundles
 from flink_gpu.errors import StorageError, UsageError
 from flink_gpu.runtime.batches import arrow_from_dense
 from flink_gpu.runtime.types import Schema, arrow_schema, schema_from_json
+from flink_gpu.storage.followed_models import FollowedModel, Predictor
 from flink_gpu.storage.paths import AnyPath, locate
+from flink_gpu.storage.table_rows import StoredRows
 from flink_gpu.worker.serving import SHARED_PATH, Columns
 
-Predictor = Callable[..., Any]
+_ANSWERS = "OUTPUT (answers ARRAY<STRING>, scores ARRAY<FLOAT>)"
 
 
 def _embeddings(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
@@ -45,6 +47,33 @@ def _embeddings(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.
     return _skipping_nulls(predict)
 
 
+def _best_answers(
+    folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device, k: int, known: StoredRows | None
+) -> Predictor:
+    from flink_gpu.compute.embeddings import jobs, model_files, predicting, requests, serving
+
+    model, kinds = model_files.open_model(folder), ["arrays of strings", "arrays of floats"][: len(outputs)]
+    given, asked = serving.asked_of(model, inputs)
+    are_names = checks.hold(inputs.values(), ["integers or strings"] * len(given))
+    if not (are_names and checks.hold(outputs.values(), kinds)):
+        raise UsageError(f"For its best answers, declare INPUT (head STRING, relation STRING) {_ANSWERS}.")
+    if known is not None:
+        requests.check_edge_columns(known.schema, "known")
+    others = predicting.known_edges(model, [] if known is None else [partial(jobs.read_pieces, known)], asked)
+    stage = serving.BestAnswers(model, list(inputs), others, checks.check_count(k, "k"), device)
+
+    def predict(*names: pa.Array) -> Any:
+        """A query without answers gets empty lists."""
+        best = stage.answers(*names)
+        offsets = pa.array(best.parents.searchsorted(np.arange(len(names[0]) + 1)), pa.int32())
+        lists = tuple(
+            pa.ListArray.from_arrays(offsets, each) for each in (best.names.cast(pa.string()), best.scores)
+        )
+        return lists if len(outputs) == 2 else lists[0]
+
+    return predict
+
+
 def _skipping_nulls(predict: Predictor) -> Predictor:
     def on_present(*columns: pa.Array) -> pa.Array:
         if not any(column.null_count for column in columns):
@@ -58,17 +87,15 @@ def _skipping_nulls(predict: Predictor) -> Predictor:
 
 
 def _recommender(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
-    from flink_gpu.compute.recommend import als_jobs, scoring
+    from flink_gpu.compute.recommend import als_jobs, serving
 
+    if (bundle := bundles.Bundle.read(folder)).format != bundles.ALS_FORMAT:
+        return serving.declared_predictor(bundle, arrow_schema(inputs), arrow_schema(outputs), device)
     if not checks.hold(outputs.values(), ["floats"]):
         raise UsageError(
             f"{folder} holds a recommender, which gives one score. Declare OUTPUT (score FLOAT)."
         )
-    bundle = bundles.Bundle.read(folder)
-    declare = (
-        als_jobs.declared_predictor if bundle.format == bundles.ALS_FORMAT else scoring.declared_predictor
-    )
-    return declare(bundle, arrow_schema(inputs), device)
+    return als_jobs.declared_predictor(bundle, arrow_schema(inputs), device)
 
 
 def _classifier(folder: AnyPath, inputs: Schema, outputs: Schema, device: torch.device) -> Predictor:
@@ -106,21 +133,45 @@ class TrainedModel:
     """A model that this project trained. The declared columns choose what it predicts."""
 
     def __init__(
-        self, path: str, version: str, inputs: Columns, outputs: Columns, device: torch.device
+        self,
+        path: str,
+        version: str,
+        inputs: Columns,
+        outputs: Columns,
+        device: torch.device,
+        refresh: float | None = None,
+        version_column: str | None = None,
+        k: int | None = None,
+        known: StoredRows | None = None,
     ) -> None:
-        folder = locate(path)
-        try:
-            manifest = json.loads((folder / "model.json").read_bytes())
-            opener = TRAINED.get(manifest.get("task")) or TRAINED[manifest["format"]]
-        except OSError as failure:
-            raise StorageError(
-                f"{folder} holds no trained model ({failure.strerror}). {SHARED_PATH}"
-            ) from None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise StorageError(
-                f"{folder / 'model.json'} is damaged, or is no model that this version of flink-gpu trains."
-            ) from None
-        self._predict = opener(folder, schema_from_json(inputs), schema_from_json(outputs), device)
+        folder, given, returned = locate(path), schema_from_json(inputs), schema_from_json(outputs)
+        place = list(returned).index(version_column) if version_column in returned else None
+        if version_column is not None and (place is None or returned.pop(version_column).dtype != np.int64):
+            raise UsageError(f"The version column {version_column!r} must be among the outputs, as a BIGINT.")
+
+        def load() -> Predictor:
+            opener = _opener_of(folder)
+            if opener is _embeddings and checks.hold([*returned.values()][:1], ["arrays of strings"]):
+                return _best_answers(folder, given, returned, device, 10 if k is None else k, known)
+            if k is not None or known is not None:
+                raise UsageError(
+                    f"'k' and 'known' are for a graph's best answers. Declare {_ANSWERS}, or remove them."
+                )
+            return opener(folder, given, returned, device)
+
+        self._predict = FollowedModel(folder, load, refresh, place)
 
     def __call__(self, *columns: Any) -> Any:
         return self._predict(*columns)
+
+
+def _opener_of(folder: AnyPath) -> Callable[[AnyPath, Schema, Schema, torch.device], Predictor]:
+    try:
+        manifest = json.loads((folder / "model.json").read_bytes())
+        return TRAINED.get(manifest.get("task")) or TRAINED[manifest["format"]]
+    except OSError as failure:
+        raise StorageError(f"{folder} holds no trained model ({failure.strerror}). {SHARED_PATH}") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise StorageError(
+            f"{folder / 'model.json'} is damaged, or is no model that this version of flink-gpu trains."
+        ) from None

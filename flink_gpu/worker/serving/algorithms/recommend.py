@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from flink_gpu.compute import bundles
+from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.recommend import als_files, scoring, tasks, trainer
-from flink_gpu.compute.recommend.config import TrainingConfig
-from flink_gpu.compute.recommend.labels import value_of
+from flink_gpu.compute.recommend.config import TowerConfig, TrainingConfig
+from flink_gpu.compute.recommend.labels import Label, labels_in, positives_of
+from flink_gpu.compute.recommend.learning import Learning, earlier_model
+from flink_gpu.compute.recommend.metrics import figures_of
 from flink_gpu.compute.recommend.network_files import Recommender
+from flink_gpu.compute.recommend.specs import History
 from flink_gpu.compute.training.context import INPUT
 from flink_gpu.errors import UsageError
 from flink_gpu.runtime.types import arrow_schema
@@ -38,36 +43,59 @@ def als(call: Call, *, users: str | None, items: str | None, **settings: Any) ->
 
 
 @algorithm("model", config=TrainingConfig, clears_card=True)
-def train_recommender(call: Call, **settings: Any) -> Outcome:
-    """Trains a network on labelled rows. The model gives the probability that a row is positive.
+def train_recommender(call: Call, *, history: Sequence[Sequence[str]] = (), **settings: Any) -> Outcome:
+    """Trains a network on labelled rows. The model gives a row's probability of a yes, or a number.
 
     Args:
-        model: The network: wide_deep, deepfm, dlrm or dcn_v2.
+        label: The column to predict, or several with commas between them.
+        positive: The labels' value that means yes.
+        categorical: Columns of strings, integers or lists of them.
+        history: Pairs of a column of lists and the categorical feature whose earlier values it holds.
+        model: The network: wide_deep (the default), deepfm, dlrm or dcn_v2.
     """
-    gang, request, schema = call.gang, call.request(settings), arrow_schema(call.schema())
-    validation = arrow_schema(call.schema("validation")) if "validation" in call.inputs else None
-    settings["positive"] = value_of(schema, settings["label"], settings["positive"])
-    learning = trainer.Learning.create(schema, validation, request, **settings)
-    gang.inputs[INPUT] = gang.inputs.pop("input")
-    description, files = trainer.train(gang, request, learning)
-    # Through the run's folder, since a collective would give every rank the whole model.
-    for name, content in files.items() if gang.rank else ():
-        with bundles.RECOMMENDERS.writing(gang.folder):
-            (gang.folder / f"part-{name}").write_bytes(content)
-    _, *others = gang.group.all_gather_objects(list(files))
-    if gang.rank:
+    request, schema = call.request(settings), arrow_schema(call.schema())
+    labels = settings["label"] = labels_in(schema, settings["label"])
+    settings["positive"] = positives_of(
+        schema, [n for n in labels if n not in settings["regression"]], settings["positive"]
+    )
+    if any(len(pair) != 2 for pair in history):
+        raise UsageError(
+            "Each history is a column of lists and a categorical feature, such as recent and item."
+        )
+    settings["categorical"] = [*settings["categorical"], *(History(*pair) for pair in history)]
+    model = _trained(call, request, Learning.create(schema, request, **settings))
+    if model is None:
         return Outcome()
-    files |= {name: (gang.folder / f"part-{name}").read_bytes() for names in others for name in names}
-    model = Recommender(bundles.Bundle(bundles.NETWORK_FORMAT, description, files)).check()
-    model.bundle.write(call.folder)
-    figures: dict[str, Any] = {"loss": [epoch.loss for epoch in model.history]}
-    for name in ("auc", "log_loss", "accuracy") if "validation" in call.inputs else ():
-        figures[f"validation_{name}"] = [getattr(epoch.validation, name, None) for epoch in model.history]
-    return Outcome(figures, tuple(model.features.columns), "FLOAT")
+    return Outcome(
+        _figures(model),
+        tuple(model.features.columns),
+        "DOUBLE" if settings["regression"] else "FLOAT",
+        labels if labels[1:] else (),
+    )
+
+
+@algorithm(
+    "model",
+    config=TowerConfig,
+    leaves_out=["model", "bottom", "cross_layers", "cross_rank"],
+    clears_card=True,
+)
+def two_tower(call: Call, *, user: Sequence[str] = (), item: Sequence[str] = (), **settings: Any) -> Outcome:
+    """Learns vectors for users and items from clicks. The model scores a pair, or gives either's vector.
+
+    Args:
+        user: The columns of the user's features, with that of the ids first.
+        item: The columns of the item's features, with that of the ids first.
+    """
+    request = call.request(settings)
+    model = _trained(
+        call, request, Learning.of_pairs(arrow_schema(call.schema()), request, user, item, **settings)
+    )
+    return Outcome() if model is None else Outcome(_figures(model), tuple(model.features.columns), "FLOAT")
 
 
 @algorithm("trained")
-def evaluate_recommender(call: Call, **settings: Any) -> Outcome:
+def evaluate_recommender(call: Call, *, positive: Any = None, **settings: Any) -> Outcome:
     """Measures a recommender network on labelled rows."""
     bundle = bundles.Bundle.read(call.folder)
     if bundle.format != bundles.NETWORK_FORMAT:
@@ -75,6 +103,25 @@ def evaluate_recommender(call: Call, **settings: Any) -> Outcome:
             f"{call.folder} holds an ALS model. Compare its ML_PREDICT with the ratings in a query."
         )
     features, schema = Recommender(bundle).check().features, arrow_schema(call.schema())
-    assert features.label is not None
-    label = scoring.label_for(features, schema, value_of(schema, features.label.column, settings["positive"]))
-    return Outcome(vars(scoring.evaluate(call.gang, bundle, label)))
+    labels = [each.column for each in getattr(features.label, "labels", ()) if isinstance(each, Label)]
+    evaluation = scoring.Evaluation.create(
+        features, schema, positives_of(schema, labels, positive), **settings
+    )
+    return Outcome(figures_of(evaluation(call.gang, bundle)))
+
+
+def _trained(call: Call, request: TrainingRequest, learning: Learning) -> Recommender | None:
+    """The first rank gets the model."""
+    learning.prepare(
+        request, arrow_schema(call.schema("validation")) if "validation" in call.inputs else None
+    )
+    call.gang.inputs[INPUT] = call.gang.inputs.pop("input")
+    trainer.train(call.gang, request, learning)
+    return None if call.gang.rank else earlier_model(call.folder)
+
+
+def _figures(model: Recommender) -> dict[str, Any]:
+    judged = [figures_of(epoch.validation) for epoch in model.history if epoch.validation]
+    names = [name for name in next(iter(judged), ()) if not name.startswith(("rows", "positives"))]
+    figures = {f"validation_{name}": [each[name] for each in judged] for name in names}
+    return {"loss": [epoch.loss for epoch in model.history]} | figures

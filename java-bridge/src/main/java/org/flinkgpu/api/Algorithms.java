@@ -200,6 +200,18 @@ public abstract class Algorithms {
     /** The positive value, where this table spells its two labels otherwise than training's. */
     public EvaluateRecommender positive(boolean value) { return with("positive", value); }
 
+    /** A column of numbers that say how much each row counts. */
+    public EvaluateRecommender weight(String value) { return with("weight", value); }
+
+    /**
+     * A column, such as the user, within whose groups the rows are ranked for {@code recall} and
+     * {@code ndcg}.
+     */
+    public EvaluateRecommender by(String value) { return with("by", value); }
+
+    /** How many of a group's best rows count for those. Unset, 10. */
+    public EvaluateRecommender k(long value) { return with("k", value); }
+
     /** The number of ranks. Unset, one for each GPU, up to the parallelism. */
     public EvaluateRecommender workers(long value) { return with("workers", value); }
 
@@ -614,7 +626,9 @@ public abstract class Algorithms {
     public TrainEmbeddings seed(long value) { return with("seed", value); }
   }
 
-  /** Trains a network on labelled rows. The model gives the probability that a row is positive. */
+  /**
+   * Trains a network on labelled rows. The model gives a row's probability of a yes, or a number.
+   */
   public TrainedModel trainRecommender(Table input, String folder, TrainRecommender settings)
       throws InterruptedException {
     return new TrainedModel((Gpu) this, folder, run("train_recommender", input, folder, settings));
@@ -624,9 +638,7 @@ public abstract class Algorithms {
   public static final class TrainRecommender extends Settings<TrainRecommender> {
     private TrainRecommender() { super(TrainRecommender::new); }
 
-    /**
-     * A column of booleans, of 0 and 1, or of any two values if {@code positive} is one of them.
-     */
+    /** The column to predict, or several with commas between them. */
     public static TrainRecommender label(String value) { return new TrainRecommender().with("label", value); }
 
     /** Columns of numbers or vectors. A bare name is normalised. */
@@ -644,22 +656,31 @@ public abstract class Algorithms {
      */
     public TrainRecommender buckets(long value) { return with("buckets", value); }
 
-    /** The label's value that means yes. */
+    /** The labels' value that means yes. */
     public TrainRecommender positive(String value) { return with("positive", value); }
 
-    /** The label's value that means yes. */
+    /** The labels' value that means yes. */
     public TrainRecommender positive(long value) { return with("positive", value); }
 
-    /** The label's value that means yes. */
+    /** The labels' value that means yes. */
     public TrainRecommender positive(double value) { return with("positive", value); }
 
-    /** The label's value that means yes. */
+    /** The labels' value that means yes. */
     public TrainRecommender positive(boolean value) { return with("positive", value); }
 
-    /** The network: wide_deep, deepfm, dlrm or dcn_v2. Unset, wide_deep. */
+    /** The labels that are numbers to predict. */
+    public TrainRecommender regression(String... value) { return with("regression", value); }
+
+    /** A column of numbers that say how much each row counts. */
+    public TrainRecommender weight(String value) { return with("weight", value); }
+
+    /** The network: wide_deep (the default), deepfm, dlrm or dcn_v2. */
     public TrainRecommender model(String value) { return with("model", value); }
 
-    /** Rows that are scored after each epoch. The epoch of the lowest log loss is kept. */
+    /**
+     * Rows that are scored after each epoch. The epoch of the lowest loss is kept. Unset, some rows
+     * of {@code table} are held out for that, unless {@code epochs} is set.
+     */
     public TrainRecommender validation(Table value) { return with("validation", value); }
 
     /**
@@ -667,6 +688,9 @@ public abstract class Algorithms {
      * Unset, false.
      */
     public TrainRecommender resume(boolean value) { return with("resume", value); }
+
+    /** A model's folder to start from. Its vocabularies grow by the table's new values. */
+    public TrainRecommender warmStart(String value) { return with("warm_start", value); }
 
     /** The number of ranks. Unset, one for each GPU, up to the parallelism. */
     public TrainRecommender workers(long value) { return with("workers", value); }
@@ -679,6 +703,9 @@ public abstract class Algorithms {
      * strategy decides.
      */
     public TrainRecommender restarts(long value) { return with("restarts", value); }
+
+    /** Pairs of a column of lists and the categorical feature whose earlier values it holds. */
+    public TrainRecommender history(String[]... value) { return with("history", value); }
 
     /** Values in a feature's vector. Unset, 16. */
     public TrainRecommender dim(long value) { return with("dim", value); }
@@ -719,6 +746,9 @@ public abstract class Algorithms {
     /** The tables' step size. */
     public TrainRecommender sparseLearningRate(double value) { return with("sparse_learning_rate", value); }
 
+    /** Share of the rows that judge each epoch, where there is no validation table. */
+    public TrainRecommender holdout(double value) { return with("holdout", value); }
+
     /** Stop after this many epochs without a lower validation loss. */
     public TrainRecommender patience(long value) { return with("patience", value); }
 
@@ -739,5 +769,100 @@ public abstract class Algorithms {
 
     /** Seed of the first weights and the shuffles. Unset, 0. */
     public TrainRecommender seed(long value) { return with("seed", value); }
+  }
+
+  /**
+   * Learns vectors for users and items from clicks. The model scores a pair, or gives either's
+   * vector.
+   */
+  public TrainedModel twoTower(Table input, String folder, TwoTower settings)
+      throws InterruptedException {
+    return new TrainedModel((Gpu) this, folder, run("two_tower", input, folder, settings));
+  }
+
+  /** The settings of {@link #twoTower}. */
+  public static final class TwoTower extends Settings<TwoTower> {
+    public TwoTower() { super(TwoTower::new); }
+
+    /** The columns of the user's features, with that of the ids first. */
+    public TwoTower user(String... value) { return with("user", value); }
+
+    /** The columns of the item's features, with that of the ids first. */
+    public TwoTower item(String... value) { return with("item", value); }
+
+    /** Rows that are scored after each epoch. The epoch of the lowest loss is kept. */
+    public TwoTower validation(Table value) { return with("validation", value); }
+
+    /** Go on from any checkpoint in {@code output}, on the same rows. Unset, false. */
+    public TwoTower resume(boolean value) { return with("resume", value); }
+
+    /** A model's folder to start from. Its vocabularies grow by the table's new values. */
+    public TwoTower warmStart(String value) { return with("warm_start", value); }
+
+    /** The number of ranks. Unset, one for each GPU, up to the parallelism. */
+    public TwoTower workers(long value) { return with("workers", value); }
+
+    /** auto, cpu, cuda or cuda:N. Unset, the option {@code gpu.device}. */
+    public TwoTower device(String value) { return with("device", value); }
+
+    /** How often all ranks start again after a failure. Unset, Flink's restart strategy decides. */
+    public TwoTower restarts(long value) { return with("restarts", value); }
+
+    /** Values in a feature's vector, and in a user's or an item's. Unset, 128. */
+    public TwoTower dim(long value) { return with("dim", value); }
+
+    /** Widths of each tower's hidden layers. */
+    public TwoTower hidden(int... value) { return with("hidden", value); }
+
+    /** Share of hidden units dropped in a step. Unset, 0.0. */
+    public TwoTower dropout(double value) { return with("dropout", value); }
+
+    /** Penalty on the squared vectors that a row uses. Unset, 0.0. */
+    public TwoTower l2(double value) { return with("l2", value); }
+
+    /** Passes over the table. */
+    public TwoTower epochs(long value) { return with("epochs", value); }
+
+    /** Rows in a step, over all workers. */
+    public TwoTower batchSize(long value) { return with("batch_size", value); }
+
+    /** Draw the rows in a new order in each epoch. Unset, true. */
+    public TwoTower shuffle(boolean value) { return with("shuffle", value); }
+
+    /** Adam's step size, for the dense layers. Unset, 0.001. */
+    public TwoTower learningRate(double value) { return with("learning_rate", value); }
+
+    /** The tables' update rule. One of adagrad, rowwise_adagrad, adam, sgd. Unset, adagrad. */
+    public TwoTower sparseOptimizer(String value) { return with("sparse_optimizer", value); }
+
+    /** The tables' step size. */
+    public TwoTower sparseLearningRate(double value) { return with("sparse_learning_rate", value); }
+
+    /** Share of the rows that judge each epoch, where there is no validation table. */
+    public TwoTower holdout(double value) { return with("holdout", value); }
+
+    /** Stop after this many epochs without a lower validation loss. */
+    public TwoTower patience(long value) { return with("patience", value); }
+
+    /** Steps between checkpoints within an epoch. */
+    public TwoTower checkpointEvery(long value) { return with("checkpoint_every", value); }
+
+    /** Tables of at least this many rows are sharded over the workers. Unset, 2048. */
+    public TwoTower shardRows(long value) { return with("shard_rows", value); }
+
+    /** Device memory for a worker's tables, such as 4gb. */
+    public TwoTower deviceBudget(String value) { return with("device_budget", value); }
+
+    /** Of the dense layers on a GPU. One of bf16, tf32, fp32. Unset, bf16. */
+    public TwoTower gpuPrecision(String value) { return with("gpu_precision", value); }
+
+    /** Replay a built-in network's steps as a CUDA graph. Unset, true. */
+    public TwoTower cudaGraph(boolean value) { return with("cuda_graph", value); }
+
+    /** Seed of the first weights and the shuffles. Unset, 0. */
+    public TwoTower seed(long value) { return with("seed", value); }
+
+    /** What the cosines are divided by before the softmax. Unset, 0.14. */
+    public TwoTower temperature(double value) { return with("temperature", value); }
   }
 }

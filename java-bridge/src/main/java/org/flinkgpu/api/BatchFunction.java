@@ -1,9 +1,11 @@
 package org.flinkgpu.api;
 
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
+import org.apache.flink.table.api.DataTypes;
 import org.apache.flink.table.types.DataType;
 import org.apache.flink.table.types.logical.RowType;
 import org.apache.flink.table.types.logical.VarCharType;
@@ -14,6 +16,7 @@ import org.flinkgpu.sql.calls.Batching;
 import org.flinkgpu.sql.calls.Placement;
 import org.flinkgpu.sql.calls.Plans;
 import org.flinkgpu.sql.calls.Stage;
+import org.flinkgpu.sql.models.Following;
 import org.flinkgpu.sql.models.ModelFile;
 
 /**
@@ -37,6 +40,7 @@ public final class BatchFunction {
   private boolean keep;
   private String uid;
   private Batching batching = Batching.DEFAULT;
+  private Following following = Following.NONE;
   private Placement placement = Placement.on(null);
 
   private BatchFunction(String target, ModelFile file) {
@@ -140,6 +144,16 @@ public final class BatchFunction {
     return this;
   }
 
+  /** Has a trained model move to a new version of its folder within this time. */
+  public BatchFunction refresh(Duration interval) {
+    return following(new Following(interval, following.versionColumn()));
+  }
+
+  /** Adds a BIGINT column, which holds the version of the trained model that scored each row. */
+  public BatchFunction versionColumn(String name) {
+    return following(new Following(following.refresh(), name)).output(name, DataTypes.BIGINT());
+  }
+
   /** Flink's uid for its operator. */
   public BatchFunction uid(String id) {
     uid = id;
@@ -168,6 +182,7 @@ public final class BatchFunction {
         file == null
             ? Stage.python(target, library, inputs, returned, constants, keep)
             : file.stage("Model " + name(), target, read, returned, settings);
+    following.addTo(plain);
     Stage stage = plain.with(batching, new RowType(false, all));
     stage.requireNullableOutputs();
     return Plans.edited(
@@ -177,6 +192,14 @@ public final class BatchFunction {
   /** The target for messages and operators' names: a URI without its credentials and options. */
   private String name() {
     return target.replaceFirst("^(\\w+://)(?:[^?]*@)?([^?]*).*", "$1$2");
+  }
+
+  private BatchFunction following(Following other) {
+    if (file != ModelFile.TRAINED) {
+      throw GpuException.usage("Only a trained(...) model has versions. Remove the call.");
+    }
+    following = other;
+    return this;
   }
 
   private void requirePython(String setting) {

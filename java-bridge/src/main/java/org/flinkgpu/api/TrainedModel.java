@@ -13,6 +13,7 @@ public final class TrainedModel extends Figures {
   private final Gpu gpu;
   private final String folder;
   private final List<String> inputs = new ArrayList<>();
+  private final List<String> labels = new ArrayList<>();
   private final DataType prediction;
 
   TrainedModel(Gpu gpu, String folder, JsonNode receipt) {
@@ -22,6 +23,7 @@ public final class TrainedModel extends Figures {
     receipt.get("inputs").forEach(column -> inputs.add(column.asText()));
     String type = receipt.get("predicts").asText();
     prediction = DataTypes.of(LogicalTypeParser.parse(type, getClass().getClassLoader()));
+    receipt.path("labels").forEach(label -> labels.add(label.asText()));
   }
 
   public String folder() {
@@ -30,7 +32,8 @@ public final class TrainedModel extends Figures {
 
   /**
    * The table's columns, plus {@code output}: each row's cluster, coordinates, fitted value or
-   * score. It reads the columns that training did. Lazy, and fit for streams.
+   * score. It reads the columns that training did. Lazy, and fit for streams. Of several labels,
+   * each gets a column such as {@code score_clicked}.
    */
   public Table predict(Table table, String output) {
     return gpu.mapBatches(table, function(output));
@@ -38,8 +41,8 @@ public final class TrainedModel extends Figures {
 
   /** The same as a function, for {@link GpuStreams} or to choose its device. */
   public BatchFunction function(String output) {
-    return BatchFunction.trained(folder)
-        .inputs(inputs.toArray(String[]::new))
-        .output(output, prediction);
+    BatchFunction function = BatchFunction.trained(folder).inputs(inputs.toArray(String[]::new));
+    labels.forEach(label -> function.output(output + "_" + label, prediction));
+    return labels.isEmpty() ? function.output(output, prediction) : function;
   }
 }

@@ -41,6 +41,7 @@ public final class Jobs {
   // Made on the caller's thread, since each submission has a short-lived one.
   private final PipelineExecutorFactory embedded = EmbeddedExecutors.create();
   private final Configuration settings;
+  private final Configuration lastingSettings;
   private final ClassLoader loader;
   private final boolean isBorrowed;
   private BlobRequests blobRequests;
@@ -58,6 +59,7 @@ public final class Jobs {
     this.original = original;
     this.executors = Routing.executorsOf(original);
     this.settings = withoutRecovery(Routing.withRealTarget(settings));
+    this.lastingSettings = new Configuration(Routing.withRealTarget(settings));
     this.loader = loader;
     if (isBatch()) {
       this.settings.set(PipelineOptions.OBJECT_REUSE, true);
@@ -65,12 +67,23 @@ public final class Jobs {
     if (isEmbedded() && !settings.contains(RestOptions.BIND_ADDRESS)) {
       this.settings.set(RestOptions.BIND_ADDRESS, "127.0.0.1");
     }
+    lastingSettings.addAll(this.settings);
     // Nobody would read the result of a job whose client has died, and it may hold GPUs for days.
     if ("remote".equals(this.settings.get(DeploymentOptions.TARGET))
         && !settings.contains(DeploymentOptions.SHUTDOWN_IF_ATTACHED)) {
       this.settings.set(DeploymentOptions.SHUTDOWN_IF_ATTACHED, true);
       this.settings.set(DeploymentOptions.ATTACHED, true);
     }
+  }
+
+  /** The settings of a job that takes checkpoints, and may outlive its client. */
+  Configuration lastingSettings() {
+    return new Configuration(lastingSettings);
+  }
+
+  /** Whether the program may be run again after a failover, while its jobs go on. */
+  public boolean isApplication() {
+    return application().isPresent();
   }
 
   /** A copy of the jobs' settings. */
@@ -141,7 +154,7 @@ public final class Jobs {
     return Targets.isEmbedded(settings);
   }
 
-  boolean isBatch() {
+  public boolean isBatch() {
     return settings.get(ExecutionOptions.RUNTIME_MODE) == RuntimeExecutionMode.BATCH;
   }
 

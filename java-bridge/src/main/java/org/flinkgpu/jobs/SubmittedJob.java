@@ -35,7 +35,11 @@ final class SubmittedJob implements AutoCloseable {
 
   /** Waits until the cluster has the job, and throws its refusal. */
   JobID id() throws ExecutionException, InterruptedException {
-    return client.get().getJobID();
+    return client().getJobID();
+  }
+
+  JobClient client() throws ExecutionException, InterruptedException {
+    return client.get();
   }
 
   /** Whether the job ended, well or badly, within the time. */

@@ -18,7 +18,7 @@ import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
 
 /** One rank of a gang. It introduces the ranks to one another through the JobManager. */
-final class GangOperator extends FeedOperator {
+class GangOperator extends FeedOperator {
   private static final long serialVersionUID = 1L;
   private static final long LONGEST_PAUSE_MILLIS = 20;
 

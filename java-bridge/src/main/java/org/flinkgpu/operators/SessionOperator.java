@@ -47,8 +47,13 @@ abstract class SessionOperator extends AbstractStreamOperator<RowData>
   @Override
   public void open() throws Exception {
     super.open();
-    session = Session.open(spec, inputType, TaskIdentity.of(getRuntimeContext()), this);
+    session = Session.open(opened(), inputType, TaskIdentity.of(getRuntimeContext()), this);
     SessionMetrics.register(getMetricGroup(), session);
+  }
+
+  /** The spec of this subtask's session. */
+  SessionSpec opened() {
+    return spec;
   }
 
   @Override

@@ -18,6 +18,7 @@ import org.apache.flink.streaming.api.transformations.OneInputTransformation;
 import org.apache.flink.streaming.api.transformations.PartitionTransformation;
 import org.apache.flink.streaming.api.transformations.PhysicalTransformation;
 import org.apache.flink.streaming.runtime.partitioner.GlobalPartitioner;
+import org.apache.flink.streaming.runtime.partitioner.RebalancePartitioner;
 import org.apache.flink.table.data.GenericRowData;
 import org.apache.flink.table.data.RowData;
 import org.apache.flink.table.data.StringData;
@@ -137,6 +138,21 @@ public final class Sessions {
     ((PhysicalTransformation<?>) ranked.getTransformation())
         .setSupportsConcurrentExecutionAttempts(false);
     return ranked;
+  }
+
+  /** The ranks of a gang that takes checkpoints. */
+  public static DataStream<RowData> streamGang(
+      DataStream<RowData> input, SessionSpec spec, int ranks) {
+    // A barrier that overtook the end of the input would reach only some of the ranks in time.
+    RebalancePartitioner<RowData> inTurn = new RebalancePartitioner<>();
+    inTurn.disableUnalignedCheckpoints();
+    Transformation<RowData> dealt =
+        new PartitionTransformation<>(input.getTransformation(), inTurn);
+    return attach(
+        new DataStream<>(input.getExecutionEnvironment(), dealt),
+        new StreamGangOperator(spec, rowType(input)),
+        spec.receivedType(),
+        ranks);
   }
 
   public static RowType rowType(DataStream<RowData> rows) {

@@ -291,6 +291,11 @@ public final class TableBridge {
     }
   }
 
+  public static boolean ends(DataStream<RowData> rows) {
+    return rows.getTransformation().getTransitivePredecessors().stream()
+        .noneMatch(TableBridge::isUnbounded);
+  }
+
   /** What runs jobs of their own with the settings as they are now. */
   public Jobs jobs() {
     return jobs(Plans.clientNeeds(tables.getConfig()).toString());

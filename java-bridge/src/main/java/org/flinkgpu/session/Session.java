@@ -4,13 +4,16 @@ import java.io.IOException;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.ArrayDeque;
+import java.util.HashSet;
 import java.util.Objects;
+import java.util.Set;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Consumer;
 import java.util.stream.Stream;
 import org.apache.flink.core.memory.MemorySegment;
 import org.apache.flink.core.memory.MemorySegmentFactory;
 import org.apache.flink.metrics.Histogram;
+import org.apache.flink.runtime.execution.SuppressRestartsException;
 import org.apache.flink.runtime.metrics.DescriptiveStatisticsHistogram;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
@@ -53,6 +56,7 @@ public final class Session implements AutoCloseable {
   private final ArrayDeque<Integer> freeSlots = new ArrayDeque<>();
   private final Histogram latency = new DescriptiveStatisticsHistogram(LATENCY_WINDOW);
   private final int smallestExactBatch;
+  private final Set<String> finalErrors = new HashSet<>();
   private Consumer<JsonNode> onMetrics = latest -> {};
   private TaskIdentity task;
   private WorkerLog log;
@@ -218,6 +222,17 @@ public final class Session implements AutoCloseable {
     request(Json.message("flush"));
   }
 
+  /** Waits until a gang's rank has learned every row appended so far, and has saved its state. */
+  public void checkpoint(long id) throws Exception {
+    request(Json.message("checkpoint").put("id", id));
+  }
+
+  public void abortCheckpoint(long id) throws Exception {
+    if (!finished) {
+      send(Json.message("aborted").put("id", id), new byte[0]);
+    }
+  }
+
   /** Has a block or file source read the share that {@code ticket} names, to its end. */
   public void read(JsonNode ticket) throws Exception {
     request(Json.message("read").set("ticket", ticket));
@@ -257,6 +272,7 @@ public final class Session implements AutoCloseable {
     this.task = task;
     options = spec.options().orElse(GpuOptions.from(task.taskManager())).withAbsolutePaths();
     JsonNode plan = spec.plan();
+    plan.path("final_errors").forEach(kind -> finalErrors.add(kind.asText()));
     JsonNode grant = acquire(spec, plan.path("worker"), task);
     if (grant.path("announce").asBoolean()) {
       LOG.info("Running on {}: {}", grant.get("device").asText(), grant.get("reason").asText());
@@ -395,7 +411,13 @@ public final class Session implements AutoCloseable {
       log.awaitEnd();
     }
     if (lastWord.has("kind")) {
-      throw error(lastWord);
+      GpuException error = error(lastWord);
+      if (finalErrors.contains(error.kind())
+          || (!finalErrors.isEmpty() && lastWord.has("remedy"))) {
+        error.initCause(
+            new SuppressRestartsException(new Exception("A restart would fail alike.")));
+      }
+      throw error;
     }
     finished = true;
   }

@@ -41,6 +41,7 @@ public final class SessionMetrics {
     registerNumber(group, session, "deviceMemoryBytes");
     registerNumber(group, session, "workerPid");
     registerNumber(group, session, "tableVersion");
+    registerNumber(group, session, "modelVersion");
     group.histogram("latencyMillis", session.latency());
     Set<String> registered = new HashSet<>();
     session.observeMetrics(
@@ -70,7 +71,7 @@ public final class SessionMetrics {
         .forEach(card -> context.getLongCounter("gpu.cards." + card.asText()).add(1));
   }
 
-  /** A pandas UDF's own metric. Its path is JSON: groups, as names or pairs, and then its name. */
+  /** A metric of the user's code. Its path is JSON: groups, as names or pairs, then its name. */
   private static void registerOwn(MetricGroup operator, Session session, String path) {
     JsonNode parts = Json.parse(path);
     MetricGroup group = operator;

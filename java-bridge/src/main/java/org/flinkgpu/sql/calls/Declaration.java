@@ -1,6 +1,7 @@
 package org.flinkgpu.sql.calls;
 
 import java.io.UncheckedIOException;
+import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.stream.Collectors;
@@ -9,6 +10,7 @@ import org.apache.flink.configuration.ConfigOption;
 import org.apache.flink.configuration.ConfigOptions;
 import org.apache.flink.configuration.ReadableConfig;
 import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.JsonNode;
+import org.apache.flink.shaded.jackson2.com.fasterxml.jackson.databind.node.ObjectNode;
 import org.apache.flink.table.catalog.ResolvedCatalogModel;
 import org.apache.flink.table.catalog.ResolvedSchema;
 import org.apache.flink.table.types.logical.RowType;
@@ -16,6 +18,7 @@ import org.apache.flink.table.types.logical.VarCharType;
 import org.flinkgpu.GpuException;
 import org.flinkgpu.session.Json;
 import org.flinkgpu.session.SessionSpec;
+import org.flinkgpu.sql.models.Following;
 import org.flinkgpu.sql.models.ModelFile;
 
 /** The options of a model or function that SQL declares. docs/sql.md lists them. */
@@ -31,11 +34,19 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
   private static final ConfigOption<Boolean> ISOLATED = flag("isolated");
   private static final ConfigOption<Boolean> KEEP = flag("keep");
 
+  private static final ConfigOption<Duration> REFRESH =
+      ConfigOptions.key("refresh").durationType().noDefaultValue();
+  private static final ConfigOption<String> VERSION_COLUMN = text("version-column");
+  private static final ConfigOption<Integer> K = ConfigOptions.key("k").intType().noDefaultValue();
+  private static final ConfigOption<String> KNOWN = text("known");
+  private static final List<ConfigOption<?>> TRAINED_OPTIONS =
+      List.of(REFRESH, VERSION_COLUMN, K, KNOWN);
+
   public static final List<ConfigOption<?>> FUNCTION_OPTIONS =
       List.of(LIBRARY, CONSTANTS, KEEP, DEVICE, ISOLATED, CallOptions.BATCH_SIZE, ON_ERROR, UID);
 
   public static final List<ConfigOption<?>> MODEL_OPTIONS =
-      Stream.of(kinds(), FUNCTION_OPTIONS, List.of(ERROR_COLUMN))
+      Stream.of(kinds(), FUNCTION_OPTIONS, List.of(ERROR_COLUMN), TRAINED_OPTIONS)
           .<ConfigOption<?>>flatMap(List::stream)
           .toList();
 
@@ -66,7 +77,15 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
   /** Reads the files and settings anew for each job, since a Table may be executed many times. */
   public SessionSpec session(ReadableConfig settings) {
     SessionSpec spec = Plans.call(inputs, stage(settings), placement(), settings);
-    return Plans.edited(spec, plan -> plan.put("uid", options.get(UID)));
+    return Plans.edited(
+        spec,
+        plan -> {
+          plan.put("uid", options.get(UID));
+          if (options.get(KNOWN) != null) {
+            ObjectNode tables = ((ObjectNode) plan.get("stages").get(0)).putObject("tables");
+            tables.putObject("known").put("name", options.get(KNOWN)).putArray("declared");
+          }
+        });
   }
 
   /** Throws where the options do not fit together. */
@@ -121,6 +140,10 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
                   .collect(Collectors.joining(", "))));
     }
     ConfigOption<String> kind = given.get(0);
+    boolean isTrained = kind.key().equals(ModelFile.TRAINED.option());
+    if (!isTrained) {
+      refuse(TRAINED_OPTIONS, ModelFile.TRAINED.option());
+    }
     if (kind == FUNCTION) {
       return Stage.python(
           options.get(FUNCTION),
@@ -130,15 +153,23 @@ public record Declaration(String name, ReadableConfig options, RowType inputs, R
           constants(),
           options.get(KEEP));
     }
-    for (ConfigOption<?> option : List.of(LIBRARY, CONSTANTS, KEEP)) {
+    refuse(List.of(LIBRARY, CONSTANTS, KEEP), FUNCTION.key());
+    Stage stage =
+        ModelFile.named(kind.key()).stage(name, options.get(kind), inputs, returned, settings);
+    new Following(options.get(REFRESH), options.get(VERSION_COLUMN)).addTo(stage);
+    options.getOptional(K).ifPresent(k -> ((ObjectNode) stage.constants()).put("k", k));
+    return stage;
+  }
+
+  private void refuse(List<ConfigOption<?>> refused, String owner) {
+    for (ConfigOption<?> option : refused) {
       if (options.getOptional(option).isPresent()) {
         throw GpuException.usage(
             String.format(
-                "%s has the option '%s', which only goes with 'function'. Remove it.",
-                name, option.key()));
+                "%s has the option '%s', which only goes with '%s'. Remove it.",
+                name, option.key(), owner));
       }
     }
-    return ModelFile.named(kind.key()).stage(name, options.get(kind), inputs, returned, settings);
   }
 
   private JsonNode constants() {

@@ -1,0 +1,1 @@
+"""Training a recommender on a stream, whose ids come and go, and publishing its versions."""
