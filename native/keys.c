@@ -95,16 +95,23 @@ void hash_to_rows(const uint64_t* keys, int64_t count, uint64_t buckets, int64_t
   for (int64_t index = 0; index < count; index++) rows[index] = (int32_t)(first_row + mix(keys[index]) % buckets);
 }
 
+static inline int64_t bucket_of(uint64_t hash, int64_t first_bucket, int64_t buckets) {
+  return 8 * (first_bucket + (int64_t)((hash >> 32) * buckets >> 32));
+}
+
 // A key may lie in either of two buckets of eight places. One that does not gets its low bits as its place.
 void find_in_buckets(const uint64_t* keys, int64_t count, const uint64_t* held, int64_t first_bucket,
                      int64_t buckets, int64_t low_bits, int64_t* places, int64_t threads) {
+  const int64_t ahead = 16;
+#pragma omp parallel for num_threads(threads) if (count > 16384)
   for (int64_t index = 0; index < count; index++) {
+    if (index + ahead < count) __builtin_prefetch(held + bucket_of(keys[index + ahead], first_bucket, buckets));
     const uint64_t key = keys[index], hashes[2] = {key, key * 0x9E3779B97F4A7C15u};
-    int64_t place = key & low_bits;
-    for (int choice = 0; choice < 2 && key; choice++) {
-      const int64_t first = 8 * (first_bucket + (int64_t)((hashes[choice] >> 32) * buckets >> 32));
-      for (int64_t at = first; at < first + 8; at++) place = held[at] == key ? at : place;
+    int64_t place = 0;
+    for (int choice = 0; choice < 2 && key && !place; choice++) {
+      const int64_t first = bucket_of(hashes[choice], first_bucket, buckets);
+      for (int64_t at = first; at < first + 8; at++) place |= held[at] == key ? at : 0;
     }
-    places[index] = place;
+    places[index] = place ? place : (int64_t)(key & low_bits);
   }
 }

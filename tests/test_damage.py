@@ -90,6 +90,7 @@ def linear(path):
         ("classifier-v1", classifier),
         ("embedding-graph-v1", graph),
         ("recommender-v1", recommender),
+        ("stream-recommender-v2", recommender),
         ("als-v1", recommender),
         ("pca-v1", linear),
     ],

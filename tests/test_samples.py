@@ -72,6 +72,13 @@ def test_embeddings_and_their_checkpoint_of_format_1(tmp_path):
     torch.testing.assert_close(resumed.entities_ED, train_embeddings(3).entities_ED, rtol=0, atol=1e-3)
 
 
+def test_undirected_embeddings_of_format_1():
+    model = gpu.embeddings.load(SAMPLES / "undirected-embeddings-v1")
+    names, vectors = model.to_numpy()
+    assert (names, model.config.directed, model.config.smoothing) == (list("abcde"), False, 1)
+    np.testing.assert_allclose(vectors[0], [-0.00090406, 0.00030635], atol=1e-8)
+
+
 def train_embeddings(epochs, **arguments):
     edges = pa.table({"head": list("abc"), "relation": list("rrs"), "tail": list("bca")})
     config = TrainingConfig(dim=2, epochs=epochs, fused=False)

@@ -1,15 +1,16 @@
 """Wide-and-deep recommenders: quality on Adult and MovieLens, and speed beside eager torch and pandas.
 
-    python -m benchmarks.recommend [quality training layer loading exchange] [--device cuda] [--quick]
+    python -m benchmarks.recommend [quality retrieval training layer loading exchange] [--device cuda]
+    [--quick]
 
-`quality` needs adult and ml-latest-small under FLINK_GPU_DATA. The other data is generated.
+`quality` and `retrieval` need adult and ml-latest-small under FLINK_GPU_DATA. The other data is generated.
 """
 
 import importlib
 
 from benchmarks import figures
 
-NAMES = ("quality", "training", "layer", "loading", "exchange")
+NAMES = ("quality", "retrieval", "training", "layer", "loading", "exchange")
 
 
 def main() -> None:

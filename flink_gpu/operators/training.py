@@ -71,7 +71,7 @@ def train(
     if check_flag(in_process, "in_process") and ((workers or 1) > 1 or restarts or timeout):
         raise UsageError("in_process runs one rank once. Leave out workers, restarts and timeout.")
     if is_unbounded:
-        with _started(table, loop, call, seed, tables, None) as job:
+        with _started(table, loop, call, seed, tables, savepoint=None, outlives_client=False) as job:
             return job.wait()
     with call.display:
         return run_training(table, loop, call, seed, tables=tables, in_process=in_process)
@@ -106,7 +106,9 @@ def start_training(
     call = TrainingCall(
         loop_request(output, resume, restarts), ProgressDisplay(progress, on_log), workers, device, timeout
     )
-    return _started(table, loop, call, check_seed(seed), tables, savepoint)
+    return _started(
+        table, loop, call, check_seed(seed), tables, savepoint=savepoint, outlives_client=output is not None
+    )
 
 
 def _started(
@@ -115,13 +117,13 @@ def _started(
     call: TrainingCall,
     seed: int,
     tables: Mapping[str, Table] | None,
-    savepoint: Location | None,
+    **options: Any,
 ) -> TrainingJob:
     def body(gang: Gang, request: TrainingRequest) -> bytes:
         return run_loop(gang, loop, seed=seed, folder=request.output)
 
     name, inputs = f"train({name_of(loop)})", _other_tables(tables)
-    return TrainingJob(name, call, body, table, savepoint=savepoint, inputs=inputs, load=load_result)
+    return TrainingJob(name, call, body, table, inputs=inputs, load=load_result, **options)
 
 
 def _ends(table: Table) -> bool:

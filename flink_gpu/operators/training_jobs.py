@@ -49,6 +49,7 @@ class TrainingJob:
         stream: Table,
         *,
         savepoint: Location | None,
+        outlives_client: bool,
         columns: Sequence[str] | None = None,
         inputs: Mapping[str, Table] | None = None,
         load: Callable[[Any], Any] | None = None,
@@ -81,7 +82,9 @@ class TrainingJob:
             options = _options(request, gang.store.path_of(gang.generation), savepoint)
             with flink_failures(name):
                 spec = bridge.spec(session, gang.blobs)
-                self._job = bridge.jvm.jobs.StreamGangJob(jobs, name, rows, spec, gang.ranks, *options)
+                self._job = bridge.jvm.jobs.StreamGangJob(
+                    jobs, name, rows, spec, gang.ranks, outlives_client, *options
+                )
             self._resources = stack.pop_all()
         try:
             self.id: str = bridge.wait(self._job.id(), name)

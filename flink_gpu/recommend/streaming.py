@@ -87,5 +87,11 @@ def train_stream(
         starting.refuse_to_replace(folder)
     body = partial(trainer.train, learning=learning)
     return TrainingJob(
-        "recommend.train_stream", call, body, stream, savepoint=savepoint, columns=learning.columns
+        "recommend.train_stream",
+        call,
+        body,
+        stream,
+        savepoint=savepoint,
+        outlives_client=True,
+        columns=learning.columns,
     )

@@ -34,6 +34,7 @@ SHORT_FORM = [
     ("write_parquet", "killed_client"),
     ("appending_stream", "killed_worker"),
     ("following_search", "killed_task_manager"),
+    ("recommender_on_a_stream", "killed_task_manager"),
 ]
 CASES = list(itertools.product(WORKLOADS, faults.FAULTS)) if SEED else SHORT_FORM
 

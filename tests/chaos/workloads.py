@@ -124,10 +124,10 @@ def streaming(environment, folder):
     return np.array(sorted([int(cell) for cell in line.split(",")] for line in lines))
 
 
-def numbers(t_env):
+def numbers(t_env, rows=ROWS):
     t_env.execute_sql(
         f"""CREATE TEMPORARY TABLE numbers (id BIGINT) WITH ('connector' = 'datagen',
-            'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '{ROWS - 1}',
+            'fields.id.kind' = 'sequence', 'fields.id.start' = '0', 'fields.id.end' = '{rows - 1}',
             'rows-per-second' = '1000')"""
     )
 
@@ -225,6 +225,44 @@ def train(environment, folder):
     t_env = environment()
     with named(t_env, gpu.from_numpy(t_env, X), folder.name) as table:
         return gpu.train(table, loop, workers=2, restarts=3, output=folder)[0]
+
+
+@workload(expected=np.ones(ROWS))
+def train_on_a_stream(environment, folder):
+    def loop(ctx):
+        import torch
+
+        seen = ctx.resume(seen=torch.zeros(ROWS, dtype=torch.int64))["seen"]
+        for batch in ctx.batches(20):
+            counts = torch.bincount(batch["id"], minlength=ROWS)
+            torch.distributed.all_reduce(counts)
+            seen += counts
+            time.sleep(0.02)
+        return seen.numpy()
+
+    t_env = environment(1, streaming=True, config=CHECKPOINTS)
+    numbers(t_env)
+    output = folder / f"run-{len(list(folder.iterdir()))}"
+    with gpu.start_training(t_env.from_path("numbers"), loop, workers=2, output=output) as job:
+        return job.wait()[0]
+
+
+@workload(expected=np.array([2 * ROWS, ROWS, 1]))
+def recommender_on_a_stream(environment, folder):
+    """Each id comes twice, far apart, and only gets a row if neither event is lost."""
+    t_env = environment(1, streaming=True, config=CHECKPOINTS)
+    numbers(t_env, 2 * ROWS)
+    events = t_env.sql_query(
+        f"SELECT MOD(id, {ROWS}) AS item, MOD(id, 2) AS parity, MOD(id, 2) = 0 AS clicked FROM numbers"
+    )
+    output = folder / f"run-{len(list(folder.iterdir()))}"
+    features = {"categorical": ["item"], "dense": [gpu.recommend.Dense("parity")]}
+    settings = {"dim": 2, "hidden": [4], "batch_size": 20, "memory_budget": "64mb", "workers": 2}
+    with gpu.recommend.train_stream(events, "clicked", output=output, **features, **settings) as job:
+        job.wait()
+    figures = gpu.recommend.load(output).figures
+    # A candidate may lose its count to another one, but hardly ever.
+    return np.array([figures["events"], round(figures["ids"], -2), figures["recent_auc"] > 0.6])
 
 
 @workload()

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import subprocess
@@ -51,6 +52,22 @@ def test_train_takes_a_file_of_options_that_flags_override(home, trained):
 def test_eval_repeats_the_figure_from_the_stored_split(home, trained):
     metrics = json.loads(run("embed", "eval", "--config", home / "run.toml").stdout)
     assert metrics["edges"] == 24 and f"\nMRR {metrics['mrr']:.3f}" in trained
+
+
+@pytest.mark.flink
+def test_top_k_answers_a_file_of_queries_and_eval_takes_any_k(home, trained):
+    (home / "queries.csv").write_text("n,head,relation\n1,f1m1,kin\n2,007,kin\n")
+    rows = list(
+        csv.DictReader(
+            run("embed", "top-k", home / "model", home / "queries.csv", "-k", 2).stdout.splitlines()
+        )
+    )
+    best = [answer.id for answer in gpu.embeddings.load(home / "model").predict("f1m1", "kin", k=2)]
+    assert [(row["head"], row["tail"]) for row in rows] == [("f1m1", best[0]), ("f1m1", best[1]), ("007", "")]
+    assert (
+        json.loads(run("embed", "eval", "--config", home / "run.toml", "--hits", 43).stdout)["hits_at_43"]
+        == 1
+    )
 
 
 @pytest.mark.flink

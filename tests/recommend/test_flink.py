@@ -169,5 +169,16 @@ def test_the_commands_train_evaluate_and_predict(t_env, tmp_path, monkeypatch):
     scored = pq.read_table("scored")
     assert scored["code"].to_pylist() == ["01", "01", "02", "02"]
     assert figures["log_loss"] == pytest.approx(log_loss(np.array([0, 1, 0, 1]), scored["score"]), rel=1e-5)
+
+    (tmp_path / "days.csv").write_text("code,seen,price,worth\n" + "01,02|x,5,1\n02,,9,2\nx,01,7,1\n" * 9)
+    flags = "--label price --regression price --weight worth --epochs 2 --output prices"
+    run(
+        "train",
+        "days.csv",
+        *f"{flags} --categorical code --history seen=code --separator seen=| --dim 2".split(),
+    )
+    run("train", "days.csv", *f"{flags} --warm-start prices".split())
+    figures = json.loads(run("eval", "prices", "days.csv", "--json", "--by", "worth", "-k", 3))
+    assert figures["rmse"] < 2 and figures["groups"] == 2 and gpu.recommend.load("prices").config.dim == 2
     with pytest.raises(gpu.UsageError, match="--separator takes COLUMN=VALUE"):
         run("train", "train.csv", *flags.split(), "--separator", "other=;")

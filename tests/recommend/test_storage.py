@@ -48,6 +48,24 @@ def test_version_1_of_a_network_still_gives_its_scores():
     assert_allclose(served(SAMPLES / "recommender-v1", ROWS), EXPECTED, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("sample", "columns", "expected"),
+    [
+        ("recommender-v2", 4, [[0.692996, 0.399494, 0.634662], [18.28302, 28.99527, 15.62189]]),
+        ("two-tower-v2", 3, [[0.636464, -0.785296, 0.813589]]),
+        ("stream-recommender-v2", 3, [[0.731246, 0.447685, 0.609272]]),
+    ],
+)
+def test_version_2_of_a_network_still_gives_its_scores(sample, columns, expected):
+    rows = {"user": ["u1", None, "new"], "item": [2, 3, 99], "age": [31.0, None, 99.0]}
+    rows = pa.table(rows | {"recent": [[1, 2], None, []]}).select(range(columns))
+    outputs = [{"name": f"score_{at}", "type": "DOUBLE"} for at in range(len(expected))]
+    inputs = schema_to_json(schema_of(rows.schema))
+    model = TrainedModel(str(SAMPLES / sample), "", inputs, outputs, torch.device("cpu"))
+    found = model(*(column.combine_chunks() for column in rows.columns))
+    assert_allclose(found if len(expected) > 1 else [found], expected, rtol=1e-5)
+
+
 def test_version_1_of_als_still_gives_its_scores(tmp_path):
     gpu.recommend.load(SAMPLES / "als-v1").save(tmp_path)
     for folder in (SAMPLES / "als-v1", tmp_path):

@@ -14,6 +14,7 @@ from pyflink.table import Table
 from pyflink.util.java_utils import to_jarray
 
 import flink_gpu as gpu
+from flink_gpu.compute.recommend.metrics import figures_of
 from flink_gpu.operators.bridge import Bridge
 from tests.embeddings.reference import families
 from tests.sql.helpers import fresh, matrix_of, model, query, random_rows, vectors
@@ -61,7 +62,8 @@ class Fronts:
 
         name = {"kmeans": "KMeans", "pagerank": "PageRank"}.get(algorithm, camel(f"_{algorithm}"))
         typed = getattr(self.jvm.org.flinkgpu.api.Algorithms, name)
-        typed = typed if settings.keys() & {"k", "source", "label"} else typed()
+        has_required = algorithm != "evaluate_recommender" and settings.keys() & {"k", "source", "label"}
+        typed = typed if has_required else typed()
         for name, value in settings.items():
             typed = getattr(typed, camel(name))(self._java(value))
         self.last = getattr(self.gpu, camel(algorithm))(table._j_table, outputs[1], typed)
@@ -86,7 +88,7 @@ class Fronts:
         return [
             text
             for each in value
-            for text in self._texts(name, ",".join(each) if name == "crosses" else each)
+            for text in self._texts(name, ",".join(each) if name in ("crosses", "history") else each)
         ]
 
     def _java(self, value):
@@ -262,7 +264,7 @@ def test_recommender(fronts):
         served = fronts.served(folder, table, "who BIGINT, price DOUBLE", "score FLOAT")
         np.testing.assert_allclose(served, scores, atol=1e-6)
     np.testing.assert_allclose(fronts.predicted(table), scores, atol=1e-6)
-    metrics = {name: pytest.approx([value]) for name, value in vars(expected.evaluate(table)).items()}
+    metrics = {name: pytest.approx([value]) for name, value in figures_of(expected.evaluate(table)).items()}
     for _, figures in fronts.both("evaluate_recommender", table, folder):
         assert figures == metrics
 
@@ -270,6 +272,36 @@ def test_recommender(fronts):
         "train_recommender", table._name, folder, "label=stars", "positive=5", "categorical=`the, item`, who"
     )
     assert gpu.recommend.load(folder).features.columns == ["the, item", "who"]
+
+
+def test_several_labels_with_a_history_and_two_towers(fronts):
+    rows = np.arange(400)
+    columns = {"id": rows, "who": rows % 7, "item": rows % 5, "recent": [[row % 3] for row in rows]}
+    table = fronts.table(columns | {"liked": rows % 2, "seconds": rows % 5 * 1.5, "worth": rows % 3})
+    settings = {"regression": ["seconds"], "weight": "worth", "hidden": [4], "epochs": 1}
+    history = gpu.recommend.History("recent", "item")
+    expected = gpu.recommend.train(table, ["liked", "seconds"], categorical=["item", history], **settings)
+    named = {"label": "liked, seconds", "categorical": ["item"], "history": [["recent", "item"]]}
+    for folder, figures in fronts.both("train_recommender", table, **named, **settings):
+        assert figures["loss"] == pytest.approx([expected.history[0].loss])
+        outputs = {"a": "FLOAT", "b": "DOUBLE"}
+        served = gpu.predict(table, folder, inputs=["recent", "item"], outputs=outputs, version_column="v")
+        np.testing.assert_allclose(
+            gpu.to_numpy(served, "b", order_by="id"),
+            gpu.to_numpy(expected.predict(table), "score_seconds", order_by="id"),
+            atol=1e-5,
+        )
+    for _, figures in fronts.both("evaluate_recommender", table, folder, by="who", k=3):
+        assert figures["ndcg_liked"] == pytest.approx([expected.evaluate(table, by="who", k=3)["liked"].ndcg])
+
+    settings = {"user": ["who"], "item": ["item"], "dim": 4, "epochs": 1}
+    towers = gpu.recommend.two_tower(table, **settings)
+    for folder, _ in fronts.both("two_tower", table, **settings):
+        for side, column in ((towers.user_vectors, "who"), (towers.item_vectors, "item")):
+            served = fronts.served(folder, table, f"{column} BIGINT", "v ARRAY<FLOAT>")
+            np.testing.assert_allclose(
+                served.to_pylist(), gpu.to_numpy(side(table), "vector", order_by="id"), atol=1e-5
+            )
 
 
 def test_a_node_classifier_is_served_too(fronts):

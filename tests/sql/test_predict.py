@@ -266,6 +266,29 @@ def test_an_exported_program(streaming, device, tmp_path):
     np.testing.assert_allclose(result["y"].to_numpy(), expected, atol=1e-3 if device == "cuda" else 1e-6)
 
 
+def test_trained_embeddings_give_their_best_answers(streaming, tmp_path):
+    edges = families(2, 4)[0]
+    trained = gpu.embeddings.Model(trainer.train(edges, TrainingConfig(dim=8, epochs=1), torch.device("cpu")))
+    trained.save(tmp_path)
+    gpu.persist(gpu.from_arrow(streaming, edges), "known edges")
+    source = view(streaming, r=["kin", "kin", None], t=["f0m1", "nobody", "f0m1"])
+    columns = "relation STRING, tail STRING", "heads ARRAY<STRING>, scores ARRAY<FLOAT>"
+    name = model(streaming, *columns, trained=tmp_path, k=3, known="known edges")
+
+    result = query(streaming, predict(source, name, "r, t")).to_pydict()
+
+    names, scores = zip(*trained.predict(relation="kin", tail="f0m1", k=3, known=[edges]), strict=True)
+    assert result["heads"] == [list(names), [], []] and result["scores"][0] == pytest.approx(scores)
+    scorer = model(streaming, "h STRING", "v ARRAY<FLOAT>", trained=tmp_path, k=3)
+    with pytest.raises(UsageError, match="are for a graph's best answers"):
+        query(streaming, predict(source, scorer, "t"))
+    with pytest.raises(Exception, match="'refresh', which only goes with 'trained'"):
+        query(
+            streaming,
+            predict(source, model(streaming, "h STRING", "y INT", function="a:b", refresh="1 s"), "t"),
+        )
+
+
 def test_trained_embeddings_give_null_for_unknown_names(batch, device, tmp_path):
     edges = families(2, 4)[0]
     trained = trainer.train(edges, TrainingConfig(model="distmult", dim=8, epochs=1), torch.device("cpu"))

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -214,13 +215,16 @@ class EmbeddingLayer(nn.Module):
                 pieces.append({"table": name, "rows": rows[own], **parts})
         return pieces
 
-    def renew(self, rows: Tensor, generator: torch.Generator) -> None:
+    def renew(self, rows: Tensor, random: np.random.Generator) -> None:
         """Draw some `rows` of every table anew, as if they had never been trained."""
         for pack in self._packs:
             for name in pack.stored:
-                drawn = torch.randn(len(rows), pack.width, generator=generator) * self.tables[name].init_scale
+                # Uniform values of the same deviation are several times faster to draw than normal ones.
+                drawn = random.random((len(rows), pack.width), np.float32)
+                drawn -= 0.5
+                drawn *= self.tables[name].init_scale * 12**0.5
                 own, places = (held := pack.held(name)).find(rows)
-                pack.store.renew(places + held.first, drawn[own])
+                pack.store.renew(places + held.first, torch.from_numpy(drawn)[own])
 
     def load_pieces(self, pieces: Iterable[Shard], *, are_all: bool = True) -> None:
         """Take this rank's rows from pieces that ranks of any number made."""

@@ -179,7 +179,7 @@ class MappedRows(TableMemory):
 
 def _renew(tensors: Mapping[str, Tensor], ids_U: Tensor, vectors_UD: Tensor) -> None:
     for key, tensor in tensors.items():
-        if key == VECTORS:
-            tensor.index_copy_(0, ids_U, vectors_UD)
+        if tensor.is_cpu:  # NumPy copies whole rows, where torch goes value by value.
+            tensor.numpy()[ids_U.numpy()] = vectors_UD.numpy() if key == VECTORS else 0
         else:
-            tensor.index_fill_(0, ids_U, 0)
+            tensor[ids_U] = vectors_UD if key == VECTORS else 0

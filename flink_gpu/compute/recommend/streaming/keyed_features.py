@@ -28,17 +28,18 @@ class KeyedFeatures(Features):
 
     @staticmethod
     def with_rows(encoded: Mapping[str, Any], find: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-        lists = {
-            name: (find(np.asarray(each[0])), each[1])
-            for name, each in encoded.items()
-            if name.endswith(".ids")
+        """`find` is called once, with all keys in one uint64 array."""
+        ids, lists = (
+            np.asarray(encoded["ids"]),
+            {n: each for n, each in encoded.items() if n.endswith(".ids")},
+        )
+        parts = [ids.reshape(-1), *(np.asarray(values) for values, _ in lists.values())]
+        rows = find((np.concatenate(parts) if lists else parts[0]).view(np.uint64))
+        singles, *others = np.split(rows, np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64))
+        found = {
+            name: (own, offsets) for own, (name, (_, offsets)) in zip(others, lists.items(), strict=True)
         }
-        return {**encoded, **lists, "ids": find(np.asarray(encoded["ids"]))}
-
-    @staticmethod
-    def keys_in(encoded: Mapping[str, Any]) -> np.ndarray:
-        lists = [np.asarray(each[0]) for name, each in encoded.items() if name.endswith(".ids")]
-        return np.concatenate([np.asarray(encoded["ids"]).ravel(), *lists])
+        return {**encoded, **found, "ids": singles.reshape(ids.shape)}
 
     def arranged(self, tables: dict[str, EmbeddingTable]) -> dict[str, EmbeddingTable]:
         """Deep tables of one width share their rows, and so do the wide ones."""

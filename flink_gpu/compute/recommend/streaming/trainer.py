@@ -26,7 +26,7 @@ from flink_gpu.compute.recommend.streaming.publishing import Publisher
 from flink_gpu.compute.recommend.streaming.running_scores import RunningScores
 from flink_gpu.compute.recommend.streaming.scales import RunningScales
 from flink_gpu.compute.recommend.streaming.vocabulary import StreamVocabulary
-from flink_gpu.compute.recommend.targets import ROW_WEIGHT, Targets
+from flink_gpu.compute.recommend.targets import LABEL, ROW_WEIGHT, Targets
 from flink_gpu.compute.training.batching import Batch
 from flink_gpu.compute.training.context import Context
 from flink_gpu.distributed.gang import Gang
@@ -108,7 +108,7 @@ class _StreamTrainer:
         self._progress["recommender"] = run
         self._stepper.optimizer.param_groups[0].update(self._stepper.defaults)
         self._unsummed_rows, self._began = 0, time.monotonic() - self._progress["seconds"]
-        self._generator = torch.Generator()
+        self._random = np.random.default_rng([config.seed, ctx.step])
 
     def run(self) -> None:
         ctx = self._ctx
@@ -124,18 +124,22 @@ class _StreamTrainer:
                 ctx.log(self._figures())
 
     def _prepared(self, batch: Batch) -> Batch:
-        """With rows for its keys, which every rank gives out alike, and on the device."""
-        ctx, keys = self._ctx, KeyedFeatures.keys_in(batch)
-        if ctx.world_size > 1:
-            keys = torch.cat(ctx.group.all_gather(torch.from_numpy(keys))).numpy()
-        if len(new_rows := self._vocabulary.take_in(keys.view(np.uint64), ctx.step)):
-            self._layer.renew(
-                torch.from_numpy(new_rows), self._generator.manual_seed(self._config.seed + ctx.step)
-            )
-        batch.update(KeyedFeatures.with_rows(batch, self._vocabulary.find) | self._scales.apply(batch))
-        for name in batch.keys() & {"ids", "dense", "label", ROW_WEIGHT}:
-            batch[name] = torch.as_tensor(batch[name]).to(ctx.device)
+        batch.update(KeyedFeatures.with_rows(batch, self._rows_of) | self._scales.apply(batch))
+        for name in batch.keys() & {"ids", "dense", LABEL, ROW_WEIGHT}:
+            batch[name] = torch.as_tensor(batch[name]).to(self._ctx.device)
         return batch
+
+    def _rows_of(self, keys: np.ndarray) -> np.ndarray:
+        """Every rank sees the keys of all, and so gives out the same rows."""
+        ctx, start = self._ctx, 0
+        every = keys
+        if ctx.world_size > 1:
+            parts = ctx.group.all_gather(torch.from_numpy(keys.view(np.int64)))
+            every, start = torch.cat(parts).numpy().view(np.uint64), sum(map(len, parts[: ctx.rank]))
+        rows, new_rows = self._vocabulary.take_in(every, ctx.step)
+        if len(new_rows):
+            self._layer.renew(torch.from_numpy(new_rows), self._random)
+        return rows[start : start + len(keys)]
 
     def _figures(self) -> dict[str, float]:
         group, targets = self._ctx.group, self._scales.fitted().objective

@@ -18,13 +18,15 @@ MOST_FEATURES = (1 << 10) - 1
 MOST_COUNT = 255
 ROW_BYTES = 8 + 8 + 4
 """What a row takes here: its key, its last use, and the count of one candidate."""
-_NEVER = -1
 
 
 def keys_for(feature: int, hashes: np.ndarray) -> np.ndarray:
-    """The keys of uint64 values of a feature, whose numbers count from 1."""
-    salt = np.uint64(feature * 0x9E3779B97F4A7C15 % 2**64)
-    return mix(hashes + salt) & ~np.uint64(MOST_FEATURES) | np.uint64(feature)
+    """The keys of uint64 values of a feature, whose numbers count from 1. Stored models depend on them."""
+    keys = hashes + np.uint64(feature * 0x9E3779B97F4A7C15 % 2**64)
+    keys *= np.uint64(0xBF58476D1CE4E5B9)
+    keys &= ~np.uint64(MOST_FEATURES)
+    keys |= np.uint64(feature)
+    return keys
 
 
 class Places:
@@ -47,7 +49,8 @@ class StreamVocabulary(Places):
     def __init__(self, rows: int, min_counts: Sequence[int]) -> None:
         super().__init__(rows, len(min_counts))
         self._min_counts = np.array([0, *min_counts])
-        self._used = np.full(rows, _NEVER)
+        # A free row counts as idler the earlier it lies in its bucket, so that two buckets fill evenly.
+        self._used = _never_used(np.arange(rows))
         # 24 bits of a waiting key, and its count. Another key takes its slot, so that counts fade by
         # themselves.
         self._candidates = np.zeros(rows, np.uint32)
@@ -57,36 +60,32 @@ class StreamVocabulary(Places):
     def size(self) -> int:
         return int(np.count_nonzero(self.keys))
 
-    def take_in(self, keys: np.ndarray, step: int) -> np.ndarray:
-        """Note a step's keys, and return the rows that have just been given to some of them."""
+    def take_in(self, keys: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Note a step's keys. Returns their rows, and those rows that have only now been given out."""
         rows = self.find(keys)
         self._used[rows] = step
-        waiting, counts = np.unique(keys[(rows < self.shared_rows) & (rows > 0)], return_counts=True)
-        if not len(waiting):
-            return rows[:0]
-        slots = (mix(waiting) % np.uint64(len(self._candidates))).astype(np.int64)
-        marks, earlier = (
-            (waiting >> np.uint64(8)).astype(np.uint32) & ~np.uint32(MOST_COUNT),
-            self._candidates[slots],
-        )
+        (strangers,) = np.nonzero(rows < self.shared_rows)
+        strangers = strangers[rows[strangers] > 0]
+        if not len(strangers):
+            return rows, strangers
+        waiting, counts = np.unique(keys[strangers], return_counts=True)
+        hashes = mix(waiting)
+        slots = ((hashes >> np.uint64(32)) * np.uint64(len(self._candidates)) >> np.uint64(32)).view(np.int64)
+        marks, earlier = hashes.astype(np.uint32) & ~np.uint32(MOST_COUNT), self._candidates[slots]
         counts += np.where(earlier ^ marks <= MOST_COUNT, earlier & MOST_COUNT, 0)
         is_frequent = counts >= self._min_counts[waiting.view(np.int64) & MOST_FEATURES]
         self._candidates[slots] = np.where(is_frequent, 0, marks | counts)
         placed = self.place(waiting[is_frequent], step)
-        return placed[placed > 0]
+        rows[strangers] = self.find(keys[strangers])
+        return rows, placed[placed > 0]
 
     def place(self, keys: np.ndarray, step: int) -> np.ndarray:
         """Give new, distinct keys rows, or 0 where every row that they could have is in use at this step."""
         rows, pending = np.zeros(len(keys), np.int64), np.arange(len(keys))
         buckets = len(self.keys) // BUCKET_PLACES - self._first_bucket
         while len(pending):
-            places = bucket_places(keys[pending], self._first_bucket, buckets)
-            used = self._used[places]
-            # Of two buckets with room, the emptier one.
-            ages = np.where(used == _NEVER, _NEVER - (used == _NEVER).sum(2, keepdims=True), used)
-            chosen = np.take_along_axis(
-                places.reshape(len(pending), -1), ages.reshape(len(pending), -1).argmin(1)[:, None], 1
-            )[:, 0]
+            places = bucket_places(keys[pending], self._first_bucket, buckets).reshape(len(pending), -1)
+            chosen = places[np.arange(len(pending)), self._used[places].argmin(1)]
             pending, chosen = pending[self._used[chosen] < step], chosen[self._used[chosen] < step]
             won, winners = np.unique(chosen, return_index=True)
             self.keys[won], self._used[won], rows[pending[winners]] = keys[pending[winners]], step, won
@@ -96,9 +95,13 @@ class StreamVocabulary(Places):
     def expire(self, last_step: int) -> None:
         """Forget the keys that no step after `last_step` has used."""
         (rows,) = np.nonzero((self._used <= last_step) & (self.keys > 0))
-        self.keys[rows], self._used[rows], self._expired = 0, _NEVER, np.union1d(self._expired, rows)
+        self.keys[rows], self._used[rows], self._expired = (
+            0,
+            _never_used(rows),
+            np.union1d(self._expired, rows),
+        )
 
-    def used_rows(self, after: int = _NEVER) -> np.ndarray:
+    def used_rows(self, after: int = -1) -> np.ndarray:
         """The shared rows, and those that were used after that step."""
         is_used = self._used > after
         is_used[: self.shared_rows] = True
@@ -121,3 +124,7 @@ class StreamVocabulary(Places):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.keys[state["rows"]], self._used[state["rows"]] = state["keys"].view(np.uint64), state["used"]
         self._candidates[state["slots"]] = state["candidates"].view(np.uint32)
+
+
+def _never_used(rows: np.ndarray) -> np.ndarray:
+    return rows % BUCKET_PLACES - BUCKET_PLACES

@@ -18,7 +18,7 @@ import org.flinkgpu.session.SessionSpec;
 
 /**
  * A gang that learns from a stream. Unlike other gangs it takes checkpoints, Flink restarts it, and
- * on a cluster it outlives its client.
+ * on a cluster it may outlive its client.
  */
 public final class StreamGangJob {
   private final SubmittedJob job;
@@ -30,9 +30,13 @@ public final class StreamGangJob {
       DataStream<RowData> stream,
       SessionSpec spec,
       int ranks,
+      boolean outlivesClient,
       Map<String, String> defaults,
       Map<String, String> overrides) {
     Configuration settings = jobs.lastingSettings();
+    if (!outlivesClient) {
+      settings.addAll(jobs.settings());
+    }
     try (Cluster cluster = jobs.cluster()) {
       Configuration ofCluster = cluster == null ? settings : cluster.settings();
       defaults.forEach(
