@@ -13,9 +13,14 @@ _SQL_TYPES = {"strings": "STRING", "floats": "DOUBLE"}
 
 
 class DataFile:
-    """A file, planned before a JVM starts. In a CSV, `kinds` overrules what its values look like."""
+    """A file, planned before a JVM starts. In a CSV, `kinds` overrules what its values look like.
 
-    def __init__(self, path: str, nulls: list[str] | None, kinds: Mapping[str, str]) -> None:
+    A first row is the header if it holds a name that the command looks for, in `kinds` or `wanted`.
+    """
+
+    def __init__(
+        self, path: str, nulls: list[str] | None, kinds: Mapping[str, str], wanted: Sequence[str] = ()
+    ) -> None:
         from flink_gpu.formats.delimited import scan_csv
         from flink_gpu.formats.listing import find_files
         from flink_gpu.formats.parquet import scan_parquet
@@ -29,11 +34,13 @@ class DataFile:
                 raise UsageError("--null is for CSV files. Parquet has NULLs of its own.")
             self.scan = scan_parquet(path)
             return
-        present = scan_csv(path, nulls=nulls or None).schema.names
+        present, header = scan_csv(path, nulls=nulls or None, header=True).schema.names, True
+        if {*kinds, *wanted}.isdisjoint(present):
+            present, header = scan_csv(path, nulls=nulls or None).schema.names, False
         types = {
             name: _SQL_TYPES[kind] for name, kind in kinds.items() if name in present and kind in _SQL_TYPES
         }
-        self._options = {"nulls": nulls or None, "types": types}
+        self._options = {"nulls": nulls or None, "types": types, "header": header or None}
         self.scan = scan_csv(path, **self._options)
 
     def table(self, t_env: Any) -> Any:

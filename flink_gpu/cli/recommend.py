@@ -103,13 +103,15 @@ def train(
     texts = dict.fromkeys(
         [*separators, *(histories[name] for name in separators if name in histories)], "strings"
     )
-    source = DataFile(data, nulls, texts if old is None else old.features.specs.kinds)
+    source = DataFile(data, nulls, texts if old is None else old.features.specs.kinds, _names([label]))
     kinds = (old.features.specs if old else FeatureSpecs.create(source.scan.schema, **features)).kinds
     labels, numbers = labels_in(source.scan.schema, label), _names(regression)
     held_out = (
         None
         if validation is None
-        else DataFile(validation, nulls, {name: kind for name, kind in kinds.items() if kind == "strings"})
+        else DataFile(
+            validation, nulls, {name: kind for name, kind in kinds.items() if kind == "strings"}, labels
+        )
     )
     t_env = environment(workers, cluster, options)
     trained = gpu.recommend.train(
@@ -194,8 +196,9 @@ def predict(
 
 
 def _source_for(model: Any, path: str, nulls: list[str] | None) -> DataFile:
-    is_als = isinstance(model, gpu.recommend.ALSModel)
-    return DataFile(path, nulls, {} if is_als else model.features.specs.kinds)
+    if isinstance(model, gpu.recommend.ALSModel):
+        return DataFile(path, nulls, {}, [model.user_column, model.item_column])
+    return DataFile(path, nulls, model.features.specs.kinds)
 
 
 def _names(flags: list[str] | None) -> list[str]:

@@ -164,10 +164,8 @@ class TrainingJob:
             if time.monotonic() > deadline:
                 raise GangError(
                     f"The {self._gang.ranks} ranks of {self._name} were not ready within {limit:g} s. Check "
-                    "that the "
-                    "cluster has the slots, that its TaskManagers see gpu.persist.dir and the output, and "
-                    "the job's "
-                    "exceptions. For a slow start, raise gpu.worker.start-timeout."
+                    "that the cluster has the slots, that its TaskManagers see gpu.persist.dir and the "
+                    "output, and the job's exceptions. For a slow start, raise gpu.worker.start-timeout."
                 )
             time.sleep(_POLL_SECONDS)
         if not self._has_started:

@@ -91,6 +91,7 @@ class RankStream(Sink):
             self._closed = True
             self.link.end_input()
             thread.join()
+            self._failure = None  # Its traceback holds the ring.
 
 
 class CheckpointedStream(RankStream):

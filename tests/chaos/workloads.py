@@ -247,7 +247,7 @@ def train_on_a_stream(environment, folder):
         return job.wait()[0]
 
 
-@workload(expected=np.array([2 * ROWS, ROWS, 1]))
+@workload(tolerance=2e-3)
 def recommender_on_a_stream(environment, folder):
     """Each id comes twice, far apart, and only gets a row if neither event is lost."""
     t_env = environment(1, streaming=True, config=CHECKPOINTS)
@@ -262,7 +262,9 @@ def recommender_on_a_stream(environment, folder):
         job.wait()
     figures = gpu.recommend.load(output).figures
     # A candidate may lose its count to another one, but hardly ever.
-    return np.array([figures["events"], round(figures["ids"], -2), figures["recent_auc"] > 0.6])
+    assert (figures["events"], round(figures["ids"], -2)) == (2 * ROWS, ROWS)
+    # It falls slowly throughout, so it would show weights or optimizer state that a restart had lost.
+    return np.array([figures["running_log_loss"]])
 
 
 @workload()

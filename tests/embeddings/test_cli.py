@@ -64,6 +64,8 @@ def test_top_k_answers_a_file_of_queries_and_eval_takes_any_k(home, trained):
     )
     best = [answer.id for answer in gpu.embeddings.load(home / "model").predict("f1m1", "kin", k=2)]
     assert [(row["head"], row["tail"]) for row in rows] == [("f1m1", best[0]), ("f1m1", best[1]), ("007", "")]
+    (home / "words.csv").write_text("head,relation\nnobody,kin\n")
+    assert len(run("embed", "top-k", home / "model", home / "words.csv").stdout.splitlines()) == 2
     assert (
         json.loads(run("embed", "eval", "--config", home / "run.toml", "--hits", 43).stdout)["hits_at_43"]
         == 1

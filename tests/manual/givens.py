@@ -36,6 +36,7 @@ def write_all():
     write_edges("train.tsv.gz")
     write_edges("links.tsv", ["home"])
     write_edges("edges.tsv", ["aspirin"])
+    Path("queries.csv").write_text("head,relation\naspirin,treats\n")
     ratings = pa.table(
         {
             "userId": random.integers(50, size=ROWS),
@@ -71,6 +72,7 @@ def write_clicks(random):
         "tags": [list(random.choice(list("abcde"), length)) for length in lengths],
         "shares": [list(random.random(length)) for length in lengths],
         "clicked": random.random(ROWS) < item / 30,
+        "seconds": item + random.exponential(size=ROWS),
     }
     pq.write_table(pa.table(clicks), "clicks.parquet")
 

@@ -175,9 +175,8 @@ def test_a_running_job_follows_the_versions_and_loses_no_row(events, language, t
         if language == "sql":
             t_env.execute_sql(
                 f"CREATE MODEL clicker INPUT ({COLUMNS.rpartition(',')[0]}) OUTPUT (version BIGINT, score "
-                "FLOAT) WITH "
-                f"('provider' = 'gpu', 'trained' = '{output}', 'refresh' = '0 s', 'version-column' = "
-                "'version')"
+                f"FLOAT) WITH ('provider' = 'gpu', 'trained' = '{output}', 'refresh' = '0 s', "
+                "'version-column' = 'version')"
             )
             scored = t_env.sql_query(
                 "SELECT * FROM ML_PREDICT(TABLE requests, MODEL clicker, DESCRIPTOR(age, `user`, item, "

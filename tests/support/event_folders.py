@@ -23,8 +23,7 @@ class EventFolder:
     def table(self, t_env, name="events"):
         t_env.execute_sql(
             f"CREATE TEMPORARY TABLE IF NOT EXISTS {name} ({self._columns}) WITH ('connector' = "
-            "'filesystem', "
-            f"'path' = '{self.path}', 'format' = 'json', 'source.monitor-interval' = '100 ms')"
+            f"'filesystem', 'path' = '{self.path}', 'format' = 'json', 'source.monitor-interval' = '100 ms')"
         )
         return t_env.from_path(name)
 

@@ -286,8 +286,7 @@ class FeatureSpecs:
             if history.of not in singles:
                 raise UsageError(
                     f"The history {history.name!r} is of {history.of!r}, which is no categorical feature "
-                    "with "
-                    f"one value a row. Those are {list(singles)}."
+                    f"with one value a row. Those are {list(singles)}."
                 )
             own = kinds[singles[history.of].column]
             if history.separator is not None and own != "strings":

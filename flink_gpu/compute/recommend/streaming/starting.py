@@ -123,8 +123,7 @@ def refuse_to_replace(output: AnyPath, run_id: str | None = None) -> None:
     ):
         raise UsageError(
             f"{output} holds a model, which an untrained one would replace. To go on from it, pass "
-            "resume=True, "
-            "savepoint= or warm_start=. Otherwise choose another output."
+            "resume=True, savepoint= or warm_start=. Otherwise choose another output."
         )
 
 

@@ -149,8 +149,7 @@ class _StreamTrainer:
         if not np.isfinite(loss):
             raise NumericalError(
                 "The loss is no longer finite, and no version with it was published. Go on from the last "
-                "checkpoint "
-                "with a lower learning_rate and sparse_learning_rate."
+                "checkpoint with a lower learning_rate and sparse_learning_rate."
             )
         self._stepper.loss.zero_()
         self._unsummed_rows = 0
@@ -194,8 +193,7 @@ class _StreamTrainer:
         ):
             raise UsageError(
                 f"Cannot resume with other settings: {', '.join(changes)}. Set them back. For another "
-                "memory_budget, "
-                "start a new job with warm_start=."
+                "memory_budget, start a new job with warm_start=."
             )
         return saved
 

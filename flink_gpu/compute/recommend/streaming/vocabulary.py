@@ -51,8 +51,7 @@ class StreamVocabulary(Places):
         self._min_counts = np.array([0, *min_counts])
         # A free row counts as idler the earlier it lies in its bucket, so that two buckets fill evenly.
         self._used = _never_used(np.arange(rows))
-        # 24 bits of a waiting key, and its count. Another key takes its slot, so that counts fade by
-        # themselves.
+        # 24 bits of a waiting key, and its count. Another key takes its slot, so counts fade.
         self._candidates = np.zeros(rows, np.uint32)
         self._expired = np.zeros(0, np.int64)
 
