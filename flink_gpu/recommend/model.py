@@ -36,7 +36,7 @@ from flink_gpu.storage.paths import AnyPath, Location, locate
 from flink_gpu.worker.plan import Stage
 
 
-class Network:
+class TrainedNetwork:
     """A trained network with its features and its embedding tables.
 
     Attributes:
@@ -138,7 +138,7 @@ class Network:
             self._stored.network(None)
 
 
-class Model(Network):
+class Model(TrainedNetwork):
     """What `train` and `load` return."""
 
     def predict(

@@ -29,7 +29,7 @@ from flink_gpu.operators.persistence import blocks_of, persist
 from flink_gpu.operators.progress import LogRecord, ProgressDisplay
 from flink_gpu.operators.training_calls import TrainingCall
 from flink_gpu.recommend.inputs import columns_of
-from flink_gpu.recommend.model import Network
+from flink_gpu.recommend.model import TrainedNetwork
 from flink_gpu.recommend.training import run_learning
 from flink_gpu.runtime.types import parse_type
 from flink_gpu.storage.paths import Location
@@ -39,7 +39,7 @@ from flink_gpu.worker.plan import Stage
 Side = str | Sequence[str | Dense | Bucketed | Categorical | History]
 
 
-class TwoTowerModel(Network):
+class TwoTowerModel(TrainedNetwork):
     """What `two_tower` returns. A pair's score is the dot product of its two unit vectors."""
 
     def user_vectors(

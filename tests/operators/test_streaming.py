@@ -48,7 +48,7 @@ def test_a_slow_endless_stream_flows_and_cannot_be_persisted(make_env):
     with pytest.raises(gpu.UsageError, match="persist needs a table that ends"):
         gpu.persist(out)
     with pytest.raises(gpu.UsageError, match=r"train.* needs a table that ends"):
-        gpu.train(out, lambda ctx: None)
+        gpu.train(out, lambda ctx: None, in_process=True)
     counts = t_env.sql_query("SELECT id, COUNT(*) FROM endless GROUP BY id")
     with pytest.raises(gpu.UsageError, match="The table is updating"):
         gpu.flat_map_batches(counts, lambda n: n, inputs=["id"], outputs={"n": "INT"})

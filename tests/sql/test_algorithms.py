@@ -245,7 +245,7 @@ def test_embeddings(fronts, workers):
     if workers == 1:
         scores = gpu.to_numpy(expected.score(test), "score", order_by="id")
         np.testing.assert_allclose(fronts.predicted(test), scores, atol=1e-5)
-        metrics = {name: [value] for name, value in vars(expected.evaluate(test, [train])).items()}
+        metrics = {name: [value] for name, value in expected.evaluate(test, [train]).figures().items()}
         for _, figures in fronts.both("evaluate_embeddings", test, folder, known=[train]):
             assert figures == metrics
 

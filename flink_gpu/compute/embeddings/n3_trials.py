@@ -48,7 +48,7 @@ SCRATCH_BYTES = 4 * 4 * _MOST_SCORES
 """What the trials need beside a model."""
 
 
-class _Outcome(NamedTuple):
+class _TrialResult(NamedTuple):
     n3: float
     caution: float
     log_ranks: Tensor
@@ -94,7 +94,7 @@ def with_chosen_n3(
     return dataclasses.replace(config, n3=float(f"{chosen:.2g}"))
 
 
-def _towards(caution: float, outcome: _Outcome, slope: float) -> float:
+def _towards(caution: float, outcome: _TrialResult, slope: float) -> float:
     weight = outcome.n3 + (caution - outcome.caution) / slope
     return float(np.clip(max(weight, outcome.n3 / 5), *_WEIGHTS))
 
@@ -133,7 +133,7 @@ class _Trials:
         self._queries_3Q = torch.from_numpy(queries).to(device).T
         self._hidden = tuple(torch.from_numpy(part).to(device) for part in known.hidden(queries))
 
-    def run(self, n3: float) -> _Outcome:
+    def run(self, n3: float) -> _TrialResult:
         config, device, (entities, relations) = self._config, self._device, self._sizes
         assert config.init_scale
         decoder, generator = config.traits, torch.Generator(device).manual_seed(epoch_seed(config, 0))
@@ -157,7 +157,7 @@ class _Trials:
             log_ranks.append(self._ranker.ranks(decoder, relations_RD, ends_UD, shards, tile)[0].log())
         sources, relation_ids, targets = self._queries_3Q
         scores_QE = decoder.score_targets(entities_ED[sources], relations_RD[relation_ids], entities_ED)
-        return _Outcome(n3, _caution(scores_QE, targets, self._hidden), 2 * log_ranks[1] - log_ranks[0])
+        return _TrialResult(n3, _caution(scores_QE, targets, self._hidden), 2 * log_ranks[1] - log_ranks[0])
 
     def close(self) -> None:
         self._ranker.close()

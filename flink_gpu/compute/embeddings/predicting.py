@@ -109,7 +109,8 @@ def best_answers(model: Trained, questions_Q3: np.ndarray, known: KnownEdges, k:
         if asked != RELATION:
             return decoder.score_targets(heads_QD, given[RELATION][span], candidates_ND)
         grid = partial(score_grid, decoder)
-        return model.either_way(grid, heads_QD[:, None], candidates_ND[None], given[TAIL][span, None])
+        scores = model.either_way(grid, heads_QD[:, None], candidates_ND[None], given[TAIL][span, None])
+        return scores.expand(-1, len(candidates_ND)).contiguous()  # `dot` has one score for all relations.
 
     with float32_products(model.device, "fp32"):
         most, tile = k + _SPARE_ANSWERS, tile_for(model.device)

@@ -227,13 +227,13 @@ class TwoTowers(nn.Module):
 
     def __init__(self, config: TrainingConfig, features: Features, pairs: Pairs) -> None:
         super().__init__()
-        self.user, self.item = (_Side(config, features, own) for own in (pairs.user, pairs.item))
+        self.user, self.item = (_PairSide(config, features, own) for own in (pairs.user, pairs.item))
 
     def forward(self, dense_BN: Tensor, embedded: Embedded) -> Tensor:
         return torch.cat([self.user(dense_BN, embedded), self.item(dense_BN, embedded)], dim=1)
 
 
-class _Side(nn.Module):
+class _PairSide(nn.Module):
     """The sum of some columns' vectors, plus what layers make of those and of the dense values."""
 
     def __init__(self, config: TrainingConfig, features: Features, own: Sequence[str]) -> None:

@@ -113,8 +113,7 @@ class Context:
         )
         self._lockstep = Lockstep(self.group, self.reporter.warn)
         self._batch_device = torch.device("cpu") if batches_on_host else self.device
-        # All ranks know these tables' steps beforehand, so they need no votes, and may read them within a
-        # pass.
+        # All ranks know these tables' steps, so they need no votes, and may read them within a pass.
         self._tables = {
             name.removeprefix(OTHER_TABLE): StoredInput(
                 share, self.rank, self.world_size, self.device, Lockstep(Group(), self.reporter.warn)

@@ -92,7 +92,9 @@ final class ScanReader implements SourceReader<RowData, ScanSplit> {
         }
         isReading = false;
       }
-    } else if (!splits.isEmpty()) {
+    } else if (hasAllSplits && !splits.isEmpty()) {
+      // Had a row failed the task before that last event, Flink would report the lost event
+      // instead.
       session().beginReading(splits.peek().toJson());
       position = splits.peek().done();
       isReading = true;
