@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ _STEPS_BETWEEN_FIGURES = 200
 # The scales settle within the first steps, and then follow a sample of them.
 _FIRST_STEPS, _STEPS_BETWEEN_SCALES = 64, 32
 _MARKS_OF_TIME = 1000
+_ROWS_FOR_ALL_CORES = 2048
 
 
 def train(gang: Gang, request: TrainingRequest, learning: Learning) -> None:
@@ -44,7 +45,20 @@ def train(gang: Gang, request: TrainingRequest, learning: Learning) -> None:
         torch.enable_grad(),
         closing(Context(gang, seed=seed, folder=request.output, batches_on_host=True)) as ctx,
     ):
-        _StreamTrainer(ctx, request.on(gang), learning).run()
+        trainer = _StreamTrainer(ctx, request.on(gang), learning)
+        with _sparing_a_core() if trainer.batch_rows < _ROWS_FOR_ALL_CORES else nullcontext():
+            trainer.run()
+
+
+@contextmanager
+def _sparing_a_core() -> Iterator[None]:
+    """The threads of a small step would mostly wait for the one that the JVM or the feed has displaced."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads - 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _UsedRows:
@@ -87,7 +101,7 @@ class _StreamTrainer:
         self._scales = RunningScales(features, targets, are_fitted=old is not None)
         self._scores = RunningScores(targets, ctx.device)
         self._stepper = Stepper(config, self._network, layer, targets, ctx.group)
-        self._stepper.observe = self._scores.observe
+        self._stepper.observe, self.batch_rows = self._scores.observe, self._stepper.rows
         self._publisher = Publisher(request.output, layer, self._vocabulary, ctx.group)
         run = {
             "config": dataclasses.asdict(config),
@@ -115,7 +129,7 @@ class _StreamTrainer:
         ctx.on_checkpoint(self._publish)
         self._publish()
         self._network.train()
-        for batch in ctx.batches(self._stepper.rows, transform=self._scales.unscaled(), prefetch=8):
+        for batch in ctx.batches(self.batch_rows, transform=self._scales.unscaled(), prefetch=8):
             if ctx.step <= _FIRST_STEPS or ctx.step % _STEPS_BETWEEN_SCALES == 0:
                 self._scales.learn(batch, ctx.group)
             self._stepper(self._prepared(batch))
