@@ -94,7 +94,9 @@ def _in_place(paths: list[Path], device: str) -> Iterable[torch.Tensor]:
     inputs = {INPUT: ParquetRows(find_files(paths), list(words))}
     place = torch.empty(0, device=device).device
     rank = {"rank": 0, "size": 1, "group": Group(), "device": place, "placement": device, "attempt": 0}
-    with closing(Context(SimpleNamespace(**rank, inputs=inputs, emit=lambda event: None))) as ctx:
+    with closing(
+        Context(SimpleNamespace(**rank, recovery=None, inputs=inputs, emit=lambda event: None))
+    ) as ctx:
         for batch in ctx.batches(BATCH, transform=features):
             yield batch["ids"]
 
