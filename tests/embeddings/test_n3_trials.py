@@ -14,6 +14,7 @@ from flink_gpu.compute.embeddings.judging import evaluate
 from flink_gpu.compute.embeddings.partitioned import trainer as partitioned
 from flink_gpu.compute.embeddings.splitting import split_edges
 from flink_gpu.compute.fitting.request import TrainingRequest
+from flink_gpu.formats.edges import scan_edges
 
 CPU = torch.device("cpu")
 
@@ -67,3 +68,8 @@ def test_a_partitioned_graph_that_would_fit_gets_trials_too(tmp_path):
     graph, config = preprocess_arrow(TRAIN, tmp_path / "graph", 2), TrainingConfig(dim=16, epochs=12)
     partitioned.train(graph, config, CPU, TrainingRequest(output=tmp_path / "model"))
     assert model_files.load(tmp_path / "model").config.n3 > 2 * config.for_graph(40, len(TRAIN)).n3
+
+
+def test_the_first_guess_stays_where_the_weight_hardly_changes_the_caution(data):
+    edges = scan_edges(data / "cora" / "edges.tsv").to_arrow()
+    assert trainer.train(edges, TrainingConfig(), CPU).config.n3 == 0.05

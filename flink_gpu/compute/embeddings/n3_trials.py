@@ -4,7 +4,8 @@ Short trials cannot simply be compared, because a large weight slows the start a
 do show is how much the weight shrinks the scores. A well-regularised model is too cautious by a steady
 factor, its *caution*: held-out edges are likeliest when all scores are multiplied by that. So a trial of
 the first guess leads to a second, nearer to that caution. The second is then believed, unless it is clearly
-on its way to rank the held-out edges worse.
+on its way to rank the held-out edges worse. Where no weight would reach that caution, as in a graph whose
+directions are arbitrary, caution is no guide and the first guess stays.
 """
 
 from __future__ import annotations
@@ -88,8 +89,10 @@ def with_chosen_n3(
     gains = first.log_ranks - second.log_ranks
     if not gains.mean() >= -3 * gains.std() / math.sqrt(len(gains)):
         return config
-    wanted = _CAUTION + _CAUTION_OF_GAIN * max(float(gains.mean()), 0) * (second.n3 > first.n3)
     slope = (second.caution - first.caution) / (second.n3 - first.n3)
+    if second.caution + slope * (_WEIGHTS[1] - second.n3) < _CAUTION and second.n3 > first.n3:
+        return config
+    wanted = _CAUTION + _CAUTION_OF_GAIN * max(float(gains.mean()), 0) * (second.n3 > first.n3)
     chosen = np.clip(_towards(wanted, second, slope), guess / 2, guess * 2) if slope > 0 else guess
     return dataclasses.replace(config, n3=float(f"{chosen:.2g}"))
 
