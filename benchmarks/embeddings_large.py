@@ -29,7 +29,7 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.partitioned import trainer
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
+from flink_gpu.compute.embeddings.partitioned.placement import partitions_for
 from flink_gpu.compute.fitting.request import TrainingRequest
 
 MIB = 1 << 20
@@ -77,12 +77,12 @@ def under_budget(report: figures.Report, t_env: Any, home: Path, quick: bool) ->
     graph = gpu.embeddings.preprocess(
         gpu.from_arrow(t_env, power_law_edges(entities, edges)),
         home / "power-law",
-        partitions=partitions_for(entities, row_bytes(config), budget),
+        partitions=partitions_for(entities, config.row_bytes, budget),
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         idle, peak = fresh.submit(_train_within_limit, graph.folder, config, home).result()
     (epoch,) = model_files.read_history(model_files.MODEL.at(home / "model").open().manifest, Epoch)
-    state, waiting = graph.entities * row_bytes(config), epoch.waited_seconds / epoch.seconds
+    state, waiting = graph.entities * config.row_bytes, epoch.waited_seconds / epoch.seconds
     report.add(
         f"Vectors and optimizer state of {graph.entities:,} entities",
         f"{state / MIB:,.0f} MiB",
@@ -114,7 +114,7 @@ def capped_device(report: figures.Report, t_env: Any, home: Path, device: str, q
         "chunks": 16,
         "negatives": 512,
     }
-    row = row_bytes(TrainingConfig(**settings))
+    row = TrainingConfig(**settings).row_bytes
     cap = entities * row // 4 if not quick else 400 * MIB
     graph = gpu.embeddings.preprocess(
         gpu.from_arrow(t_env, power_law_edges(entities, edges)),

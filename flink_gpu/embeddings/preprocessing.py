@@ -16,7 +16,7 @@ from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import EDGE_COLUMNS, NODE_COLUMNS
 from flink_gpu.compute.embeddings.evaluation import nothing_to_rank
 from flink_gpu.compute.embeddings.partitioned.graph import GRAPH, PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.placement import partitions_for, row_bytes
+from flink_gpu.compute.embeddings.partitioned.placement import partitions_for
 from flink_gpu.compute.embeddings.partitioned.preprocessing import Partitions
 from flink_gpu.embeddings.inputs import graph_tables
 from flink_gpu.embeddings.scratch import Scratch, snapshot
@@ -87,7 +87,7 @@ def preprocess(
             (edges, validation, test), persisted = split_table(edges, split, seed)
             for table in persisted:
                 stack.callback(unpersist, table)
-        count = config.partitions or partial(partitions_for, row_bytes=row_bytes(config))
+        count = config.partitions or partial(partitions_for, row_bytes=config.row_bytes)
         tables = graph_tables(edges, validation, [] if test is None else [test], nodes=nodes)
         return _write(path, tables, lambda _: count)
 

@@ -19,7 +19,6 @@ from flink_gpu.compute.embeddings.gnn import jobs as encoder_jobs
 from flink_gpu.compute.embeddings.gnn.config import ClassifierConfig, EncoderConfig
 from flink_gpu.compute.embeddings.gnn.encoder_files import StoredEncoder
 from flink_gpu.compute.embeddings.gnn.planning import stored_row_bytes
-from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.compute.embeddings.partitioned.preprocessing import Partitions
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.fitting.settings import refuse_unknown
@@ -243,7 +242,7 @@ class _GraphCall:
                 if (trained := self._call.run(self._name, whole, inputs=self._tables)[0]) is not None:
                     return Model(trained)
             body = partial(jobs.train_partitioned, config=self._config, module=module)
-            return cast(Model, self.run(body, row_bytes(self._config), module, once_partitioned=stack.close))
+            return cast(Model, self.run(body, self._config.row_bytes, module, once_partitioned=stack.close))
 
     def run(
         self,

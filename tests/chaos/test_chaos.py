@@ -84,7 +84,7 @@ def test_a_task_manager_whose_discovery_failed_takes_no_gpu(make_env, tmp_path):
 @cache
 def without_faults(arena, name):
     """The right answer, and for how long workers are busy finding it."""
-    if not SEED:
+    if not SEED and WORKLOADS[name].expected is not None:
         return WORKLOADS[name].expected, 1.0
     folder = arena.disk / "reference"
     folder.mkdir()

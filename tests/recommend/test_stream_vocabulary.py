@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flink_gpu.compute.recommend.streaming.vocabulary import StreamVocabulary, keys_for
+from flink_gpu.compute.recommend.stream_vocabulary import StreamVocabulary, keys_for
 from flink_gpu.kernels import category_keys
 
 

@@ -19,6 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # A learning rate and a first scale. Only Adagrad's first step is large enough to leave a tiny start.
 _OPTIMIZERS = {"adagrad": (0.1, 1e-3), "rowwise_adagrad": (0.3, 0.3), "adam": (0.02, 0.1), "sgd": (0.03, 0.3)}
+_TABLE_COPIES = {"adagrad": 2, "rowwise_adagrad": 1, "adam": 3, "sgd": 1}
 
 
 OPEN_MODEL = "auto"
@@ -111,6 +112,11 @@ class TrainingConfig(Settings):
     def traits(self) -> Decoder:
         """What the decoder supports. A module of the user's has the base's traits."""
         return BUILT_IN.get(self.model) or Decoder()
+
+    @property
+    def row_bytes(self) -> int:
+        """An entity's vector and its optimizer state."""
+        return 4 * (self.dim * _TABLE_COPIES[self.optimizer] + (self.optimizer == "rowwise_adagrad"))
 
     @property
     def can_smooth(self) -> bool:

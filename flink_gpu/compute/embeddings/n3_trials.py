@@ -90,7 +90,7 @@ def with_chosen_n3(
     if not gains.mean() >= -3 * gains.std() / math.sqrt(len(gains)):
         return config
     slope = (second.caution - first.caution) / (second.n3 - first.n3)
-    if second.caution + slope * (_WEIGHTS[1] - second.n3) < _CAUTION and second.n3 > first.n3:
+    if slope > 0 and second.caution + slope * (_WEIGHTS[1] - second.n3) < _CAUTION:
         return config
     wanted = _CAUTION + _CAUTION_OF_GAIN * max(float(gains.mean()), 0) * (second.n3 > first.n3)
     chosen = np.clip(_towards(wanted, second, slope), guess / 2, guess * 2) if slope > 0 else guess

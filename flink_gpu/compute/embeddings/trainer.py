@@ -36,7 +36,6 @@ from flink_gpu.compute.embeddings.model import Embeddings
 from flink_gpu.compute.embeddings.model_files import MODEL, copy_into
 from flink_gpu.compute.embeddings.module_decoders import make_decoder
 from flink_gpu.compute.embeddings.n3_trials import with_chosen_n3
-from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.compute.embeddings.sampling import Sampler
 from flink_gpu.compute.embeddings.smoothing import smoothed
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
@@ -240,5 +239,5 @@ def _initial_model(
 def bytes_needed(config: TrainingConfig, entities: int, edges: int) -> int:
     assert config.batch_size
     queries = 2 * min(config.batch_size, edges)
-    rows = row_bytes(config) + 4 * config.dim * bool(config.smoothing)
+    rows = config.row_bytes + 4 * config.dim * bool(config.smoothing)
     return entities * rows + 4 * queries * (config.negatives or entities) + _EDGE_BYTES * edges

@@ -29,10 +29,10 @@ from flink_gpu.compute.recommend import networks
 from flink_gpu.compute.recommend.attention import inside
 from flink_gpu.compute.recommend.config import TrainingConfig, config_from
 from flink_gpu.compute.recommend.features import Features
+from flink_gpu.compute.recommend.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.layer import Shard
 from flink_gpu.compute.recommend.metrics import Result, by_label, result_from
-from flink_gpu.compute.recommend.streaming.keyed_features import KeyedFeatures
-from flink_gpu.compute.recommend.streaming.vocabulary import Places
+from flink_gpu.compute.recommend.stream_vocabulary import Places
 from flink_gpu.compute.recommend.table_memory import VECTORS
 from flink_gpu.compute.training import state
 from flink_gpu.errors import UsageError

@@ -17,14 +17,14 @@ from flink_gpu.compute.bundles import Bundle
 from flink_gpu.compute.linalg.exchange import in_step
 from flink_gpu.compute.recommend.columns import keys_of
 from flink_gpu.compute.recommend.features import Features, Objective
+from flink_gpu.compute.recommend.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.metrics import Result
 from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.recommend.networks import outputs_of
 from flink_gpu.compute.recommend.parquet_rows import ParquetRows
 from flink_gpu.compute.recommend.specs import column_kind
-from flink_gpu.compute.recommend.streaming.keyed_features import KeyedFeatures
-from flink_gpu.compute.recommend.streaming.vocabulary import Places
+from flink_gpu.compute.recommend.stream_vocabulary import Places
 from flink_gpu.compute.recommend.targets import Share, Targets
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.distributed.gang import Gang

@@ -68,7 +68,7 @@ class MemoryPlan:
 def stored_row_bytes(config: TrainingConfig, encoder: EncoderConfig, outputs: int) -> int:
     """A node's learned input, its optimizer state, its degree, and each layer's message and output."""
     learned = encoder.embedding_dim or 0
-    trained = placement.row_bytes(TrainingConfig(model="dot", dim=learned or 1, optimizer=config.optimizer))
+    trained = TrainingConfig(model="dot", dim=learned or 1, optimizer=config.optimizer).row_bytes
     return (trained if learned else 0) + 4 * (1 + 2 * sum(encoder.widths(0, outputs)[1:]))
 
 

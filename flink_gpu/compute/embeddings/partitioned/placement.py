@@ -19,7 +19,6 @@ from flink_gpu.errors import OutOfMemoryError, UsageError
 from flink_gpu.runtime.discovery import free_host_memory, host_memory
 from flink_gpu.storage.paths import AnyPath
 
-_TABLE_COPIES = {"adagrad": 2, "rowwise_adagrad": 1, "adam": 3, "sgd": 1}
 _FREE_MEMORY_SHARE = 0.8
 # The sampler's and the optimizer's bookkeeping, for a row in the buffer and for an edge in training.
 _ROW_OVERHEAD, _EDGE_OVERHEAD = 48, 96
@@ -50,8 +49,8 @@ class Footprint:
         queries, negatives = 2 * min(config.batch_size, edges), config.negatives or entities
         step = 2 * queries * negatives + 6 * (queries + config.chunks * negatives) * config.dim
         return cls(
-            learned_row_bytes=row_bytes(config),
-            fixed_bytes=4 * step + 4 * relations * row_bytes(config),
+            learned_row_bytes=config.row_bytes,
+            fixed_bytes=4 * step + 4 * relations * config.row_bytes,
             name_bytes=name_bytes,
             edges=edges,
         )
@@ -121,11 +120,6 @@ class BufferPlan:
 def swap_folder_of(config: TrainingConfig, output: AnyPath) -> Path:
     """Where a run keeps its working files, which have no names. They need a disk."""
     return Path(config.swap_dir or (output if isinstance(output, Path) else tempfile.gettempdir()))
-
-
-def row_bytes(config: TrainingConfig) -> int:
-    """An entity's vector and its optimizer state."""
-    return 4 * (config.dim * _TABLE_COPIES[config.optimizer] + (config.optimizer == "rowwise_adagrad"))
 
 
 def partitions_for(entities: int, row_bytes: int, budget: int | None = None, workers: int = 1) -> int:

@@ -35,6 +35,7 @@ from flink_gpu.compute.embeddings.partitioned.handover import Handover, Replicas
 from flink_gpu.compute.embeddings.partitioned.hubs import Hubs, hub_count
 from flink_gpu.compute.embeddings.partitioned.ordering import Visit, schedule
 from flink_gpu.compute.embeddings.partitioned.placement import Budget, Footprint, swap_folder_of
+from flink_gpu.compute.embeddings.partitioned.smoothing import PartitionSmoother
 from flink_gpu.compute.embeddings.partitioned.snapshots import (
     NamedPart,
     SnapshotTrainer,
@@ -44,7 +45,6 @@ from flink_gpu.compute.embeddings.partitioned.snapshots import (
 from flink_gpu.compute.embeddings.partitioned.swapping import Tables
 from flink_gpu.compute.embeddings.partitioned.validation import Validator
 from flink_gpu.compute.embeddings.sampling import EdgeBatch, Sampler
-from flink_gpu.compute.embeddings.smoothing import PartitionSmoother
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
 from flink_gpu.compute.embeddings.trainer import bytes_needed
 from flink_gpu.compute.embeddings.warm_start import WarmStart
@@ -315,7 +315,7 @@ class _PartitionTrainer(SnapshotTrainer[Epoch]):
 
     def sizes(self) -> tuple[int, int]:
         vectors = 4 * self._config.dim * self._graph.entities
-        optimizer = placement.row_bytes(self._config) * self._graph.entities - vectors
+        optimizer = self._config.row_bytes * self._graph.entities - vectors
         return vectors + self._graph.name_bytes + self._relations_RD.nbytes, optimizer
 
     def _description(self, facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from flink_gpu.compute.embeddings.history import Epoch
 from flink_gpu.compute.embeddings.metrics import summarise
 from flink_gpu.compute.embeddings.partitioned.graph import SPLITS, PartitionedGraph
 from flink_gpu.compute.embeddings.partitioned.placement import Budget
-from flink_gpu.compute.embeddings.smoothing import PartitionSmoother
+from flink_gpu.compute.embeddings.partitioned.smoothing import PartitionSmoother
 from flink_gpu.distributed.collectives import Group
 
 

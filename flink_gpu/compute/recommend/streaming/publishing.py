@@ -12,7 +12,7 @@ import torch
 from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import network_files
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
-from flink_gpu.compute.recommend.streaming.vocabulary import StreamVocabulary
+from flink_gpu.compute.recommend.stream_vocabulary import StreamVocabulary
 from flink_gpu.distributed.collectives import Group
 from flink_gpu.storage.part_folders import Entry
 from flink_gpu.storage.paths import AnyPath

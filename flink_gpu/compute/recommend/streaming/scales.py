@@ -13,8 +13,8 @@ import pyarrow as pa
 from flink_gpu.compute.lists import to_offsets
 from flink_gpu.compute.recommend.feature_fitting import ColumnMoments
 from flink_gpu.compute.recommend.features import CLIP, Scaling, dense_values
+from flink_gpu.compute.recommend.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.specs import Dense
-from flink_gpu.compute.recommend.streaming.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.targets import LABEL, Quantity, Targets
 from flink_gpu.distributed.collectives import Group
 

@@ -13,12 +13,12 @@ from flink_gpu.compute import bundles
 from flink_gpu.compute.recommend import networks
 from flink_gpu.compute.recommend.config import StreamConfig
 from flink_gpu.compute.recommend.features import Scaling
+from flink_gpu.compute.recommend.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.learning import Learning
 from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.recommend.specs import DEFAULT_BUCKETS, NUMBERS, Bucketed
-from flink_gpu.compute.recommend.streaming.keyed_features import KeyedFeatures
-from flink_gpu.compute.recommend.streaming.vocabulary import (
+from flink_gpu.compute.recommend.stream_vocabulary import (
     MOST_COUNT,
     MOST_FEATURES,
     ROW_BYTES,

@@ -17,15 +17,15 @@ from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.fitting.resuming import changed_settings
 from flink_gpu.compute.recommend import network_files
 from flink_gpu.compute.recommend.config import StreamConfig
+from flink_gpu.compute.recommend.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.layer import EmbeddingLayer
 from flink_gpu.compute.recommend.learning import FIXED_SETTINGS, Learning, earlier_model, make_layer
 from flink_gpu.compute.recommend.stepping import Stepper
+from flink_gpu.compute.recommend.stream_vocabulary import StreamVocabulary
 from flink_gpu.compute.recommend.streaming import starting
-from flink_gpu.compute.recommend.streaming.keyed_features import KeyedFeatures
 from flink_gpu.compute.recommend.streaming.publishing import Publisher
 from flink_gpu.compute.recommend.streaming.running_scores import RunningScores
 from flink_gpu.compute.recommend.streaming.scales import RunningScales
-from flink_gpu.compute.recommend.streaming.vocabulary import StreamVocabulary
 from flink_gpu.compute.recommend.targets import LABEL, ROW_WEIGHT, Targets
 from flink_gpu.compute.training.batching import Batch
 from flink_gpu.compute.training.context import Context

@@ -12,7 +12,6 @@ from flink_gpu.compute.embeddings.edges import NAME_COLUMNS
 from flink_gpu.compute.embeddings.evaluation import check_candidates, nothing_to_rank
 from flink_gpu.compute.embeddings.metrics import check_hits
 from flink_gpu.compute.embeddings.partitioned.graph import PartitionedGraph
-from flink_gpu.compute.embeddings.partitioned.placement import row_bytes
 from flink_gpu.errors import UsageError
 from flink_gpu.worker.serving.calls import Call, Outcome
 from flink_gpu.worker.serving.declaring import algorithm
@@ -76,9 +75,7 @@ def _check_inputs(call: Call, role: str) -> None:
 def _partitioned(call: Call, config: TrainingConfig) -> Path:
     """The graph that `embeddings.preprocess` would write."""
     gang = call.gang
-    choose = requests.choose_partitions(
-        config, row_bytes(config), gang.size, gang.options["gpu.memory.limit"]
-    )
+    choose = requests.choose_partitions(config, config.row_bytes, gang.size, gang.options["gpu.memory.limit"])
     if not isinstance(scratch := gang.folder, Path):
         raise UsageError(
             "A graph that is large or has several workers is partitioned in gpu.persist.dir, which must then "

@@ -13,7 +13,7 @@ import pyarrow as pa
 from flink_gpu.compute.recommend import columns
 from flink_gpu.compute.recommend.features import FIRST_VALUE_ROW, NULL_ROW, UNSEEN_ROW, Features
 from flink_gpu.compute.recommend.specs import Bucketed, Sparse
-from flink_gpu.compute.recommend.streaming.vocabulary import keys_for
+from flink_gpu.compute.recommend.stream_vocabulary import keys_for
 from flink_gpu.compute.recommend.table_specs import EmbeddingTable
 from flink_gpu.kernels.category_keys import Coded, hash_to_rows
 
