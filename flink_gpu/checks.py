@@ -211,3 +211,11 @@ def check_columns(
     for name, kind in kinds.items():
         if name in found and not is_kind(found[name][0], kind):
             raise UsageError(f"Column {name!r} of {table} is {found[name][1]}. CAST it to {_CASTS[kind]}.")
+
+
+def refuse_taken(present: Collection[str], added: Iterable[str], table: str, call: str) -> None:
+    """`table` is a plural, such as "queries"."""
+    if taken := [name for name in added if name in present]:
+        raise UsageError(
+            f"The {table} already have a column {taken[0]!r}, which {call} adds. Rename or drop it."
+        )

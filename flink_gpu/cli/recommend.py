@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,9 +12,6 @@ from flink_gpu.cli.flink_options import Cluster, Device, FlinkOptions, Restarts,
 from flink_gpu.cli.setting_flags import with_settings
 from flink_gpu.compute.recommend.config import TrainingConfig
 from flink_gpu.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
 
 app = typer.Typer(help="Train, evaluate and apply wide-and-deep recommenders.", no_args_is_help=True)
 

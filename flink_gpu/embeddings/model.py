@@ -14,7 +14,7 @@ import pyarrow as pa
 import torch
 from pyflink.table import Table, TableEnvironment
 
-from flink_gpu.checks import check_columns, check_count
+from flink_gpu.checks import check_columns, check_count, refuse_taken
 from flink_gpu.compute.embeddings import export, jobs, judging, model_files, predicting, report
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.edges import EDGE_COLUMNS, NAME_COLUMNS, EdgeSource, pieces_of
@@ -154,10 +154,7 @@ class Model:
         kinds = {name: EDGE_COLUMNS[name] for name in given}
         check_columns(queries.schema if is_local else schema_of_table(queries), "queries", kinds)
         outputs = {NAME_COLUMNS[asked]: "STRING", "score": "FLOAT", "answer_rank": "INT"}
-        if taken := [name for name in outputs if name in present]:
-            raise UsageError(
-                f"The queries already have a column {taken[0]!r}, which top_k adds. Rename or drop it."
-            )
+        refuse_taken(present, outputs, "queries", "top_k")
         with ExitStack() as stack:
             others = predicting.known_edges(model, [_source(edges, stack) for edges in listed(known)], asked)
         if is_local:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyflink.table import Table
 
-from flink_gpu.checks import check_choice, check_count
+from flink_gpu.checks import check_choice, check_count, refuse_taken
 from flink_gpu.compute.linalg import batch_functions
 from flink_gpu.compute.linalg.inputs import METRICS
 from flink_gpu.errors import UsageError
@@ -82,10 +82,7 @@ def knn(
             f"The result already has a column {taken[0]!r}. Give the neighbour's another name, as in "
             f"columns={{'neighbor_{taken[0]}': {returned[taken[0]]!r}}}."
         )
-    if taken := [name for name in outputs if name in own]:
-        raise UsageError(
-            f"The queries already have a column {taken[0]!r}, which knn adds. Rename or drop it."
-        )
+    refuse_taken(own, outputs, "queries", "knn")
     constants = {
         "vector": corpus_vector,
         "id": corpus_id,

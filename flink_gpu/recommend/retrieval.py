@@ -8,13 +8,13 @@ from typing import Any
 from pyflink.table import Table
 from pyflink.table.expressions import col
 
-from flink_gpu.checks import check_count, check_text
+from flink_gpu.checks import check_count, check_text, refuse_taken
 from flink_gpu.compute.fitting.request import TrainingRequest
 from flink_gpu.compute.recommend.learning import Learning
 from flink_gpu.compute.recommend.pairs import Pairs
 from flink_gpu.compute.recommend.retrieval import BestItems, SeenPairs
 from flink_gpu.compute.recommend.specs import Bucketed, Categorical, Dense, History
-from flink_gpu.errors import DataError, UsageError
+from flink_gpu.errors import DataError
 from flink_gpu.operators.algorithms import narrowed, too_small_for_a_gpu
 from flink_gpu.operators.flow import (
     Placement,
@@ -83,10 +83,7 @@ class TwoTowerModel(TrainedNetwork):
         specs.check_columns(columns_of(items), pairs.item)
         id_type = schema_of_table(items)[ids[1]].text.removesuffix(" NOT NULL")
         outputs = {ids[1]: id_type, "score": "FLOAT", "item_rank": "INT"}
-        if taken := [name for name in outputs if name in schema_of_table(users)]:
-            raise UsageError(
-                f"The users already have a column {taken[0]!r}, which recommend adds. Rename or drop it."
-            )
+        refuse_taken(schema_of_table(users), outputs, "users", "recommend")
         seen = SeenPairs()
         if exclude is not None:
             specs.check_columns(columns_of(exclude), ids)

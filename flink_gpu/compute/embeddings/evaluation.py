@@ -84,7 +84,7 @@ class Ranker:
         self.ends = np.unique(test[:, ::2])
         """The keys of the entities whose vectors `ranks` needs."""
         relations = rules.relations
-        sources, relations_Q, targets = _both_directions(test, rules.inverse_offset)
+        sources, relations_Q, targets = both_directions(test, rules.inverse_offset)
         sources_Q, targets_Q = keys.find(self.ends, sources), keys.find(self.ends, targets)
         asked_U, questions_Q = np.unique(sources_Q * 2 * relations + relations_Q, return_inverse=True)
         self._queries_4Q = torch.from_numpy(np.stack([sources_Q, relations_Q, targets_Q, questions_Q]))
@@ -92,7 +92,7 @@ class Ranker:
         if rules.hides_source:
             self._answers.add(home(sources), np.stack([questions_Q, sources], axis=1))
         for edges in known:
-            sources, relation_ids, answers = _both_directions(edges, rules.inverse_offset)
+            sources, relation_ids, answers = both_directions(edges, rules.inverse_offset)
             (rows,) = np.nonzero(np.isin(sources, self.ends))
             asked = keys.find(self.ends, sources[rows]) * 2 * relations + relation_ids[rows]
             questions = keys.find(asked_U, asked)
@@ -201,7 +201,7 @@ def _scorer(
     )
 
 
-def _both_directions(edges: np.ndarray, inverse_offset: int) -> tuple[np.ndarray, ...]:
+def both_directions(edges: np.ndarray, inverse_offset: int) -> tuple[np.ndarray, ...]:
     heads, relation_ids, tails = edges.T
     pairs = (heads, tails), (relation_ids, relation_ids + inverse_offset), (tails, heads)
     return tuple(map(np.concatenate, pairs))

@@ -25,7 +25,13 @@ from flink_gpu.compute.embeddings.answers import TAIL, KnownEdges
 from flink_gpu.compute.embeddings.config import TrainingConfig
 from flink_gpu.compute.embeddings.decoders import BUILT_IN
 from flink_gpu.compute.embeddings.epochs import epoch_seed
-from flink_gpu.compute.embeddings.evaluation import VALIDATION_CANDIDATES, Ranker, RankingRules, tile_for
+from flink_gpu.compute.embeddings.evaluation import (
+    VALIDATION_CANDIDATES,
+    Ranker,
+    RankingRules,
+    both_directions,
+    tile_for,
+)
 from flink_gpu.compute.embeddings.sampling import Sampler
 from flink_gpu.compute.embeddings.splitting import draws_of
 from flink_gpu.compute.embeddings.stepping import Stepper, choose_path
@@ -129,7 +135,7 @@ class _Trials:
         self._ranker = Ranker(held, [triples] * self.can_judge, RankingRules(relations, offset))
 
         def both_ways(edges: np.ndarray) -> np.ndarray:
-            return np.concatenate([edges, edges[:, ::-1] + np.array([0, offset, 0])])
+            return np.stack(both_directions(edges, offset), 1)
 
         queries = both_ways(held[: _MOST_SCORES // (2 * entities)])
         known = KnownEdges.of([both_ways(triples)], TAIL, directed=True, only=queries)

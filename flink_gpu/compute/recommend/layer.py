@@ -321,9 +321,8 @@ class EmbeddingLayer(nn.Module):
 
     def _write(self, piece: Shard, tensors: Mapping[str, Tensor]) -> Tensor:
         """Store the rows of a piece that this rank holds, and return their places among its rows."""
-        name, count = piece["table"], len(piece[VECTORS])
+        name, rows = piece["table"], rows_of(piece)
         table, held = self.tables[name], self._pack_of[name].held(name)
-        rows = piece["rows"] if "rows" in piece else piece["start"] + piece["step"] * torch.arange(count)
         if piece[VECTORS].shape[1:] != (table.dim,) or bool(((rows < 0) | (rows >= table.rows)).any()):
             raise UsageError(
                 f"The stored rows of {name!r} do not fit a table of {table.rows:,} by {table.dim}. Use the "
@@ -387,3 +386,10 @@ class EmbeddingLayer(nn.Module):
 
 def _at_hand(first: Tensor, second: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
     return lambda: (first, second)
+
+
+def rows_of(piece: Shard) -> Tensor:
+    """The rows of its table that a piece holds."""
+    if "rows" in piece:
+        return piece["rows"]
+    return piece["start"] + piece["step"] * torch.arange(len(piece[VECTORS]))

@@ -14,7 +14,7 @@ from flink_gpu.compute.recommend import networks
 from flink_gpu.compute.recommend.config import StreamConfig
 from flink_gpu.compute.recommend.features import Scaling
 from flink_gpu.compute.recommend.keyed_features import KeyedFeatures
-from flink_gpu.compute.recommend.layer import EmbeddingLayer
+from flink_gpu.compute.recommend.layer import EmbeddingLayer, rows_of
 from flink_gpu.compute.recommend.learning import Learning
 from flink_gpu.compute.recommend.network_files import Recommender
 from flink_gpu.compute.recommend.specs import DEFAULT_BUCKETS, NUMBERS, Bucketed
@@ -96,11 +96,7 @@ def take_over(
         )
     for piece in old.pieces():
         name, vectors = piece["table"], piece[VECTORS]
-        rows = (
-            np.asarray(piece["rows"])
-            if "rows" in piece
-            else piece["start"] + piece["step"] * np.arange(len(vectors))
-        )
+        rows = rows_of(piece).numpy()
         places, is_shared = (
             vocabulary.find(owners[name][rows]),
             (rows < len(shared[name])) & (owners[name][rows] == 0),
